@@ -1,0 +1,65 @@
+// The interface that every attention backend implements.
+
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "quire/device.h"
+#include "quire/types.h"
+
+namespace quire {
+
+// Attention for one layer group within fixed limits. A plan owns its workspace's contents, runs on
+// one stream at a time and must not outlive its backend.
+//
+// Neither call allocates or waits for the device, so both can be captured in a graph and replayed
+// after the batch's arrays have been changed in place.
+class Plan {
+ public:
+  virtual ~Plan() = default;
+
+  // Once a step: remembers `batch` and divides its work. Enqueues one kernel, or nothing.
+  virtual absl::Status Schedule(const Batch& batch, Stream stream) = 0;
+
+  // Once a layer: attends over the batch last scheduled.
+  virtual absl::Status Attend(const AttendArgs& args, Stream stream) = 0;
+
+  // Names the kernels that Attend runs, for reports. The wording may change between releases.
+  virtual std::string Describe() const = 0;
+};
+
+// Thread-safe. A backend that cannot do something returns Unimplemented and says what; a bad
+// argument gives InvalidArgument and names the field. Either way nothing has been enqueued.
+class AttentionBackend {
+ public:
+  virtual ~AttentionBackend() = default;
+
+  virtual std::string_view name() const = 0;
+
+  // Where this backend's arguments live.
+  virtual Device& device() const = 0;
+
+  // OK if the backend computes `config`, and otherwise the reason.
+  virtual absl::Status Supports(const AttentionConfig& config) const = 0;
+
+  // The workspace that Prepare needs for any batch within `limits`.
+  virtual absl::StatusOr<size_t> WorkspaceBytes(const AttentionConfig& config,
+                                                const BatchLimits& limits) const = 0;
+
+  // Once per graph shape: fixes kernels, grids and addresses, and enqueues the workspace's set-up.
+  // The workspace may hold anything beforehand.
+  virtual absl::StatusOr<std::unique_ptr<Plan>> Prepare(const AttentionConfig& config,
+                                                        const BatchLimits& limits,
+                                                        Workspace workspace, Stream stream) = 0;
+
+  virtual absl::Status WriteKv(const WriteKvArgs& args, Stream stream) = 0;
+  virtual absl::Status CopyPages(const CopyPagesArgs& args, Stream stream) = 0;
+  virtual absl::Status Merge(const MergeArgs& args, Stream stream) = 0;
+};
+
+}  // namespace quire
