@@ -11,7 +11,7 @@ include(cmake/targets.cmake)
 find_package(Threads REQUIRED)
 find_package(absl REQUIRED)
 
-set(folders kernels/cpu)
+set(folders util kernels/cpu)
 if(QUIRE_HAVE_CUDA)
   list(APPEND folders kernels/cuda)
 endif()
@@ -22,7 +22,7 @@ endif()
 if(QUIRE_TESTS)
   enable_testing()
   find_package(GTest REQUIRED)
-  list(APPEND folders tests/backend tests/kernels/cpu tests/kernels/cuda tests/kv_cache tests/capi
+  list(APPEND folders tests/util tests/backend tests/kernels/cpu tests/kernels/cuda tests/kv_cache tests/capi
        tests/bench/harness tests/examples)
   if(QUIRE_SERVICE)
     list(APPEND folders tests/server tests/client tests/bench/load tests/cli)
