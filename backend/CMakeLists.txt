@@ -1,0 +1,14 @@
+quire_library(backend
+  SOURCES batch_validation.cc checked_backend.cc cuda_support.cc device.cc dtype.cc host_batch.cc
+          host_device.cc numeric.cc registry.cc validation.cc
+          reference/exact_row.cc reference/reference_backend.cc
+  PUBLIC absl::status absl::statusor absl::str_format absl::strings Threads::Threads)
+# Every check of a kernel spends its time in these two files' loops.
+set_source_files_properties(numeric.cc reference/exact_row.cc PROPERTIES COMPILE_OPTIONS -O3)
+
+include(cpu/sources.cmake OPTIONAL)
+if(QUIRE_HAVE_CUDA AND EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/cuda/sources.cmake)
+  include(cuda/sources.cmake)
+else()
+  target_sources(quire_backend PRIVATE no_cuda.cc)
+endif()

@@ -1,0 +1,155 @@
+#include "backend/checked_backend.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <limits>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "backend/errors.h"
+#include "backend/status_macros.h"
+#include "quire/validation.h"
+
+namespace quire {
+namespace {
+
+bool IsEmpty(const Batch& batch) { return batch.num_sequences == 0 || batch.num_tokens == 0; }
+
+// Spares every implementation the degenerate limits.
+BatchLimits Normalized(const BatchLimits& limits) {
+  const int32_t max_tokens = std::max(limits.max_tokens, 1);
+  return {.max_sequences = std::max(limits.max_sequences, 1),
+          .max_tokens = max_tokens,
+          .max_query_len = std::clamp(limits.max_query_len, 1, max_tokens),
+          .max_kv_len = std::max(limits.max_kv_len, 1)};
+}
+
+class CheckedPlan final : public Plan {
+ public:
+  CheckedPlan(std::unique_ptr<Plan> plan, Device& device, const AttentionConfig& config,
+              const BatchLimits& limits)
+      : plan_(std::move(plan)),
+        device_(&device),
+        config_(config),
+        limits_(limits),
+        default_scale_(static_cast<float>(1 / std::sqrt(config.key_dim))),
+        on_host_(device.info().kind == DeviceKind::kHost) {}
+
+  absl::Status Schedule(const Batch& batch, Stream stream) override {
+    // After a failure, Attend must not run the previous step's batch on this step's tensors.
+    batch_.reset();
+    checked_pages_ = std::numeric_limits<int64_t>::max();  // The cache is not known yet.
+    QUIRE_RETURN_IF_ERROR(
+        on_host_ ? ValidateBatch(*device_, config_, limits_, batch, checked_pages_, stream)
+                 : ValidateBatchShape(config_, limits_, batch));
+    if (!IsEmpty(batch)) QUIRE_RETURN_IF_ERROR(plan_->Schedule(batch, stream));
+    batch_ = batch;
+    return absl::OkStatus();
+  }
+
+  absl::Status Attend(const AttendArgs& args, Stream stream) override {
+    if (!batch_) return absl::FailedPreconditionError("no batch is scheduled; call Schedule first");
+    QUIRE_RETURN_IF_ERROR(ValidateAttendArgs(config_, *batch_, args));
+    if (IsEmpty(*batch_)) return absl::OkStatus();
+    if (on_host_ && args.cache.num_pages < checked_pages_) {
+      QUIRE_RETURN_IF_ERROR(
+          ValidateBatch(*device_, config_, limits_, *batch_, args.cache.num_pages, stream));
+      checked_pages_ = args.cache.num_pages;
+    }
+    if (!checked_addresses_) QUIRE_RETURN_IF_ERROR(ValidateAddresses(*device_, args));
+
+    AttendArgs resolved = args;
+    resolved.scale = args.scale.value_or(default_scale_);
+    QUIRE_RETURN_IF_ERROR(plan_->Attend(resolved, stream));
+    checked_addresses_ = true;
+    return absl::OkStatus();
+  }
+
+  std::string Describe() const override { return plan_->Describe(); }
+
+ private:
+  std::unique_ptr<Plan> plan_;
+  Device* device_;
+  AttentionConfig config_;
+  BatchLimits limits_;
+  float default_scale_;
+  bool on_host_;
+
+  std::optional<Batch> batch_;
+  int64_t checked_pages_ = 0;  // The batch is known to fit a cache of this many pages.
+  bool checked_addresses_ = false;
+};
+
+class CheckedBackend final : public AttentionBackend {
+ public:
+  explicit CheckedBackend(std::unique_ptr<AttentionBackend> backend)
+      : backend_(std::move(backend)) {}
+
+  std::string_view name() const override { return backend_->name(); }
+  Device& device() const override { return backend_->device(); }
+
+  absl::Status Supports(const AttentionConfig& config) const override {
+    QUIRE_RETURN_IF_ERROR(ValidateConfig(config));
+    return backend_->Supports(config);
+  }
+
+  absl::StatusOr<size_t> WorkspaceBytes(const AttentionConfig& config,
+                                        const BatchLimits& limits) const override {
+    QUIRE_RETURN_IF_ERROR(Supports(config));
+    QUIRE_RETURN_IF_ERROR(ValidateLimits(limits));
+    return backend_->WorkspaceBytes(config, Normalized(limits));
+  }
+
+  absl::StatusOr<std::unique_ptr<Plan>> Prepare(const AttentionConfig& config,
+                                                const BatchLimits& limits, Workspace workspace,
+                                                Stream stream) override {
+    QUIRE_ASSIGN_OR_RETURN(const size_t needed, WorkspaceBytes(config, limits));
+    if (const size_t offered = workspace.data == nullptr ? 0 : workspace.bytes; offered < needed) {
+      return InvalidArgument("workspace has %d bytes, but these limits need %d; allocate that many",
+                             offered, needed);
+    }
+    if (reinterpret_cast<uintptr_t>(workspace.data) % kWorkspaceAlignment != 0) {
+      return InvalidArgument("workspace is at %p; align it to %d bytes", workspace.data,
+                             kWorkspaceAlignment);
+    }
+    if (needed > 0 && !device().CanAccess(workspace.data)) {
+      return InvalidArgument("workspace is at %p, which device %d cannot access; allocate it there",
+                             workspace.data, device().info().index);
+    }
+    QUIRE_ASSIGN_OR_RETURN(std::unique_ptr<Plan> plan,
+                           backend_->Prepare(config, Normalized(limits), workspace, stream));
+    return std::make_unique<CheckedPlan>(std::move(plan), device(), config, limits);
+  }
+
+  absl::Status WriteKv(const WriteKvArgs& args, Stream stream) override {
+    QUIRE_RETURN_IF_ERROR(ValidateWriteKvArgs(args));
+    QUIRE_RETURN_IF_ERROR(backend_->Supports(args.config));
+    if (args.num_tokens == 0 || args.cache.num_pages == 0) return absl::OkStatus();
+    return backend_->WriteKv(args, stream);
+  }
+
+  absl::Status CopyPages(const CopyPagesArgs& args, Stream stream) override {
+    QUIRE_RETURN_IF_ERROR(ValidateCopyPagesArgs(args));
+    QUIRE_RETURN_IF_ERROR(backend_->Supports(args.config));
+    if (args.count == 0 || args.cache.num_pages == 0) return absl::OkStatus();
+    return backend_->CopyPages(args, stream);
+  }
+
+  absl::Status Merge(const MergeArgs& args, Stream stream) override {
+    QUIRE_RETURN_IF_ERROR(ValidateMergeArgs(args));
+    return args.num_tokens == 0 ? absl::OkStatus() : backend_->Merge(args, stream);
+  }
+
+ private:
+  std::unique_ptr<AttentionBackend> backend_;
+};
+
+}  // namespace
+
+std::unique_ptr<AttentionBackend> WithValidation(std::unique_ptr<AttentionBackend> implementation) {
+  return std::make_unique<CheckedBackend>(std::move(implementation));
+}
+
+}  // namespace quire

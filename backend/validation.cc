@@ -1,0 +1,338 @@
+// The checks that read only the argument structs. batch_validation.cc has those of a batch.
+
+#include "quire/validation.h"
+
+#include <cmath>
+#include <cstdint>
+#include <initializer_list>
+#include <utility>
+
+#include "backend/errors.h"
+#include "backend/status_macros.h"
+#include "quire/dtype.h"
+
+namespace quire {
+namespace {
+
+constexpr int kDimMultiple = 8;
+
+struct Field {
+  const char* name;
+  int64_t value;
+};
+
+absl::Status CheckAtLeast(int64_t least, std::initializer_list<Field> fields) {
+  for (const Field& field : fields) {
+    if (field.value < least) {
+      return InvalidArgument("%s is %d; it must be at least %d", field.name, field.value, least);
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckOutputType(const char* name, DType type) {
+  if (type == DType::kFloat16 || type == DType::kBFloat16 || type == DType::kFloat32) {
+    return absl::OkStatus();
+  }
+  return InvalidArgument("%s is %s; use fp16, bf16 or fp32", name, DTypeName(type));
+}
+
+absl::Status CheckAligned(const char* name, const void* data, DType type) {
+  if ((reinterpret_cast<uintptr_t>(data) & (SizeOf(type) - 1)) == 0) return absl::OkStatus();
+  return InvalidArgument("%s is at %p; align it to the %d bytes of an %s element", name, data,
+                         SizeOf(type), DTypeName(type));
+}
+
+absl::Status CheckTensor(const char* name, const void* data, DType type) {
+  if (data == nullptr) return InvalidArgument("%s.data is null; point it at the tensor", name);
+  return CheckAligned(name, data, type);
+}
+
+absl::Status CheckStrides(const char* name, std::initializer_list<Field> strides) {
+  for (const Field& stride : strides) {
+    if (stride.value < 0) {
+      return InvalidArgument("%s.%s is %d; copy the tensor so that no stride is negative", name,
+                             stride.name, stride.value);
+    }
+  }
+  return absl::OkStatus();
+}
+
+template <typename Element>
+absl::Status CheckRows(const char* name, const Rows<Element>& rows, DType type) {
+  QUIRE_RETURN_IF_ERROR(CheckTensor(name, rows.data, type));
+  return CheckStrides(name, {{"token_stride", rows.token_stride},
+                             {"head_stride", rows.head_stride},
+                             {"sequence_stride", rows.sequence_stride}});
+}
+
+struct Extents {
+  int64_t tokens;  // That token_stride separates.
+  int64_t heads;
+  int64_t dim;
+};
+
+template <typename Element>
+absl::Status CheckWrittenRows(const char* name, const Rows<Element>& rows, DType type,
+                              const Extents& extents) {
+  QUIRE_RETURN_IF_ERROR(CheckRows(name, rows, type));
+  const bool tokens_overlap = extents.tokens > 1 && rows.token_stride < extents.dim;
+  if (tokens_overlap || (extents.heads > 1 && rows.head_stride < extents.dim)) {
+    return InvalidArgument("%s.%s is %d, so rows would overwrite each other; make it at least %d",
+                           name, tokens_overlap ? "token_stride" : "head_stride",
+                           tokens_overlap ? rows.token_stride : rows.head_stride, extents.dim);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckNoSequenceStride(std::initializer_list<Field> strides) {
+  for (const Field& stride : strides) {
+    if (stride.value != 0) {
+      return InvalidArgument("%s.sequence_stride is %d, but this call has no sequences; make it 0",
+                             stride.name, stride.value);
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckRope(const char* name, const AttentionConfig& config, const InputRows& rope) {
+  if (rope.data == nullptr) return absl::OkStatus();
+  if (!config.latent || config.key_dim == config.value_dim) {
+    return InvalidArgument(
+        "%s needs a latent cache whose key_dim exceeds its value_dim; pass whole rows instead",
+        name);
+  }
+  return CheckRows(name, rope, config.query_type);
+}
+
+absl::Status CheckScales(const char* name, const AttentionConfig& config, const Scales& scales) {
+  if (scales.data == nullptr) return absl::OkStatus();
+  if (config.kv_type != DType::kFloat8E4M3) {
+    return InvalidArgument("%s is set, but kv_type is %s; only an fp8 cache has scales", name,
+                           DTypeName(config.kv_type));
+  }
+  QUIRE_RETURN_IF_ERROR(CheckAligned(name, scales.data, DType::kFloat32));
+  return CheckStrides(name, {{"head_stride", scales.head_stride}});
+}
+
+absl::Status CheckCacheTensor(const char* name, const AttentionConfig& config,
+                              const CacheTensor& tensor, int64_t num_pages) {
+  if (config.table_form != PageTableForm::kPointers && num_pages > 0) {
+    QUIRE_RETURN_IF_ERROR(CheckTensor(name, tensor.data, config.kv_type));
+  }
+  return CheckStrides(name, {{"page_stride", tensor.page_stride},
+                             {"token_stride", tensor.token_stride},
+                             {"head_stride", tensor.head_stride}});
+}
+
+absl::Status CheckCache(const AttentionConfig& config, const KvCache& cache) {
+  QUIRE_RETURN_IF_ERROR(CheckAtLeast(0, {{"cache.num_pages", cache.num_pages}}));
+  if (cache.pointer_offset != 0 && config.table_form != PageTableForm::kPointers) {
+    return InvalidArgument(
+        "cache.pointer_offset is %d without a table of pointers; add it to the cache's addresses",
+        cache.pointer_offset);
+  }
+  if ((cache.pointer_offset & (SizeOf(config.kv_type) - 1)) != 0) {
+    return InvalidArgument("cache.pointer_offset is %d bytes; make it a multiple of %d",
+                           cache.pointer_offset, SizeOf(config.kv_type));
+  }
+  QUIRE_RETURN_IF_ERROR(CheckCacheTensor("cache.keys", config, cache.keys, cache.num_pages));
+  QUIRE_RETURN_IF_ERROR(CheckScales("cache.key_scales", config, cache.key_scales));
+  if (config.latent) return absl::OkStatus();
+  QUIRE_RETURN_IF_ERROR(CheckCacheTensor("cache.values", config, cache.values, cache.num_pages));
+  return CheckScales("cache.value_scales", config, cache.value_scales);
+}
+
+struct NewKvNames {
+  const char* keys;
+  const char* values;
+  const char* key_rope;
+};
+
+absl::Status CheckNewKv(const NewKvNames& names, const AttentionConfig& config,
+                        const NewKv& source) {
+  QUIRE_RETURN_IF_ERROR(CheckRows(names.keys, source.keys, config.query_type));
+  if (!config.latent) {
+    QUIRE_RETURN_IF_ERROR(CheckRows(names.values, source.values, config.query_type));
+  }
+  return CheckRope(names.key_rope, config, source.key_rope);
+}
+
+absl::Status CheckScoreOptions(const AttentionConfig& config, const AttendArgs& args) {
+  if (config.latent && !args.scale) {
+    return InvalidArgument(
+        "scale is required with a latent cache; pass the model's, which is not 1 / sqrt(%d)",
+        config.key_dim);
+  }
+  if (args.scale && (!std::isfinite(*args.scale) || *args.scale <= 0)) {
+    return InvalidArgument("scale is %g; it must be finite and positive", *args.scale);
+  }
+  if (!std::isfinite(args.soft_cap) || args.soft_cap < 0) {
+    return InvalidArgument("soft_cap is %g; it must be finite and positive, or 0 for none",
+                           args.soft_cap);
+  }
+  QUIRE_RETURN_IF_ERROR(CheckAligned("sinks", args.sinks, DType::kFloat32));
+  QUIRE_RETURN_IF_ERROR(CheckAligned("alibi_slopes", args.alibi_slopes, DType::kFloat32));
+  return CheckAtLeast(0, {{"alibi_sequence_stride", args.alibi_sequence_stride}});
+}
+
+absl::Status CheckIndices(const char* name, IndexArray indices) {
+  if (indices) return absl::OkStatus();
+  return InvalidArgument("%s is null; point it at an int32 or int64 array", name);
+}
+
+}  // namespace
+
+absl::Status ValidateConfig(const AttentionConfig& config) {
+  QUIRE_RETURN_IF_ERROR(
+      CheckAtLeast(1, {{"query_heads", config.query_heads}, {"kv_heads", config.kv_heads}}));
+  if (config.query_heads % config.kv_heads != 0) {
+    return InvalidArgument("query_heads is %d; it must be a multiple of kv_heads, which is %d",
+                           config.query_heads, config.kv_heads);
+  }
+  for (const Field& dim : {Field{"key_dim", config.key_dim}, {"value_dim", config.value_dim}}) {
+    if (dim.value <= 0 || dim.value % kDimMultiple != 0) {
+      return InvalidArgument("%s is %d; it must be a positive multiple of %d, so pad with zeros",
+                             dim.name, dim.value, kDimMultiple);
+    }
+  }
+  if (config.latent && config.value_dim > config.key_dim) {
+    return InvalidArgument(
+        "value_dim is %d; a latent value is the start of its key, so use at most key_dim, %d",
+        config.value_dim, config.key_dim);
+  }
+  QUIRE_RETURN_IF_ERROR(CheckOutputType("query_type", config.query_type));
+  if (config.kv_type > DType::kFloat8E4M3) {
+    return InvalidArgument("kv_type is %d; use fp16, bf16, fp32 or fp8",
+                           static_cast<int>(config.kv_type));
+  }
+  if (config.table_form > PageTableForm::kRagged) {
+    return InvalidArgument("table_form is %d; use a value of PageTableForm",
+                           static_cast<int>(config.table_form));
+  }
+  if (config.table_form != PageTableForm::kRagged) {
+    QUIRE_RETURN_IF_ERROR(CheckAtLeast(1, {{"page_size", config.page_size}}));
+  }
+  return CheckAtLeast(-1,
+                      {{"window.left", config.window.left}, {"window.right", config.window.right}});
+}
+
+absl::Status ValidateLimits(const BatchLimits& limits) {
+  return CheckAtLeast(0, {{"max_sequences", limits.max_sequences},
+                          {"max_tokens", limits.max_tokens},
+                          {"max_query_len", limits.max_query_len},
+                          {"max_kv_len", limits.max_kv_len}});
+}
+
+absl::Status ValidateAttendArgs(const AttentionConfig& config, const Batch& batch,
+                                const AttendArgs& args) {
+  QUIRE_RETURN_IF_ERROR(CheckScoreOptions(config, args));
+  // An empty tensor often has no address.
+  if (batch.num_sequences == 0 || batch.num_tokens == 0) return absl::OkStatus();
+
+  const auto extents = [&](int64_t sequence_stride, int64_t dim) {
+    const int64_t runs = sequence_stride == 0 ? 1 : batch.num_sequences;
+    return Extents{.tokens = batch.num_tokens / runs, .heads = config.query_heads, .dim = dim};
+  };
+  QUIRE_RETURN_IF_ERROR(CheckRows("query", args.query, config.query_type));
+  QUIRE_RETURN_IF_ERROR(CheckRope("query_rope", config, args.query_rope));
+  QUIRE_RETURN_IF_ERROR(CheckWrittenRows("output", args.output, config.query_type,
+                                         extents(args.output.sequence_stride, config.value_dim)));
+  if (args.lse.data != nullptr) {
+    QUIRE_RETURN_IF_ERROR(
+        CheckWrittenRows("lse", args.lse, DType::kFloat32, extents(args.lse.sequence_stride, 1)));
+  }
+  QUIRE_RETURN_IF_ERROR(CheckCache(config, args.cache));
+
+  const NewKv& append = args.append;
+  if (append.keys.data == nullptr && append.values.data == nullptr &&
+      append.key_rope.data == nullptr) {
+    return absl::OkStatus();
+  }
+  if (batch.shard.world_size > 1) {
+    return InvalidArgument(
+        "append is set with shard.world_size %d; store this rank's tokens with WriteKv first",
+        batch.shard.world_size);
+  }
+  return CheckNewKv({"append.keys", "append.values", "append.key_rope"}, config, append);
+}
+
+absl::Status ValidateAddresses(const Device& device, const AttendArgs& args) {
+  const std::initializer_list<std::pair<const char*, const void*>> tensors = {
+      {"query", args.query.data},
+      {"query_rope", args.query_rope.data},
+      {"cache.keys", args.cache.keys.data},
+      {"cache.values", args.cache.values.data},
+      {"cache.key_scales", args.cache.key_scales.data},
+      {"cache.value_scales", args.cache.value_scales.data},
+      {"output", args.output.data},
+      {"lse", args.lse.data},
+      {"sinks", args.sinks},
+      {"alibi_slopes", args.alibi_slopes},
+      {"append.keys", args.append.keys.data},
+      {"append.values", args.append.values.data},
+      {"append.key_rope", args.append.key_rope.data},
+  };
+  for (const auto& [name, data] : tensors) {
+    if (data != nullptr && !device.CanAccess(data)) {
+      return InvalidArgument("%s is at %p, which device %d (%s) cannot access; move it there", name,
+                             data, device.info().index, device.info().name);
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ValidateWriteKvArgs(const WriteKvArgs& args) {
+  QUIRE_RETURN_IF_ERROR(ValidateConfig(args.config));
+  if (args.config.table_form == PageTableForm::kPointers) {
+    return InvalidArgument("table_form is kPointers, which has no slots; use AttendArgs::append");
+  }
+  QUIRE_RETURN_IF_ERROR(CheckAtLeast(0, {{"num_tokens", args.num_tokens}}));
+  if (args.num_tokens == 0) return absl::OkStatus();
+  QUIRE_RETURN_IF_ERROR(CheckIndices("slots", args.slots));
+  const NewKvNames names = {"source.keys", "source.values", "source.key_rope"};
+  QUIRE_RETURN_IF_ERROR(CheckNewKv(names, args.config, args.source));
+  QUIRE_RETURN_IF_ERROR(
+      CheckNoSequenceStride({{names.keys, args.source.keys.sequence_stride},
+                             {names.values, args.source.values.sequence_stride},
+                             {names.key_rope, args.source.key_rope.sequence_stride}}));
+  return CheckCache(args.config, args.cache);
+}
+
+absl::Status ValidateCopyPagesArgs(const CopyPagesArgs& args) {
+  QUIRE_RETURN_IF_ERROR(ValidateConfig(args.config));
+  const PageTableForm form = args.config.table_form;
+  if (form != PageTableForm::kTable && form != PageTableForm::kCsr) {
+    return InvalidArgument("table_form has no page ids to copy by; use kTable or kCsr");
+  }
+  QUIRE_RETURN_IF_ERROR(CheckAtLeast(0, {{"count", args.count}}));
+  if (args.count == 0) return absl::OkStatus();
+  QUIRE_RETURN_IF_ERROR(CheckIndices("sources", args.sources));
+  QUIRE_RETURN_IF_ERROR(CheckIndices("destinations", args.destinations));
+  return CheckCache(args.config, args.cache);
+}
+
+absl::Status ValidateMergeArgs(const MergeArgs& args) {
+  QUIRE_RETURN_IF_ERROR(CheckOutputType("type", args.type));
+  QUIRE_RETURN_IF_ERROR(CheckAtLeast(1, {{"heads", args.heads}, {"dim", args.dim}}));
+  QUIRE_RETURN_IF_ERROR(CheckAtLeast(0, {{"num_tokens", args.num_tokens}}));
+  if (args.num_tokens == 0) return absl::OkStatus();
+  QUIRE_RETURN_IF_ERROR(CheckRows("first.output", args.first.output, args.type));
+  QUIRE_RETURN_IF_ERROR(CheckRows("first.lse", args.first.lse, DType::kFloat32));
+  QUIRE_RETURN_IF_ERROR(CheckRows("second.output", args.second.output, args.type));
+  QUIRE_RETURN_IF_ERROR(CheckRows("second.lse", args.second.lse, DType::kFloat32));
+  QUIRE_RETURN_IF_ERROR(
+      CheckWrittenRows("output", args.output, args.type, {args.num_tokens, args.heads, args.dim}));
+  if (args.lse.data != nullptr) {
+    QUIRE_RETURN_IF_ERROR(
+        CheckWrittenRows("lse", args.lse, DType::kFloat32, {args.num_tokens, args.heads, 1}));
+  }
+  return CheckNoSequenceStride({{"first.output", args.first.output.sequence_stride},
+                                {"first.lse", args.first.lse.sequence_stride},
+                                {"second.output", args.second.output.sequence_stride},
+                                {"second.lse", args.second.lse.sequence_stride},
+                                {"output", args.output.sequence_stride},
+                                {"lse", args.lse.sequence_stride}});
+}
+
+}  // namespace quire
