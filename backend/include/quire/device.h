@@ -75,6 +75,19 @@ class Device {
   virtual absl::Status Copy(void* destination, const void* source, size_t bytes, Stream stream) = 0;
   virtual absl::Status Fill(void* destination, uint8_t byte, size_t bytes, Stream stream) = 0;
 
+  // destination[indices[i]] = values[i], in stream order. The indices are distinct. `destination`
+  // is device memory, and the other two arrays come from AllocatePinned.
+  virtual absl::Status Scatter(int32_t* destination, const int32_t* indices, const int32_t* values,
+                               int32_t count, Stream stream) {
+    absl::Status status;
+    for (int32_t first = 0, end = 1; first < count && status.ok(); first = end++) {
+      while (end < count && indices[end] == indices[end - 1] + 1) ++end;
+      status = Copy(destination + indices[first], values + first, (end - first) * sizeof(int32_t),
+                    stream);
+    }
+    return status;
+  }
+
   // Whether this device's kernels may use `pointer`. Slow beside a launch.
   virtual bool CanAccess(const void* pointer) const = 0;
 

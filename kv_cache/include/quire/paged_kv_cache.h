@@ -71,7 +71,7 @@ class PagedKvCache {
 
   // Stores args.append in `layer` and attends. Tensors have one row per token, in the order of the
   // step's entries. Layers come in any order; one already written in this step may omit `append`.
-  // Of args.cache only the FP8 scales are read, and a layer's must never change.
+  // Of args.cache only the FP8 scales are read. Sequences that share a prefix must use the same.
   absl::Status Attend(StepId step, int32_t layer, const AttendArgs& args, Stream stream = {});
 
   // Ends a step whose layers have all been written. Entry i keeps its first keep_counts[i] tokens,
@@ -98,7 +98,7 @@ class PagedKvCache {
   CacheStats Stats() const;
 
  private:
-  class Impl;
+  struct Impl;
   explicit PagedKvCache(std::unique_ptr<Impl> impl);
 
   std::unique_ptr<Impl> impl_;

@@ -1,0 +1,89 @@
+#include "kv_cache/page_pool.h"
+
+#include <iterator>
+
+namespace quire {
+
+PageCounts PagePool::counts() const {
+  return {.total = capacity_,
+          .in_use = in_use_,
+          .cached = cached_,
+          .free = capacity_ - std::ssize(pages_) + std::ssize(free_)};
+}
+
+PageId PagePool::Allocate() {
+  PageId page = kNoPage;
+  if (!free_.empty()) {
+    page = free_.back();
+    free_.pop_back();
+  } else if (std::ssize(pages_) < capacity_) {
+    page = static_cast<PageId>(pages_.size());
+    pages_.emplace_back();
+  } else {
+    page = oldest_;
+    Unlink(page);
+    Unpublish(page);
+    ++evictions_;
+  }
+  pages_[page].references = 1;
+  ++in_use_;
+  return page;
+}
+
+void PagePool::Retain(PageId page) {
+  if (pages_[page].references++ > 0) return;
+  Unlink(page);
+  ++in_use_;
+}
+
+void PagePool::Release(PageId page) {
+  if (--pages_[page].references > 0) return;
+  --in_use_;
+  if (pages_[page].published) {
+    LinkAsNewest(page);
+  } else {
+    free_.push_back(page);
+  }
+}
+
+PageId PagePool::Find(const Digest& digest) const {
+  const auto found = index_.find(digest);
+  return found == index_.end() ? kNoPage : found->second;
+}
+
+void PagePool::Publish(PageId page, const Digest& digest) {
+  if (pages_[page].published) return;
+  if (const auto [entry, is_new] = index_.try_emplace(digest, page); !is_new) {
+    const PageId twin = entry->second;
+    if (pages_[twin].references > 0) return;
+    Unlink(twin);
+    pages_[twin].published = false;
+    free_.push_back(twin);
+    entry->second = page;
+  }
+  pages_[page].digest = digest;
+  pages_[page].published = true;
+}
+
+void PagePool::Unpublish(PageId page) {
+  if (!pages_[page].published) return;
+  index_.erase(pages_[page].digest);
+  pages_[page].published = false;
+}
+
+void PagePool::LinkAsNewest(PageId page) {
+  pages_[page].older = newest_;
+  pages_[page].newer = kNoPage;
+  (newest_ == kNoPage ? oldest_ : pages_[newest_].newer) = page;
+  newest_ = page;
+  ++cached_;
+}
+
+void PagePool::Unlink(PageId page) {
+  const Page& node = pages_[page];
+  (node.older == kNoPage ? oldest_ : pages_[node.older].newer) = node.newer;
+  (node.newer == kNoPage ? newest_ : pages_[node.newer].older) = node.older;
+  --cached_;
+}
+
+}  // namespace quire

@@ -1,0 +1,71 @@
+// Reference-counted page ids, and the index that finds them by prefix.
+
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "kv_cache/prefix_hash.h"
+#include "quire/kv_cache_types.h"
+
+namespace quire {
+
+using PageId = int32_t;
+inline constexpr PageId kNoPage = -1;
+
+// The pages of one layer group. It never touches their contents. A page is in use (it has
+// references), cached (it has none but is published) or free. Every call takes constant time, and
+// memory grows with the pages ever used, not with the capacity. Not thread-safe.
+class PagePool {
+ public:
+  explicit PagePool(int32_t capacity) : capacity_(capacity) {}
+
+  PageCounts counts() const;
+  int32_t in_use() const { return in_use_; }
+  int32_t available() const { return capacity_ - in_use_; }
+  int64_t evictions() const { return evictions_; }
+  bool IsShared(PageId page) const { return pages_[page].references > 1; }
+
+  // Returns an unpublished page with one reference: a free one, or else the longest idle.
+  // REQUIRES: available() > 0.
+  PageId Allocate();
+
+  // REQUIRES: `page` is in use or cached.
+  void Retain(PageId page);
+  void Release(PageId page);
+
+  // The page published as `digest`, or kNoPage.
+  PageId Find(const Digest& digest) const;
+
+  // Makes `page` findable. If a twin already is, an idle twin is freed in favour of `page`, and one
+  // in use keeps its place. REQUIRES: `page` is in use and will not be written while published.
+  void Publish(PageId page, const Digest& digest);
+  // REQUIRES: `page` is in use.
+  void Unpublish(PageId page);
+
+ private:
+  struct Page {
+    Digest digest;
+    int32_t references = 0;
+    bool published = false;
+    // Neighbours in the list of cached pages.
+    PageId older = kNoPage;
+    PageId newer = kNoPage;
+  };
+
+  void LinkAsNewest(PageId page);
+  void Unlink(PageId page);
+
+  int32_t capacity_;
+  int32_t in_use_ = 0;
+  int32_t cached_ = 0;
+  int64_t evictions_ = 0;
+  std::vector<Page> pages_;  // Ids from its size up have never been used.
+  std::vector<PageId> free_;
+  PageId oldest_ = kNoPage;
+  PageId newest_ = kNoPage;
+  absl::flat_hash_map<Digest, PageId, Digest::Hash> index_;
+};
+
+}  // namespace quire

@@ -1,0 +1,252 @@
+#include "kv_cache/page_store.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstddef>
+#include <limits>
+#include <utility>
+
+#include "absl/memory/memory.h"
+#include "absl/strings/str_format.h"
+#include "backend/status_macros.h"
+#include "kv_cache/cache_options.h"
+#include "quire/paged_kv_cache.h"
+
+namespace quire {
+namespace {
+
+// Enough for the table entries of a 128K-token prefix hit at page size 16, with their indices.
+constexpr size_t kMinStagingValues = 16384;
+
+size_t MostBatchValues(const CacheOptions& options) {
+  return 3 * static_cast<size_t>(options.max_sequences) + 1;
+}
+
+int32_t* Int32s(const Buffer& buffer) { return reinterpret_cast<int32_t*>(buffer.get()); }
+
+CacheTensor DenseCache(std::byte* data, const AttentionConfig& config, int64_t dim) {
+  return {.data = data,
+          .page_stride = dim * config.kv_heads * config.page_size,
+          .token_stride = dim * config.kv_heads,
+          .head_stride = dim};
+}
+
+// Backends choose kernels from the limits, so they are as tight as the batch. The KV limit is
+// rounded up so that one plan serves a long run of decode steps.
+BatchLimits LimitsOf(const StepBatch& batch, int32_t max_sequence_length) {
+  BatchLimits limits = {.max_sequences = static_cast<int32_t>(batch.rows.size()),
+                        .max_tokens = batch.q_offsets.back()};
+  for (size_t index = 0; index < batch.rows.size(); ++index) {
+    limits.max_query_len =
+        std::max(limits.max_query_len, batch.q_offsets[index + 1] - batch.q_offsets[index]);
+  }
+  const auto longest = static_cast<uint32_t>(std::ranges::max(batch.kv_lens));
+  limits.max_kv_len =
+      static_cast<int32_t>(std::min<uint32_t>(std::bit_ceil(longest), max_sequence_length));
+  return limits;
+}
+
+}  // namespace
+
+PageStore::PageStore(AttentionBackend& backend, const CacheOptions& options, StagingRing staging)
+    : backend_(backend),
+      device_(backend.device()),
+      options_(options),
+      table_width_(TableWidth(options)),
+      staging_(std::move(staging)),
+      groups_(options.groups.size()) {
+  for (const LayerGroup& group : options.groups) {
+    layers_.resize(layers_.size() + group.layers.size());
+  }
+}
+
+// A device that cannot synchronise has failed, and runs nothing that could use the memory.
+PageStore::~PageStore() { device_.Synchronize(stream_).IgnoreError(); }
+
+absl::StatusOr<std::unique_ptr<PageStore>> PageStore::Create(AttentionBackend& backend,
+                                                             const CacheOptions& options) {
+  for (const LayerGroup& group : options.groups) {
+    QUIRE_RETURN_IF_ERROR(backend.Supports(group.config));
+  }
+  Device& device = backend.device();
+  QUIRE_ASSIGN_OR_RETURN(
+      StagingRing staging,
+      StagingRing::Create(device, std::max(kMinStagingValues, MostBatchValues(options))));
+  auto store = absl::WrapUnique(new PageStore(backend, options, std::move(staging)));
+  const auto num_groups = static_cast<int32_t>(options.groups.size());
+  QUIRE_ASSIGN_OR_RETURN(store->handover_, device.CreateEvent());
+  QUIRE_ASSIGN_OR_RETURN(store->tables_,
+                         device.Allocate(store->TableOffset(num_groups, 0) * sizeof(int32_t)));
+  QUIRE_ASSIGN_OR_RETURN(store->arrays_,
+                         device.Allocate(MostBatchValues(options) * sizeof(int32_t)));
+  // Taken now, so that a lack of memory shows at start-up and not under load.
+  const BatchLimits largest = {
+      .max_sequences = std::min(options.max_sequences, options.max_step_tokens),
+      .max_tokens = options.max_step_tokens,
+      .max_query_len = std::min(options.max_step_tokens, options.max_sequence_length),
+      .max_kv_len = options.max_sequence_length};
+  for (int32_t group = 0; group < num_groups; ++group) {
+    QUIRE_RETURN_IF_ERROR(store->ReserveWorkspace(group, largest));
+    QUIRE_RETURN_IF_ERROR(store->AllocatePages(group));
+  }
+  return store;
+}
+
+absl::Status PageStore::AllocatePages(int32_t group) {
+  const LayerGroup& spec = options_.groups[group];
+  const AttentionConfig& config = spec.config;
+  const auto pages = static_cast<size_t>(spec.num_pages);
+  absl::StatusOr<Buffer> memory = absl::ResourceExhaustedError("no address space is that large");
+  if (PageBytes(spec) <= std::numeric_limits<size_t>::max() / pages) {
+    memory = device_.Allocate(pages * PageBytes(spec));
+  }
+  if (!memory.ok()) {
+    return {memory.status().code(),
+            absl::StrFormat("groups[%d].num_pages is %d, at %d bytes each; lower it (%s)", group,
+                            pages, PageBytes(spec), memory.status().message())};
+  }
+  groups_[group].pages = *std::move(memory);
+  std::byte* next = groups_[group].pages.get();
+  for (const int32_t layer : spec.layers) {
+    KvCache cache = {.keys = DenseCache(next, config, config.key_dim), .num_pages = spec.num_pages};
+    next += pages * KeyPageBytes(config);
+    if (!config.latent) cache.values = DenseCache(next, config, config.value_dim);
+    next += pages * ValuePageBytes(config);
+    layers_[layer] = {.group = group, .cache = cache};
+  }
+  return absl::OkStatus();
+}
+
+absl::Status PageStore::ReserveWorkspace(int32_t group, const BatchLimits& limits) {
+  Group& state = groups_[group];
+  QUIRE_ASSIGN_OR_RETURN(size_t bytes,
+                         backend_.WorkspaceBytes(options_.groups[group].config, limits));
+  if (bytes <= state.workspace_bytes) return absl::OkStatus();
+  // A small batch can need more than the largest, because it is split further.
+  bytes = std::max(bytes, 2 * state.workspace_bytes);
+  QUIRE_ASSIGN_OR_RETURN(Buffer larger, device_.Allocate(bytes));
+  QUIRE_RETURN_IF_ERROR(device_.Synchronize(stream_));
+  state.workspace = std::move(larger);
+  state.workspace_bytes = bytes;
+  return absl::OkStatus();
+}
+
+int32_t PageStore::TableOffset(int32_t group, int32_t row) const {
+  return (group * options_.max_sequences + row) * table_width_;
+}
+
+absl::Status PageStore::OrderAfterEarlierWork(Stream stream) {
+  if (stream.handle == stream_.handle) return absl::OkStatus();
+  QUIRE_RETURN_IF_ERROR(handover_->Record(stream_));
+  QUIRE_RETURN_IF_ERROR(handover_->Block(stream));
+  stream_ = stream;
+  return absl::OkStatus();
+}
+
+absl::Status PageStore::Upload(absl::Span<const absl::Span<const int32_t>> arrays) {
+  scheduled_ = {};
+  return staging_.Use(stream_, [&](absl::Span<int32_t> slot) {
+    int32_t* end = slot.data();
+    for (const absl::Span<const int32_t> array : arrays) end = std::ranges::copy(array, end).out;
+    return device_.Copy(arrays_.get(), slot.data(), (end - slot.data()) * sizeof(int32_t), stream_);
+  });
+}
+
+absl::Status PageStore::UpdateTables(absl::Span<const TableRun> runs) {
+  size_t sent = 0;  // Entries of the first of `runs`.
+  while (!runs.empty()) {
+    QUIRE_RETURN_IF_ERROR(staging_.Use(stream_, [&](absl::Span<int32_t> slot) {
+      const auto capacity = static_cast<int32_t>(slot.size() / 2);
+      int32_t* indices = slot.data();
+      int32_t* values = indices + capacity;
+      int32_t count = 0;
+      for (; count < capacity && !runs.empty(); ++count) {
+        const TableRun& run = runs.front();
+        indices[count] = TableOffset(run.group, run.row) + run.column + static_cast<int32_t>(sent);
+        values[count] = run.pages[sent];
+        if (++sent == run.pages.size()) {
+          runs.remove_prefix(1);
+          sent = 0;
+        }
+      }
+      return device_.Scatter(Int32s(tables_), indices, values, count, stream_);
+    }));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status PageStore::CopyPages(absl::Span<const PageCopy> copies, int32_t group) {
+  std::vector<PageId> sources;
+  std::vector<PageId> destinations;
+  for (const PageCopy& copy : copies) {
+    if (copy.group != group) continue;
+    sources.push_back(copy.source);
+    destinations.push_back(copy.destination);
+  }
+  if (sources.empty()) return absl::OkStatus();
+  QUIRE_RETURN_IF_ERROR(Upload({sources, destinations}));
+  const auto count = static_cast<int32_t>(sources.size());
+  for (const int32_t layer : options_.groups[group].layers) {
+    QUIRE_RETURN_IF_ERROR(backend_.CopyPages({.config = config(layer),
+                                              .cache = layers_[layer].cache,
+                                              .sources = Int32s(arrays_),
+                                              .destinations = Int32s(arrays_) + count,
+                                              .count = count},
+                                             stream_));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status PageStore::Schedule(StepId step, const StepBatch& batch) {
+  QUIRE_RETURN_IF_ERROR(Upload({batch.kv_lens, batch.rows, batch.q_offsets}));
+  const BatchLimits limits = LimitsOf(batch, options_.max_sequence_length);
+  const int32_t* kv_lens = Int32s(arrays_);
+  const int32_t* rows = kv_lens + limits.max_sequences;
+  const int32_t* q_offsets = rows + limits.max_sequences;
+  for (int32_t group = 0; group < std::ssize(groups_); ++group) {
+    Group& state = groups_[group];
+    if (state.plan == nullptr || state.limits != limits) {
+      state.plan = nullptr;
+      QUIRE_RETURN_IF_ERROR(ReserveWorkspace(group, limits));
+      QUIRE_ASSIGN_OR_RETURN(
+          state.plan, backend_.Prepare(options_.groups[group].config, limits,
+                                       {state.workspace.get(), state.workspace_bytes}, stream_));
+      state.limits = limits;
+    }
+    const PageTable table = {.entries = Int32s(tables_) + TableOffset(group, 0),
+                             .row_stride = table_width_,
+                             .width = table_width_,
+                             .rows = rows,
+                             .num_rows = options_.max_sequences};
+    QUIRE_RETURN_IF_ERROR(state.plan->Schedule({.num_sequences = limits.max_sequences,
+                                                .num_tokens = limits.max_tokens,
+                                                .q_offsets = q_offsets,
+                                                .kv_lens = kv_lens,
+                                                .pages = table},
+                                               stream_));
+  }
+  scheduled_ = step;
+  return absl::OkStatus();
+}
+
+absl::Status PageStore::Begin(const Reservation& reservation, Stream stream) {
+  QUIRE_RETURN_IF_ERROR(OrderAfterEarlierWork(stream));
+  QUIRE_RETURN_IF_ERROR(UpdateTables(reservation.table_runs));
+  for (int32_t group = 0; group < std::ssize(groups_); ++group) {
+    QUIRE_RETURN_IF_ERROR(CopyPages(reservation.copies, group));
+  }
+  return Schedule(reservation.step, reservation.batch);
+}
+
+absl::Status PageStore::Attend(StepId step, const StepBatch& batch, int32_t layer, AttendArgs args,
+                               Stream stream) {
+  QUIRE_RETURN_IF_ERROR(OrderAfterEarlierWork(stream));
+  if (scheduled_ != step) QUIRE_RETURN_IF_ERROR(Schedule(step, batch));
+  KvCache cache = layers_[layer].cache;
+  cache.key_scales = args.cache.key_scales;
+  cache.value_scales = args.cache.value_scales;
+  args.cache = cache;
+  return groups_[layers_[layer].group].plan->Attend(args, stream_);
+}
+
+}  // namespace quire

@@ -1,0 +1,78 @@
+// A PagedKvCache whose every output is compared with a naive model.
+
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "quire/paged_kv_cache.h"
+
+namespace quire {
+
+using Tokens = std::vector<TokenId>;
+
+// `count` tokens from `first` upwards.
+Tokens Count(TokenId first, int count);
+
+// One bf16 head of 64, which every backend takes. A window of -1 is a full group.
+LayerGroup TestGroup(std::vector<int32_t> layers, int32_t pages, int32_t window_left = -1,
+                     int32_t page_size = 4);
+CacheOptions TestOptions(std::vector<LayerGroup> groups);
+
+// The model is a list of tokens per sequence. A token's value depends on its layer, its salt and
+// the whole prefix that it ends, and queries are 0, so an output is the mean of the visible values:
+// a page that is stale, missing or another sequence's changes it. Wrong outputs fail the test.
+class CheckedCache {
+ public:
+  struct Append {
+    SequenceId sequence;
+    Tokens tokens;
+  };
+
+  CheckedCache(AttentionBackend& backend, CacheOptions options, Stream stream = {});
+  ~CheckedCache() { CheckOutputs(); }
+
+  PagedKvCache* operator->() { return cache_.get(); }
+  const Tokens& tokens(SequenceId sequence) const { return sequences_.at(sequence).tokens; }
+
+  absl::StatusOr<Admission> Admit(const Tokens& prompt, const AdmitOptions& options = {});
+  absl::StatusOr<SequenceId> Fork(SequenceId sequence);
+  absl::Status Truncate(SequenceId sequence, int32_t length);
+  absl::StatusOr<StepId> BeginStep(const std::vector<Append>& appends);
+  void Attend(StepId step, int32_t layer);  // Does not wait for the device.
+  absl::Status Commit(StepId step, const std::vector<int32_t>& keep_counts = {});
+
+  // BeginStep, Attend in every layer, and Commit.
+  absl::Status Step(const std::vector<Append>& appends, const std::vector<int32_t>& keep = {});
+  // Admit, and a Step for what was not cached. Both must succeed.
+  SequenceId Prefill(const Tokens& prompt, const AdmitOptions& options = {});
+
+  // Waits for the device and checks every Attend since the last time.
+  void CheckOutputs();
+
+ private:
+  struct Sequence {
+    std::string salt;
+    Tokens tokens;
+  };
+
+  struct Call {
+    std::string where;
+    std::vector<float> expected;
+    std::vector<uint16_t> host;  // Zeros, values and output.
+    Buffer device;
+  };
+
+  Device& device_;
+  Stream stream_;
+  std::unique_ptr<PagedKvCache> cache_;
+  std::map<SequenceId, Sequence> sequences_;
+  std::map<StepId, std::vector<Append>> steps_;
+  std::vector<Call> unchecked_;
+};
+
+}  // namespace quire

@@ -1,0 +1,314 @@
+#include "quire/paged_kv_cache.h"
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <chrono>
+#include <cstddef>
+#include <string>
+#include <thread>
+
+#include "kv_cache/prefix_hash.h"
+#include "quire/registry.h"
+#include "tests/kv_cache/checked_cache.h"
+#include "tests/kv_cache/lazy_backend.h"
+
+namespace quire {
+namespace {
+
+using absl::StatusCode;
+
+const absl::Status kOk = absl::OkStatus();
+
+MATCHER_P2(Fails, code, text, "") {
+  return arg.code() == code && std::string(arg.message()).find(text) != std::string::npos;
+}
+
+class CacheTest : public testing::TestWithParam<std::string> {
+ protected:
+  void SetUp() override {
+    auto backend = GetParam() == "lazy" ? MakeLazyBackend() : CreateBackend(GetParam());
+    if (absl::IsUnavailable(backend.status())) GTEST_SKIP() << backend.status().message();
+    backend_ = std::move(backend).value();
+    stream_ = backend_->device().CreateStream().value();
+  }
+
+  CheckedCache Make(std::vector<LayerGroup> groups) {
+    return {*backend_, TestOptions(std::move(groups)), stream_->get()};
+  }
+
+  std::unique_ptr<AttentionBackend> backend_;
+  std::unique_ptr<OwnedStream> stream_;
+};
+
+INSTANTIATE_TEST_SUITE_P(Backends, CacheTest, testing::Values("lazy", "cpu", "cuda"),
+                         [](const auto& info) { return info.param; });
+
+TEST_P(CacheTest, H21EachQueuedStepKeepsItsOwnBatch) {
+  CheckedCache cache = Make({TestGroup({0}, 600)});
+  const SequenceId a = cache.Prefill(Count(0, 4));
+  const SequenceId b = cache.Prefill(Count(1000, 899));
+  const auto delay = [] { std::this_thread::sleep_for(std::chrono::milliseconds(50)); };
+  ASSERT_EQ(backend_->device().Enqueue(delay, stream_->get()), kOk);
+  ASSERT_EQ(cache.Step({{a, {7}}, {b, {8}}}), kOk);  // Lengths 5 and 900.
+  ASSERT_EQ(cache.Truncate(b, 1), kOk);
+  ASSERT_EQ(cache.Step({{a, Count(0, 695)}, {b, {9}}}), kOk);  // 700 and 2.
+  // Enough to go round the staging memory more than once.
+  for (int step = 0; step < 40; ++step) {
+    ASSERT_EQ(cache.Step({{b, Count(step, 1 + step % 5)}, {a, {step}}}), kOk);
+  }
+}
+
+TEST_P(CacheTest, H27APageIsKnownByItsWholePrefix) {
+  CheckedCache cache = Make({TestGroup({0}, 8)});
+  cache.Prefill(Count(1, 8));
+  EXPECT_EQ(cache->Lookup({2, 1, 3, 4, 5, 6, 7, 8, 0}), 0);
+  EXPECT_EQ(cache->Lookup({5, 6, 7, 8, 0}), 0);
+  EXPECT_EQ(cache->Lookup(Count(1, 9)), 8);
+  EXPECT_EQ(cache->Lookup(Count(1, 8)), 4) << "the last token is always computed";
+}
+
+TEST_P(CacheTest, H28ScopesDoNotShare) {
+  CheckedCache cache = Make({TestGroup({0}, 8)});
+  cache.Prefill(Count(1, 8), {.scope = {.salt = "x"}});
+  const Tokens prompt = Count(1, 9);
+  EXPECT_EQ(cache->Lookup(prompt, {.salt = "y"}), 0);
+  EXPECT_EQ(cache->Lookup(prompt), 0);
+  EXPECT_EQ(cache->Lookup(prompt, {.adapter = "x"}), 0);
+  EXPECT_EQ(cache->Lookup(prompt, {.tenant = "x"}), 0);
+  EXPECT_EQ(cache->Lookup(prompt, {.salt = "x"}), 8);
+}
+
+TEST_P(CacheTest, H29ForksCopyOnlyThePartialPage) {
+  CheckedCache cache = Make({TestGroup({0, 1}, 4)});
+  const SequenceId a = cache.Prefill(Count(1, 6));
+  const SequenceId b = cache.Fork(a).value();
+  ASSERT_EQ(cache.Step({{a, {101}}}), kOk);
+  ASSERT_EQ(cache.Step({{b, {102}}}), kOk);
+  EXPECT_EQ(cache->Stats().copied_pages, 1);
+  EXPECT_EQ(cache->Stats().pages.in_use, 3);
+  ASSERT_EQ(cache->Free(a), kOk);
+  cache.Prefill(Count(50, 8));
+  EXPECT_EQ(cache.Step({{b, {103}}}), kOk);
+}
+
+TEST_P(CacheTest, H29ACopyWithoutAFreePageFailsCleanly) {
+  CheckedCache cache = Make({TestGroup({0, 1}, 3)});
+  const SequenceId a = cache.Prefill(Count(1, 6));
+  const SequenceId b = cache.Fork(a).value();
+  const SequenceId other = cache.Prefill({50});
+  const CacheStats before = cache->Stats();
+  EXPECT_THAT(cache.Step({{a, {101}}}), Fails(StatusCode::kResourceExhausted, "1 more pages"));
+  EXPECT_EQ(cache->Stats(), before);
+  ASSERT_EQ(cache->Free(other), kOk);
+  EXPECT_EQ(cache.Step({{a, {101}}}), kOk);
+  EXPECT_EQ(cache.Step({{b, {102}}}), kOk);
+}
+
+TEST_P(CacheTest, H30RejectedDraftsAreNeverShared) {
+  CheckedCache cache = Make({TestGroup({0}, 4)});
+  for (int round = 0; round < 1000; ++round) {
+    const SequenceId sequence = cache.Prefill(Count(1, 6));
+    ASSERT_EQ(cache.Step({{sequence, Count(7, 5)}}, {1}), kOk);
+    ASSERT_EQ(cache->Length(sequence).value(), 7);
+    ASSERT_EQ(cache->Stats().pages.in_use, 2);
+    ASSERT_EQ(cache->Lookup(Count(1, 11)), 4);
+    ASSERT_EQ(cache->Free(sequence), kOk);
+    cache.CheckOutputs();
+  }
+  EXPECT_EQ(cache->Stats().pages.in_use, 0);
+}
+
+TEST_P(CacheTest, H31APageIsSharedOnlyOnceEveryLayerIsCommitted) {
+  CheckedCache cache = Make({TestGroup({0, 1}, 8)});
+  const Tokens prompt = Count(1, 12);
+  const SequenceId sequence = cache.Admit(prompt).value().sequence;
+  ASSERT_EQ(cache.Step({{sequence, Count(1, 4)}}), kOk);
+  const StepId step = cache.BeginStep({{sequence, Count(5, 8)}}).value();
+  cache.Attend(step, 0);
+  EXPECT_THAT(cache.Commit(step), Fails(StatusCode::kFailedPrecondition, "layer 1"));
+  EXPECT_EQ(cache->Lookup(prompt), 4);
+  ASSERT_EQ(cache->Abort(step), kOk);
+  EXPECT_EQ(cache->Lookup(prompt), 4);
+  EXPECT_EQ(cache->Length(sequence).value(), 4);
+}
+
+TEST_P(CacheTest, H32ASequenceFreedInAStepReturnsItsPagesOnceAfterIt) {
+  CheckedCache cache = Make({TestGroup({0}, 8)});
+  const SequenceId old = cache.Admit({}).value().sequence;
+  const StepId step = cache.BeginStep({{old, Count(1, 10)}}).value();
+  ASSERT_EQ(cache->Free(old), kOk);
+  cache.Attend(step, 0);
+  EXPECT_EQ(cache->Stats().pages.in_use, 3);
+  ASSERT_EQ(cache->Abort(step), kOk);
+  EXPECT_EQ(cache->Stats().pages, (PageCounts{.total = 8, .free = 8}));
+
+  const SequenceId fresh = cache.Prefill(Count(20, 5));
+  EXPECT_THAT(cache->Free(old), Fails(StatusCode::kNotFound, "sequence"));
+  EXPECT_THAT(cache->Abort(step), Fails(StatusCode::kNotFound, "step"));
+  EXPECT_EQ(cache.Step({{fresh, {1}}}), kOk);
+  EXPECT_EQ(cache->Stats().pages, (PageCounts{.total = 8, .in_use = 2, .free = 6}));
+}
+
+TEST_P(CacheTest, H33APrefixIsEvictedTailFirst) {
+  CheckedCache cache = Make({TestGroup({0}, 4)});
+  const Tokens prompt = Count(1, 13);
+  ASSERT_EQ(cache->Free(cache.Prefill(Count(1, 12))), kOk);
+  EXPECT_EQ(cache->Lookup(prompt), 12);
+  const SequenceId other = cache.Prefill(Count(50, 7));
+  const Admission admission = cache.Admit(prompt).value();
+  EXPECT_EQ(admission.cached_tokens, 8);
+  EXPECT_THAT(cache.Step({{admission.sequence, {9}}}), Fails(StatusCode::kResourceExhausted, ""));
+  EXPECT_EQ(cache.Step({{other, {1}}}), kOk);
+}
+
+TEST_P(CacheTest, H34PagesBehindAWindowAreNeverNeededAgain) {
+  CheckedCache cache = Make({TestGroup({0}, 16), TestGroup({1}, 5, /*window_left=*/7)});
+  const SequenceId sequence = cache.Admit({}).value().sequence;
+  for (int first = 0; first < 40; first += 4) {
+    ASSERT_EQ(cache.Step({{sequence, Count(first, 4)}}), kOk);
+  }
+  EXPECT_EQ(cache->Stats().groups[0].in_use, 10);
+  EXPECT_EQ(cache->Stats().groups[1].in_use, 2);
+  EXPECT_THAT(cache.Truncate(sequence, 10), Fails(StatusCode::kFailedPrecondition, "at least 39"));
+  EXPECT_EQ(cache->Lookup(Count(0, 10)), 0) << "the full group alone has these pages";
+  EXPECT_EQ(cache->Lookup(Count(0, 33)), 32) << "its window's pages are not evicted yet";
+  cache.Prefill(Count(0, 33));
+  ASSERT_EQ(cache.Truncate(sequence, 39), kOk);
+  EXPECT_EQ(cache.Truncate(sequence, 0), kOk);
+  EXPECT_EQ(cache.Step({{sequence, {5}}}), kOk);
+}
+
+TEST_P(CacheTest, TheLeastRecentlyUsedPrefixGoesFirst) {
+  CheckedCache cache = Make({TestGroup({0}, 3)});
+  for (const TokenId first : {10, 20, 10})
+    ASSERT_EQ(cache->Free(cache.Prefill(Count(first, 5))), kOk);
+  cache.Prefill(Count(30, 5));
+  EXPECT_EQ(cache->Lookup(Count(10, 5)), 4);
+  EXPECT_EQ(cache->Lookup(Count(20, 5)), 0);
+}
+
+TEST_P(CacheTest, APrefixComputedTwiceSurvivesTheLossOfTheFirstCopy) {
+  CheckedCache cache = Make({TestGroup({0}, 3)});
+  const SequenceId a = cache.Admit({}).value().sequence;
+  const SequenceId b = cache.Admit({}).value().sequence;
+  ASSERT_EQ(cache.Step({{a, Count(1, 4)}, {b, Count(1, 8)}}), kOk);
+  ASSERT_EQ(cache->Free(a), kOk);
+  cache.Prefill({50});
+  ASSERT_EQ(cache->Free(b), kOk);
+  EXPECT_EQ(cache->Lookup(Count(1, 9)), 8);
+}
+
+TEST_P(CacheTest, ATableUpdateMaySpanSeveralUploads) {
+  CacheOptions options = TestOptions({TestGroup({0}, 20000, /*window_left=*/3, /*page_size=*/1)});
+  options.max_sequence_length = options.max_step_tokens = 20000;
+  CheckedCache cache(*backend_, options, stream_->get());
+  cache.Prefill(Count(0, 9000));
+  EXPECT_EQ(cache->Stats().pages.in_use, 3);
+}
+
+TEST(CacheFailureTest, AStepThatCannotBeScheduledLeavesNoTrace) {
+  bool fail = false;
+  const auto backend = MakeLazyBackend(&fail);
+  CheckedCache cache(*backend, TestOptions({TestGroup({0}, 8)}));
+  const SequenceId child = cache.Fork(cache.Prefill(Count(1, 6))).value();
+  fail = true;
+  EXPECT_THAT(cache.Step({{child, Count(7, 5)}}), Fails(StatusCode::kResourceExhausted, "memory"));
+  EXPECT_EQ(cache->Stats().pages.in_use, 2);
+  EXPECT_EQ(cache->Stats().open_steps, 0);
+  fail = false;
+  EXPECT_EQ(cache.Step({{child, Count(7, 5)}}), kOk);
+}
+
+TEST(CacheFailureTest, BadCallsNameTheirField) {
+  const auto backend = CreateBackend("reference").value();
+  CheckedCache cache(*backend, TestOptions({TestGroup({0}, 8)}));
+  const SequenceId a = cache.Prefill({1});
+  const SequenceId b = cache.Prefill({2});
+  const auto invalid = [](const char* text) { return Fails(StatusCode::kInvalidArgument, text); };
+  EXPECT_THAT(cache.Step({}), invalid("entries is empty"));
+  EXPECT_THAT(cache.Step({{a, {1}}, {b, {}}}), invalid("entries[1].tokens"));
+  EXPECT_THAT(cache.Step({{a, {1}}, {a, {1}}}), invalid("entries[1].sequence"));
+  EXPECT_THAT(cache.Step({{a, Count(0, 1024)}}), invalid("max_sequence_length is 1024"));
+  EXPECT_THAT(cache.Step({{a, Count(0, 600)}, {b, Count(0, 600)}}), invalid("max_step_tokens"));
+  EXPECT_THAT(cache.Step({{SequenceId{}, {1}}}), Fails(StatusCode::kNotFound, "entries[0]"));
+  EXPECT_THAT(cache.Admit(Count(0, 1025)).status(), invalid("prompt has 1025"));
+  EXPECT_THAT(cache.Truncate(a, 2), invalid("length is 2"));
+
+  const StepId step = cache.BeginStep({{a, {3}}}).value();
+  EXPECT_THAT(cache->Attend(step, 1, {}), invalid("layer is 1"));
+  EXPECT_THAT(cache->Attend(step, 0, {}), invalid("append.keys"));
+  EXPECT_THAT(cache.Fork(a).status(), Fails(StatusCode::kFailedPrecondition, "open step"));
+  cache.Attend(step, 0);
+  EXPECT_THAT(cache.Commit(step, {2}), invalid("keep_counts[0] is 2"));
+  EXPECT_THAT(cache.Commit(step, {1, 1}), invalid("keep_counts has 2"));
+  EXPECT_EQ(cache.Commit(step), kOk);
+}
+
+TEST(CacheFailureTest, BadOptionsNameTheirField) {
+  const auto backend = CreateBackend("reference").value();
+  const auto create = [&](std::vector<LayerGroup> groups) {
+    return PagedKvCache::Create(*backend, TestOptions(std::move(groups))).status();
+  };
+  const auto invalid = [](const char* text) { return Fails(StatusCode::kInvalidArgument, text); };
+  EXPECT_THAT(create({}), invalid("groups.size()"));
+  EXPECT_THAT(create({TestGroup({0}, 0)}), invalid("groups[0].num_pages"));
+  EXPECT_THAT(create({TestGroup({0}, 1), TestGroup({0}, 1)}), invalid("groups[1].layers"));
+  EXPECT_THAT(create({TestGroup({0}, 1), TestGroup({1}, 1, -1, 8)}), invalid("page_size is 8"));
+}
+
+TEST(FitPagesTest, GivesWhatAWindowCannotUseToTheFullGroup) {
+  CacheOptions options = TestOptions({TestGroup({0}, 0), TestGroup({1, 2}, 0, 7)});
+  EXPECT_EQ(PageBytes(options.groups[1]), 2048);
+  ASSERT_EQ(FitPages(10 * 3072 + 100, options), kOk);
+  EXPECT_EQ(options.groups[0].num_pages, 10);
+  EXPECT_EQ(options.groups[1].num_pages, 10);
+  ASSERT_EQ(FitPages(10 << 20, options), kOk);
+  EXPECT_EQ(options.groups[1].num_pages, 2 * (8 * 4 + 256));
+  EXPECT_EQ(options.groups[0].num_pages, 10240 - 2 * 576);
+  EXPECT_THAT(FitPages(3000, options), Fails(StatusCode::kInvalidArgument, "takes 3072"));
+}
+
+TEST(CacheThreadsTest, ThreadsShareOnePrefixAndLeakNothing) {
+  const auto backend = CreateBackend("reference").value();
+  CacheOptions options = TestOptions({TestGroup({0}, 32)});
+  options.max_open_steps = 4;
+  const auto cache = PagedKvCache::Create(*backend, options).value();
+  const auto client = [&] {
+    const std::vector<uint16_t> zeros(9 * 64);
+    std::vector<uint16_t> output(9 * 64);
+    const InputRows rows = DenseRows<const void>(zeros.data(), 1, 64);
+    const AttendArgs args = {.query = rows,
+                             .output = DenseRows<void>(output.data(), 1, 64),
+                             .append = {.keys = rows, .values = rows}};
+    const Tokens prompt = Count(0, 9);
+    for (int round = 0; round < 200; ++round) {
+      const auto [sequence, cached] = cache->Admit(prompt).value();
+      const StepId step =
+          cache->BeginStep({{sequence, absl::MakeSpan(prompt).subspan(cached)}}).value();
+      EXPECT_EQ(cache->Attend(step, 0, args), kOk);
+      EXPECT_EQ(cache->Commit(step), kOk);
+      EXPECT_GE(cache->Stats().pages.in_use, 3);
+      EXPECT_EQ(cache->Free(sequence), kOk);
+    }
+  };
+  std::vector<std::jthread> threads;
+  threads.reserve(4);
+  for (int thread = 0; thread < 4; ++thread) threads.emplace_back(client);
+  threads.clear();
+  EXPECT_EQ(cache->Stats().pages, (PageCounts{.total = 32, .cached = 2, .free = 30}));
+}
+
+// From `openssl mac SIPHASH`, with key bytes 0 to 15 over bytes counting from 0.
+TEST(SipHashTest, MatchesAnotherImplementation) {
+  const Digest counting = {.low = 0x0706050403020100, .high = 0x0f0e0d0c0b0a0908};
+  std::vector<std::byte> body;
+  EXPECT_EQ(SipHash128(counting, counting, body),
+            (Digest{.low = 0xbb54b067caa4e26e, .high = 0x77052385bf1533fd}));
+  for (int value = 16; value < 27; ++value) body.push_back(static_cast<std::byte>(value));
+  EXPECT_EQ(SipHash128(counting, counting, body),
+            (Digest{.low = 0xe4eaa669af48f2ab, .high = 0x94eb9e122febd3bf}));
+}
+
+}  // namespace
+}  // namespace quire
