@@ -1,0 +1,7 @@
+target_sources(quire_backend PRIVATE
+  ${CMAKE_CURRENT_LIST_DIR}/attend.cc
+  ${CMAKE_CURRENT_LIST_DIR}/cache_writer.cc
+  ${CMAKE_CURRENT_LIST_DIR}/cpu_backend.cc
+  ${CMAKE_CURRENT_LIST_DIR}/schedule.cc)
+target_link_libraries(quire_backend PRIVATE quire::cpu_kernels)
+target_compile_definitions(quire_backend PRIVATE QUIRE_HAVE_CPU)

@@ -1,0 +1,73 @@
+// The interface's tensors in the terms of the CPU kernels.
+
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "backend/host_batch.h"
+#include "kernels/cpu/element.h"
+#include "kernels/cpu/tile.h"
+#include "quire/types.h"
+
+namespace quire::cpu {
+
+constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+constexpr Element ElementOf(DType type) {
+  switch (type) {
+    case DType::kFloat16:
+      return Element::kFloat16;
+    case DType::kBFloat16:
+      return Element::kBFloat16;
+    case DType::kFloat8E4M3:
+      return Element::kFloat8;
+    case DType::kFloat32:
+      break;
+  }
+  return Element::kFloat32;
+}
+
+constexpr HeadShape ShapeOf(const AttentionConfig& config) {
+  return {.kv_element = ElementOf(config.kv_type),
+          .key_dim = config.key_dim,
+          .value_dim = config.value_dim,
+          .latent = config.latent};
+}
+
+// `offset` elements of `type` past `data`.
+inline const std::byte* Advance(const void* data, int64_t offset, DType type) {
+  return static_cast<const std::byte*>(data) + offset * SizeOf(type);
+}
+
+inline std::byte* Advance(void* data, int64_t offset, DType type) {
+  return static_cast<std::byte*>(data) + offset * SizeOf(type);
+}
+
+// The part of a tensor that belongs to one sequence.
+template <typename T>
+Rows<T> OfSequence(Rows<T> rows, DType type, const HostSequence& sequence) {
+  if (rows.data != nullptr) rows.data = Advance(rows.data, sequence.RowOffset(rows, 0, 0), type);
+  return rows;
+}
+
+// The address of one head of one token, in a tensor without sequences.
+template <typename T>
+auto* RowAt(const Rows<T>& rows, DType type, int64_t token, int64_t head) {
+  return Advance(rows.data, token * rows.token_stride + head * rows.head_stride, type);
+}
+
+inline float ScaleOf(const Scales& scales, int64_t head) {
+  return scales.data != nullptr ? scales.data[head * scales.head_stride] : 1;
+}
+
+// `cache` with the values of a latent one spelled out.
+inline KvCache WithValues(const AttentionConfig& config, KvCache cache) {
+  if (config.latent) {
+    cache.values = cache.keys;
+    cache.value_scales = cache.key_scales;
+  }
+  return cache;
+}
+
+}  // namespace quire::cpu

@@ -1,0 +1,175 @@
+// The body for many rows, where arithmetic is the cost.
+//
+// Each lane is a query row, and the products are the transposed ones: S^T = K Q^T and
+// O^T = V^T P^T. Elements of K and V are then broadcast from rows as the cache stores them, so
+// neither is transposed, and softmax needs no sum across lanes.
+
+// Highway's include guard, which opens once for each target.
+#if defined(QUIRE_CPU_PREFILL_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef QUIRE_CPU_PREFILL_INL_H_
+#undef QUIRE_CPU_PREFILL_INL_H_
+#else
+#define QUIRE_CPU_PREFILL_INL_H_
+#endif
+
+#include <algorithm>
+#include <cstdint>
+
+#include "hwy/highway.h"
+#include "kernels/cpu/convert-inl.h"
+#include "kernels/cpu/mask.h"
+#include "kernels/cpu/tile.h"
+#include "kernels/cpu/vector-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace quire::cpu::HWY_NAMESPACE {
+
+// A product keeps kStrip x kPanelVectors sums in registers: three quarters of them.
+inline constexpr int kPanelVectors = 3;
+inline constexpr int kPanelRows = kPanelVectors * kLanes;
+inline constexpr int kStrip = kRegisters / 4;
+static_assert(kMaxPanelRows % kPanelRows == 0 && kDimMultiple % kStrip == 0);
+
+// Rows of floats.
+struct Matrix {
+  const float* data = nullptr;
+  int64_t stride = 0;
+
+  const float* row(int index) const { return data + index * stride; }
+};
+
+template <int kVectors>
+struct Strip {
+  Vector sums[kStrip][kVectors];
+
+  // sums[i] = the sum over k < depth of scalars[i * i_stride + k * k_stride] * panel[k].
+  HWY_INLINE void Multiply(const float* HWY_RESTRICT scalars, int64_t i_stride, int64_t k_stride,
+                           const float* HWY_RESTRICT panel, int depth) {
+    for (auto& row : sums) {
+      for (Vector& sum : row) sum = hn::Zero(kFloats);
+    }
+    for (int k = 0; k < depth; ++k, scalars += k_stride, panel += kPanelRows) {
+      Vector rows[kVectors];
+      for (int v = 0; v < kVectors; ++v) rows[v] = hn::Load(kFloats, panel + v * kLanes);
+      for (int i = 0; i < kStrip; ++i) {
+        const Vector scalar = hn::Set(kFloats, scalars[i * i_stride]);
+        for (int v = 0; v < kVectors; ++v) sums[i][v] = hn::MulAdd(scalar, rows[v], sums[i][v]);
+      }
+    }
+  }
+};
+
+// scores[key][row] = key . query, up to a whole strip of keys.
+template <int kVectors>
+void ScorePanel(const float* queries, Matrix keys, int count, int key_dim, float* scores) {
+  for (int first = 0; first < count; first += kStrip) {
+    Strip<kVectors> strip;
+    strip.Multiply(keys.row(first), keys.stride, 1, queries, key_dim);
+    for (int i = 0; i < kStrip; ++i) {
+      for (int v = 0; v < kVectors; ++v) {
+        hn::Store(strip.sums[i][v], kFloats, scores + (first + i) * kPanelRows + v * kLanes);
+      }
+    }
+  }
+}
+
+// Turns the scores of one vector of rows into weights, and returns the factor for what those rows
+// have summed so far.
+HWY_INLINE Vector WeighRows(int count, float* scores, float* maxima, float* sums) {
+  const Vector old_maximum = hn::Load(kFloats, maxima);
+  Vector maximum = old_maximum;
+  for (int k = 0; k < count; ++k) {
+    maximum = hn::Max(maximum, hn::Load(kFloats, scores + k * kPanelRows));
+  }
+  const Vector origin = SoftmaxOrigin(maximum);
+  Vector sum = hn::Zero(kFloats);
+  for (int k = 0; k < count; ++k) {
+    float* score = scores + k * kPanelRows;
+    const Vector weight = ExpOfNonPositive(hn::Sub(hn::Load(kFloats, score), origin));
+    hn::Store(weight, kFloats, score);
+    sum = hn::Add(sum, weight);
+  }
+  const Vector rescale = ExpOfNonPositive(hn::Sub(old_maximum, origin));
+  hn::Store(maximum, kFloats, maxima);
+  hn::Store(hn::MulAdd(hn::Load(kFloats, sums), rescale, sum), kFloats, sums);
+  return rescale;
+}
+
+// outputs = outputs * rescales + weights . values. Summing each tile from zero keeps the rounding
+// error of a long sequence small.
+template <int kVectors>
+void AddPanelValues(const float* weights, const Vector* rescales, Matrix values, int count,
+                    int value_dim, float* outputs) {
+  for (int first = 0; first < value_dim; first += kStrip) {
+    Strip<kVectors> strip;
+    strip.Multiply(values.data + first, 1, values.stride, weights, count);
+    for (int i = 0; i < kStrip; ++i) {
+      for (int v = 0; v < kVectors; ++v) {
+        float* output = outputs + (first + i) * kPanelRows + v * kLanes;
+        const Vector earlier = hn::Load(kFloats, output);
+        hn::Store(hn::MulAdd(earlier, rescales[v], strip.sums[i][v]), kFloats, output);
+      }
+    }
+  }
+}
+
+// Attends the panel that starts at `first_row` to the keys of the tile that any of its rows sees.
+template <int kVectors>
+void AttendPanel(const BlockState& block, int first_row, const KeyTile& tile, Matrix keys,
+                 Matrix values, float* scores) {
+  const HeadShape& shape = block.shape;
+  const int rows = std::min(kPanelRows, block.rows - first_row);
+  const RowMask* masks = block.masks + first_row;
+  const int begin = std::max(masks[0].first_key - tile.first, 0);
+  const int end = std::min(masks[rows - 1].end_key - tile.first, tile.count);
+  const int count = end - begin;
+  if (count <= 0) return;
+
+  ScorePanel<kVectors>(block.queries + int64_t{first_row} * shape.key_dim,
+                       {keys.row(begin), keys.stride}, count, shape.key_dim, scores);
+  for (int k = 0; block.soft_cap > 0 && k < count; ++k) {
+    for (int v = 0; v < kVectors; ++v) {
+      float* score = scores + k * kPanelRows + v * kLanes;
+      hn::Store(SoftCap(hn::Load(kFloats, score), block.soft_cap), kFloats, score);
+    }
+  }
+  for (int r = 0; r < rows; ++r) BiasAndMask(masks[r], tile, begin, end, scores + r, kPanelRows);
+  Vector rescales[kVectors];
+  for (int v = 0; v < kVectors; ++v) {
+    const int row = first_row + v * kLanes;
+    rescales[v] = WeighRows(count, scores + v * kLanes, block.maxima + row, block.sums + row);
+  }
+  AddPanelValues<kVectors>(scores, rescales, {values.row(begin), values.stride}, count,
+                           shape.value_dim, block.outputs + int64_t{first_row} * shape.value_dim);
+}
+
+inline void Prefill(const BlockState& block, const HeadTile& tile, const HeadTile& next,
+                    float* scratch) {
+  const HeadShape& shape = block.shape;
+  const int key_stride = shape.key_dim + kRowPadding;
+  const int value_stride = shape.latent ? key_stride : shape.value_dim + kRowPadding;
+  float* scores = scratch;
+  float* keys = scores + kPaddedTileKeys * kMaxPanelRows;
+  float* values = shape.latent ? keys : keys + kPaddedTileKeys * key_stride;
+
+  const int bytes = BytesOf(shape.kv_element);
+  for (int k = 0; k < tile.tile->count; ++k) {
+    PrefetchRow(next.key(k), shape.key_dim * bytes);
+    Widen(shape.kv_element, tile.key(k), shape.key_dim, keys + k * key_stride);
+    if (shape.latent) continue;
+    PrefetchRow(next.value(k), shape.value_dim * bytes);
+    Widen(shape.kv_element, tile.value(k), shape.value_dim, values + k * value_stride);
+  }
+  for (int row = 0; row < block.rows; row += kPanelRows) {
+    const int rows = block.rows - row;
+    const auto attend = rows > 2 * kLanes ? &AttendPanel<3>
+                        : rows > kLanes   ? &AttendPanel<2>
+                                          : &AttendPanel<1>;
+    attend(block, row, *tile.tile, {keys, key_stride}, {values, value_stride}, scores);
+  }
+}
+
+}  // namespace quire::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

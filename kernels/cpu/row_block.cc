@@ -1,0 +1,66 @@
+#include "kernels/cpu/row_block.h"
+
+#include <algorithm>
+#include <memory>
+
+namespace quire::cpu {
+namespace {
+
+int PaddedRows(Body body, int rows) {
+  const int multiple = body == Body::kDecode ? kDecodeRows : kMaxPanelRows;
+  return (rows + multiple - 1) / multiple * multiple;
+}
+
+}  // namespace
+
+Body ChooseBody(const Simd& simd, const HeadShape& shape, int64_t rows) {
+  const bool whole_vectors = shape.key_dim % simd.lanes == 0 && shape.value_dim % simd.lanes == 0;
+  return rows <= kDecodeRows && whole_vectors ? Body::kDecode : Body::kPrefill;
+}
+
+size_t RowBlock::Bytes(const HeadShape& shape, Body body, int rows) {
+  constexpr size_t kMassAndMask = sizeof(Mass) + sizeof(RowMask);
+  static_assert(kDecodeRows * kMassAndMask % kScratchAlignment == 0);
+  static_assert(kDecodeRows * kDimMultiple * sizeof(float) % kScratchAlignment == 0);
+  static_assert(kMaxPanelRows * sizeof(float) % kScratchAlignment == 0);
+  return PaddedRows(body, rows) *
+         ((shape.key_dim + shape.value_dim) * sizeof(float) + kMassAndMask);
+}
+
+RowBlock::RowBlock(const Simd& simd, const HeadShape& shape, Body body, int rows, float soft_cap,
+                   std::byte* memory)
+    : state_{.shape = shape, .soft_cap = soft_cap, .rows = rows},
+      body_(body == Body::kDecode ? simd.decode : simd.prefill),
+      panel_rows_(body == Body::kDecode ? 1 : simd.panel_rows) {
+  const int64_t padded = PaddedRows(body, rows);
+  state_.queries = reinterpret_cast<float*>(memory);
+  state_.outputs = state_.queries + padded * shape.key_dim;
+  state_.sums = state_.outputs + padded * shape.value_dim;
+  state_.maxima = state_.sums + padded;
+  state_.masks = reinterpret_cast<RowMask*>(state_.maxima + padded);
+  // SetRow overwrites the full panels of queries.
+  const int64_t full_rows = rows - rows % panel_rows_;
+  std::fill(state_.queries + full_rows * shape.key_dim, state_.maxima, 0.0F);
+  std::fill_n(state_.maxima, padded, Mass().maximum);
+}
+
+int64_t RowBlock::RowOffset(int row, int dim) const {
+  const int lane = row % panel_rows_;
+  return int64_t{row - lane} * dim + lane;
+}
+
+void RowBlock::SetRow(int row, const float* query, float scale, const RowMask& mask) {
+  const int64_t dim = state_.shape.key_dim;
+  float* destination = state_.queries + RowOffset(row, state_.shape.key_dim);
+  for (int64_t d = 0; d < dim; ++d) destination[d * panel_rows_] = query[d] * scale;
+  std::construct_at(state_.masks + row, mask);
+}
+
+Mass RowBlock::ReadRow(int row, float* total) const {
+  const int64_t dim = state_.shape.value_dim;
+  const float* source = state_.outputs + RowOffset(row, state_.shape.value_dim);
+  for (int64_t d = 0; d < dim; ++d) total[d] = source[d * panel_rows_];
+  return {.maximum = state_.maxima[row], .sum = state_.sums[row]};
+}
+
+}  // namespace quire::cpu

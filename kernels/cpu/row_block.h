@@ -1,0 +1,55 @@
+// Online softmax over tiles of keys, for query rows that share a KV head.
+
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "kernels/cpu/rows.h"
+#include "kernels/cpu/simd.h"
+#include "kernels/cpu/tile.h"
+
+namespace quire::cpu {
+
+inline constexpr size_t kScratchAlignment = 64;
+
+enum class Body : uint8_t { kDecode, kPrefill };
+
+// The faster body for a sequence with so many rows on each KV head.
+Body ChooseBody(const Simd& simd, const HeadShape& shape, int64_t rows);
+
+// A view of borrowed memory. Set every row, attend to tiles in turn, then read the rows.
+//
+// With the prefill body, a row's result has the same bits whatever other rows the block holds,
+// provided that tiles end at the same keys.
+class RowBlock {
+ public:
+  // A multiple of kScratchAlignment.
+  static size_t Bytes(const HeadShape& shape, Body body, int rows);
+
+  RowBlock() = default;
+  // `memory` holds Bytes and is aligned to kScratchAlignment. Its contents do not matter.
+  RowBlock(const Simd& simd, const HeadShape& shape, Body body, int rows, float soft_cap,
+           std::byte* memory);
+
+  // REQUIRES: neither mask.first_key nor mask.end_key falls from one row to the next.
+  void SetRow(int row, const float* query, float scale, const RowMask& mask);
+
+  // As Simd::Body.
+  void Attend(const HeadTile& tile, const HeadTile& next, float* tile_scratch) {
+    body_(state_, tile, next, tile_scratch);
+  }
+
+  // Copies the row's weighted sum of values to `total`.
+  Mass ReadRow(int row, float* total) const;
+
+ private:
+  // Where the row's first element is, in panels of `dim` elements a row.
+  int64_t RowOffset(int row, int dim) const;
+
+  BlockState state_;
+  Simd::Body body_ = nullptr;
+  int panel_rows_ = 1;
+};
+
+}  // namespace quire::cpu

@@ -1,0 +1,32 @@
+// The routines that are compiled once for each instruction set.
+
+#pragma once
+
+#include "kernels/cpu/element.h"
+#include "kernels/cpu/tile.h"
+
+namespace quire::cpu {
+
+struct Simd {
+  // Adds `tile` to the block's running softmax, and prefetches `next`, which may be `tile` again.
+  // `scratch` holds TileScratchFloats and, like the block's arrays, is aligned to 64 bytes.
+  using Body = void (*)(const BlockState& block, const HeadTile& tile, const HeadTile& next,
+                        float* scratch);
+
+  const char* name = nullptr;
+  int lanes = 0;       // Floats in a vector.
+  int panel_rows = 0;  // Of the prefill body. Divides kMaxPanelRows.
+
+  // REQUIRES: at most kDecodeRows rows, and head dims that are multiples of `lanes`.
+  Body decode = nullptr;
+  Body prefill = nullptr;
+
+  // Convert `count` elements, at any alignment of their own type.
+  void (*widen)(Element element, const void* source, int count, float* destination) = nullptr;
+  void (*narrow)(Element element, const float* source, int count, void* destination) = nullptr;
+};
+
+// The routines for the best instruction set that this processor has.
+const Simd& BestSimd();
+
+}  // namespace quire::cpu
