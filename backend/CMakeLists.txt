@@ -8,6 +8,7 @@ set_source_files_properties(numeric.cc reference/exact_row.cc PROPERTIES COMPILE
 
 include(cpu/sources.cmake OPTIONAL)
 if(QUIRE_HAVE_CUDA AND EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/cuda/sources.cmake)
+  include(cuda_device/sources.cmake)
   include(cuda/sources.cmake)
 else()
   target_sources(quire_backend PRIVATE no_cuda.cc)

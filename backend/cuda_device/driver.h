@@ -1,0 +1,17 @@
+// The two questions that only the CUDA driver can answer. The driver is looked up in the running
+// process, so that nothing links to it.
+
+#pragma once
+
+#include <cstddef>
+#include <optional>
+
+namespace quire {
+
+// Whether some code in this process has started to use that GPU. True if the driver cannot say.
+bool HasPrimaryContext(int index);
+
+// The bytes from `pointer` to the end of its allocation. REQUIRES: its GPU is current.
+std::optional<size_t> BytesToEndOfAllocation(const void* pointer);
+
+}  // namespace quire
