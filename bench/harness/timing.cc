@@ -1,0 +1,58 @@
+#include "bench/harness/timing.h"
+
+#include <algorithm>
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "backend/status_macros.h"
+
+namespace quire {
+namespace {
+
+constexpr double kMaxRepeats = 16;
+
+absl::StatusOr<double> TimeRound(Device& device, Graph& graph, Stream stream) {
+  QUIRE_ASSIGN_OR_RETURN(const std::unique_ptr<Event> start, device.CreateEvent());
+  QUIRE_ASSIGN_OR_RETURN(const std::unique_ptr<Event> stop, device.CreateEvent());
+  // Nothing waits between the replays: the first hides the host's cost of launching the second.
+  QUIRE_RETURN_IF_ERROR(graph.Launch(stream));
+  QUIRE_RETURN_IF_ERROR(start->Record(stream));
+  QUIRE_RETURN_IF_ERROR(graph.Launch(stream));
+  QUIRE_RETURN_IF_ERROR(stop->Record(stream));
+  QUIRE_RETURN_IF_ERROR(stop->Synchronize());
+  return stop->MicrosecondsSince(*start);
+}
+
+}  // namespace
+
+absl::StatusOr<double> TimeCalls(Device& device, Stream stream, int calls,
+                                 const std::function<absl::Status(int)>& call,
+                                 const TimingMethod& method) {
+  const auto capture = [&](int repeats) {
+    return device.Capture(
+        [&call, calls, repeats] {
+          for (int i = 0; i < calls * repeats; ++i) QUIRE_RETURN_IF_ERROR(call(i % calls));
+          return absl::OkStatus();
+        },
+        stream);
+  };
+  QUIRE_ASSIGN_OR_RETURN(std::unique_ptr<Graph> graph, capture(1));
+  QUIRE_ASSIGN_OR_RETURN(const double pass_us, TimeRound(device, *graph, stream));
+  const int repeats = std::clamp(method.graph_us / std::max(pass_us, 1e-3), 1.0, kMaxRepeats);
+  if (repeats > 1) {
+    QUIRE_ASSIGN_OR_RETURN(graph, capture(repeats));
+  }
+
+  std::vector<double> rounds;
+  for (int round = 0; round < method.rounds; ++round) {
+    if (method.cancelled && method.cancelled()) return absl::CancelledError("cancelled");
+    if (round > 0) std::this_thread::sleep_for(method.rest);
+    QUIRE_ASSIGN_OR_RETURN(const double us, TimeRound(device, *graph, stream));
+    rounds.push_back(us / (calls * repeats));
+  }
+  std::ranges::sort(rounds);
+  return rounds[rounds.size() / 2];
+}
+
+}  // namespace quire

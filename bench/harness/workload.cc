@@ -1,0 +1,115 @@
+#include "bench/harness/workload.h"
+
+#include <algorithm>
+#include <limits>
+#include <numeric>
+
+#include "absl/strings/str_format.h"
+#include "backend/status_macros.h"
+
+namespace quire {
+namespace {
+
+// Together these keep every size that the harness computes within 63 bits.
+constexpr int64_t kMaxHeads = 4096;
+constexpr int64_t kMaxDim = 4096;
+constexpr int64_t kMaxPageSize = 1 << 20;
+constexpr int64_t kMaxTokens = std::numeric_limits<int32_t>::max() / 2;
+
+absl::Status CheckRange(const std::string& field, int64_t value, int64_t min, int64_t max) {
+  if (value >= min && value <= max) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrFormat("%s is %d; it must be from %d to %d", field, value, min, max));
+}
+
+absl::Status CheckLengths(const Workload& workload) {
+  if (workload.q_lens.empty() || workload.q_lens.size() != workload.kv_lens.size()) {
+    return absl::InvalidArgumentError("q_len and kv_len need one length for each sequence");
+  }
+  int64_t slots = 0;
+  for (size_t s = 0; s < workload.q_lens.size(); ++s) {
+    QUIRE_RETURN_IF_ERROR(CheckRange("kv_len", workload.kv_lens[s], 1, kMaxTokens));
+    QUIRE_RETURN_IF_ERROR(CheckRange("q_len", workload.q_lens[s], 1, kMaxTokens));
+    // New keys must have a place, and not in pages that other sequences read.
+    const int32_t old_keys = workload.kv_lens[s] - (workload.append ? workload.q_lens[s] : 0);
+    if (old_keys < 0) return absl::InvalidArgumentError("append needs q_len <= kv_len");
+    QUIRE_RETURN_IF_ERROR(CheckRange("shared_prefix", workload.shared_prefix, 0, old_keys));
+    slots += workload.kv_lens[s] + workload.config.page_size;
+  }
+  QUIRE_RETURN_IF_ERROR(CheckRange("the sum of kv_len, in whole pages,", slots, 1, kMaxTokens));
+  return CheckRange("the sum of q_len", QueryTokens(workload), 1, kMaxTokens);
+}
+
+}  // namespace
+
+absl::Status ValidateWorkload(const Workload& workload) {
+  const AttentionConfig& config = workload.config;
+  QUIRE_RETURN_IF_ERROR(CheckRange("heads_q", config.query_heads, 1, kMaxHeads));
+  QUIRE_RETURN_IF_ERROR(CheckRange("heads_kv", config.kv_heads, 1, config.query_heads));
+  if (config.query_heads % config.kv_heads != 0) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "heads_q %d must be a multiple of heads_kv %d", config.query_heads, config.kv_heads));
+  }
+  QUIRE_RETURN_IF_ERROR(CheckRange("dim_qk", config.key_dim, 1, kMaxDim));
+  QUIRE_RETURN_IF_ERROR(
+      CheckRange("dim_v", config.value_dim, 1, config.latent ? config.key_dim : kMaxDim));
+  QUIRE_RETURN_IF_ERROR(CheckRange("page", config.page_size, 1, kMaxPageSize));
+  QUIRE_RETURN_IF_ERROR(CheckRange("window's left", config.window.left, -1, kMaxTokens));
+  QUIRE_RETURN_IF_ERROR(CheckRange("window's right", config.window.right, -1, kMaxTokens));
+  QUIRE_RETURN_IF_ERROR(CheckLengths(workload));
+  if (workload.shared_prefix > 0 && (config.table_form == PageTableForm::kRagged ||
+                                     workload.shared_prefix % config.page_size != 0)) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "shared_prefix %d must be a whole number of pages of a paged or latent layout",
+        workload.shared_prefix));
+  }
+  return absl::OkStatus();
+}
+
+KeySpan VisibleKeys(const Workload& workload, int sequence, int query) {
+  const int64_t keys = workload.kv_lens[sequence];
+  const int64_t position = query + keys - workload.q_lens[sequence];
+  const Window window = workload.config.window;
+  const int64_t right = workload.config.causal ? 0 : window.right;
+  const int64_t end = right < 0 ? keys : std::clamp<int64_t>(position + right + 1, 0, keys);
+  return {window.left < 0 ? 0 : std::clamp<int64_t>(position - window.left, 0, end), end};
+}
+
+int64_t QueryTokens(const Workload& workload) {
+  return std::accumulate(workload.q_lens.begin(), workload.q_lens.end(), int64_t{0});
+}
+
+double CacheBytesRead(const Workload& workload) {
+  const int64_t prefix = workload.shared_prefix;
+  int64_t first_shared = prefix;
+  int64_t own_tokens = 0;
+  for (int s = 0; s < std::ssize(workload.kv_lens); ++s) {
+    const int64_t first = VisibleKeys(workload, s, 0).begin;
+    first_shared = std::min(first_shared, first);
+    own_tokens += workload.kv_lens[s] - std::max(first, prefix);
+  }
+  const AttentionConfig& config = workload.config;
+  return static_cast<double>(own_tokens + prefix - first_shared) * config.kv_heads *
+         (config.key_dim + (config.latent ? 0 : config.value_dim)) * SizeOf(config.kv_type);
+}
+
+double BytesMoved(const Workload& workload) {
+  const AttentionConfig& config = workload.config;
+  return CacheBytesRead(workload) + static_cast<double>(QueryTokens(workload)) *
+                                        config.query_heads * (config.key_dim + config.value_dim) *
+                                        SizeOf(config.query_type);
+}
+
+double Flops(const Workload& workload) {
+  int64_t pairs = 0;
+  for (int s = 0; s < std::ssize(workload.q_lens); ++s) {
+    for (int query = 0; query < workload.q_lens[s]; ++query) {
+      const KeySpan keys = VisibleKeys(workload, s, query);
+      pairs += keys.end - keys.begin;
+    }
+  }
+  const AttentionConfig& config = workload.config;
+  return 2.0 * pairs * config.query_heads * (config.key_dim + config.value_dim);
+}
+
+}  // namespace quire

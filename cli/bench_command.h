@@ -1,0 +1,13 @@
+// `quire bench`.
+
+#pragma once
+
+#include <memory>
+
+#include "cli/command.h"
+
+namespace quire {
+
+std::unique_ptr<Command> MakeBenchCommand();
+
+}  // namespace quire

@@ -1,0 +1,13 @@
+// `quire info`.
+
+#pragma once
+
+#include <memory>
+
+#include "cli/command.h"
+
+namespace quire {
+
+std::unique_ptr<Command> MakeInfoCommand();
+
+}  // namespace quire

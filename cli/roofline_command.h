@@ -1,0 +1,13 @@
+// `quire roofline`.
+
+#pragma once
+
+#include <memory>
+
+#include "cli/command.h"
+
+namespace quire {
+
+std::unique_ptr<Command> MakeRooflineCommand();
+
+}  // namespace quire

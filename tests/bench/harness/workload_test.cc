@@ -1,0 +1,121 @@
+#include "bench/harness/workload.h"
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <set>
+
+#include "bench/harness/case_layout.h"
+#include "bench/harness/peers.h"
+#include "bench/harness/selection.h"
+
+namespace quire {
+namespace {
+
+using testing::HasSubstr;
+
+Workload BuiltIn(const std::string& name) {
+  return SelectWorkloads({.filter = "^" + name + "$"}).value().at(0);
+}
+
+// The expected counts are those recorded with the peers' times.
+TEST(WorkloadTest, CountsBytesAndFlopsAsThePeersDid) {
+  EXPECT_EQ(BytesMoved(BuiltIn("gqa-q4-b64-k4096")), 1077936128);
+  EXPECT_EQ(Flops(BuiltIn("gqa-q4-b64-k4096")), 17173577728);
+  EXPECT_EQ(BytesMoved(BuiltIn("mla-h16-b1-k256")), 329728);
+  EXPECT_EQ(Flops(BuiltIn("prefill-s2048")), 34376515584);
+  EXPECT_EQ(BytesMoved(BuiltIn("prefix-b64-p8192")), 101711872);
+  EXPECT_EQ(BytesMoved(BuiltIn("fp8-b64-k4096")), 537919488);
+}
+
+TEST(WorkloadTest, KeysBehindAWindowAreNoWork) {
+  EXPECT_EQ(Flops(BuiltIn("window-b64-k32768")), Flops(BuiltIn("gqa-b64-k4096")));
+  EXPECT_EQ(BytesMoved(BuiltIn("window-b64-k32768")), BytesMoved(BuiltIn("gqa-b64-k4096")));
+}
+
+TEST(WorkloadTest, EveryScoredCaseHasRecordedPeers) {
+  const std::vector<Workload> scored = SelectWorkloads({.suites = {kScoredSuites}}).value();
+  for (const char* device : {"NVIDIA H200", "NVIDIA H100 80GB HBM3"}) {
+    const auto peers = BestRecordedPeers(device);
+    EXPECT_EQ(peers.size(), scored.size());
+    for (const Workload& workload : scored) EXPECT_GT(peers.at(workload.name).us, 0);
+  }
+  EXPECT_EQ(BestRecordedPeers("NVIDIA H200").at("gqa-b1-k256").peer, "xqa");
+  EXPECT_TRUE(BestRecordedPeers("NVIDIA H100 PCIe").empty());
+}
+
+TEST(WorkloadTest, BuiltInNamesAreDistinctAndBaselinesComeFirst) {
+  const std::vector<Workload> all = SelectWorkloads({}).value();
+  std::set<std::string> names = {""};
+  for (const Workload& workload : all) {
+    EXPECT_TRUE(names.contains(workload.baseline)) << workload.name;
+    EXPECT_TRUE(names.insert(workload.name).second) << workload.name;
+  }
+}
+
+TEST(WorkloadTest, ABadFieldIsNamed) {
+  const std::vector<std::pair<std::string, std::string>> cases = {
+      {R"("heads_kv": 3)", "heads_q 8 must be a multiple of heads_kv 3"},
+      {R"("heads_kv": "2")", R"(heads_kv is "2"; it must be a whole number)"},
+      {R"("page": 0)", "page is 0"},
+      {R"("page": 1.5)", "page is 1.5"},
+      {R"("page": 99999999999)", "page is 99999999999"},
+      {R"("batch": 2000000000)", "batch is 2000000000"},
+      {R"("batch": 3, "q_len": [1, 2])", "q_len is an array of 2"},
+      {R"("batch": 99999, "kv_len": 999999)", "the sum of kv_len"},
+      {R"("softcap": 30)", R"(unknown field "softcap")"},
+      {R"("soft_cap": -1)", "soft_cap is -1"},
+      {R"("dtype": "int4")", "dtype: \"int4\""},
+      {R"("layout": "flat")", "use one of paged, latent, ragged"},
+      {R"("layout": "latent", "dim_v": 128)", "dim_v is 128"},
+      {R"("window": [-2, 0])", "window's left is -2"},
+      {R"("shared_prefix": 8)", "whole number of pages"},
+      {R"("shared_prefix": 32, "append": true)", "shared_prefix is 32"},
+      {R"("q_len": null)", "q_len is missing"},
+  };
+  for (const auto& [fields, message] : cases) {
+    const std::string text =
+        R"([{"name": "x", "heads_q": 8, "dim_qk": 64, "q_len": 1, "kv_len": 32, )" + fields + "}]";
+    EXPECT_THAT(ParseWorkloads(text).status().ToString(),
+                testing::AllOf(HasSubstr("case 1 (\"x\")"), HasSubstr(message)));
+  }
+}
+
+TEST(WorkloadTest, ABadFileIsRefused) {
+  EXPECT_THAT(ParseWorkloads("[\n{\"name\"").status().ToString(), HasSubstr("line 2"));
+  EXPECT_THAT(ParseWorkloads("{}").status().ToString(), HasSubstr("must be a list"));
+  EXPECT_THAT(
+      ParseWorkloads(std::string(100000, '[') + std::string(100000, ']')).status().ToString(),
+      HasSubstr("must be an object"));
+}
+
+TEST(SelectionTest, ChoosesBySuiteAndFilter) {
+  EXPECT_EQ(SelectWorkloads({.suites = {"gqa-latency", "mla-wide"}})->size(), 7);
+  EXPECT_EQ(SelectWorkloads({.suites = {"gqa-latency"}, .filter = "k(256|4096)"})->size(), 2);
+  EXPECT_THAT(SelectWorkloads({.suites = {"gqa"}}).status().ToString(), HasSubstr("gqa-latency"));
+  EXPECT_THAT(SelectWorkloads({.filter = "("}).status().ToString(), HasSubstr("not a regular"));
+  EXPECT_THAT(SelectWorkloads({.filter = "zzz"}).status().ToString(), HasSubstr("matches no case"));
+}
+
+TEST(SelectionTest, DtypeLeavesAnFp8CacheAlone) {
+  const auto cases = SelectWorkloads({.filter = "^(gqa|fp8)-b64-k4096", .dtype = DType::kFloat16});
+  EXPECT_EQ(cases->at(0).config.kv_type, DType::kFloat16);
+  EXPECT_EQ(cases->at(1).config.query_type, DType::kFloat16);
+  EXPECT_EQ(cases->at(1).config.kv_type, DType::kFloat8E4M3);
+}
+
+TEST(CaseLayoutTest, PagesAreShuffledAndOnlyThePrefixIsShared) {
+  const Workload workload = BuiltIn("prefix-b64-p8192");
+  CaseLayout layout(workload, /*kv_limit=*/131072);
+  layout.ShufflePages(workload);
+  EXPECT_EQ(layout.limits.max_kv_len, 131072);
+  EXPECT_EQ(layout.table_width, 8192);
+  EXPECT_EQ(layout.Slot(0, 8191), layout.Slot(63, 8191));
+  EXPECT_NE(layout.Slot(0, 8192), layout.Slot(63, 8192));
+  EXPECT_FALSE(std::is_sorted(layout.table.begin(), layout.table.begin() + 512));
+  const std::set<int32_t> entries(layout.table.begin(), layout.table.end());
+  EXPECT_EQ(entries.size(), 512 + 64 * 16 + 1);  // The one more is -1.
+}
+
+}  // namespace
+}  // namespace quire
