@@ -45,16 +45,11 @@ class Layer {
   }
 
   void RunTask(const Task& task, int thread) const {
-    const HeadShape shape = ShapeOf(config_);
-    const size_t block_bytes = RowBlock::Bytes(shape, task.work->body, task.rows);
-    std::array<RowBlock, kMaxTaskHeads> blocks;
-    for (int32_t h = 0; h < task.heads; ++h) {
-      blocks[h] = RowBlock(simd_, shape, task.work->body, task.rows, args_.soft_cap,
-                           schedule_.block_memory(thread) + h * block_bytes);
-      LoadQueries(task, task.first_head + h, blocks[h]);
-    }
-    AttendToKeys(task, blocks, schedule_.tile_scratch(thread));
-    for (int32_t h = 0; h < task.heads; ++h) StoreResults(task, task.first_head + h, blocks[h]);
+    RowBlock block(simd_, ShapeOf(config_), task.work->body, task.heads, task.rows, args_.soft_cap,
+                   schedule_.block_memory(thread));
+    for (int32_t head = 0; head < task.heads; ++head) LoadQueries(task, head, block);
+    AttendToKeys(task, block, schedule_.tile_scratch(thread));
+    for (int32_t head = 0; head < task.heads; ++head) StoreResults(task, head, block);
   }
 
   // Adds up the splits of these query heads, always in the same order.
@@ -103,7 +98,8 @@ class Layer {
     return mask;
   }
 
-  void LoadQueries(const Task& task, int64_t kv_head, RowBlock& block) const {
+  void LoadQueries(const Task& task, int32_t task_head, RowBlock& block) const {
+    const int64_t kv_head = task.first_head + task_head;
     const bool has_rope = args_.query_rope.data != nullptr;
     const int dim = has_rope ? config_.value_dim : config_.key_dim;
     const float scale = *args_.scale * ScaleOf(cache_.key_scales, kv_head);
@@ -117,76 +113,64 @@ class Layer {
       };
       widen(args_.query, 0, dim);
       if (has_rope) widen(args_.query_rope, dim, config_.key_dim);
-      block.SetRow(index, values.data(), scale, MaskOf(*task.work, row));
+      block.SetRow(task_head, index, values.data(), scale, MaskOf(*task.work, row));
     }
   }
 
-  // Takes the first of `keys`, up to the next multiple of kTileKeys, so that where tiles end does
-  // not depend on how the batch was divided.
-  void LoadTile(const HostSequence& sequence, KeyRange keys, KeyTile& tile) const {
-    const int64_t end = std::min(keys.end, (keys.begin / kTileKeys + 1) * kTileKeys);
-    tile.first = static_cast<int>(keys.begin);
-    tile.count = static_cast<int>(end - keys.begin);
+  // Takes the task's keys from `first` up to the next multiple of kTileKeys, so that where tiles
+  // end does not depend on how the batch was divided.
+  void LoadTile(const Task& task, int64_t first, KeyTile& tile) const {
+    const HostSequence& sequence = task.work->sequence;
+    const int64_t end = std::min(task.keys.end, (first / kTileKeys + 1) * kTileKeys);
+    tile.first = static_cast<int>(first);
+    tile.count = static_cast<int>(end - first);
     if (tile.count == 0) return;
     const bool paged = config_.table_form != PageTableForm::kRagged;
-    for (int64_t key = keys.begin; key < end;) {
+    for (int64_t key = first; key < end;) {
       const TokenAddress run = sequence.Locate(cache_, key);
       const int64_t run_end =
           paged ? std::min(end, (key / config_.page_size + 1) * config_.page_size) : end;
-      for (int64_t i = 0; key < run_end; ++i, ++key) {
-        tile.keys[key - keys.begin] =
-            Advance(run.key, i * cache_.keys.token_stride, config_.kv_type);
-        tile.values[key - keys.begin] =
-            Advance(run.value, i * cache_.values.token_stride, config_.kv_type);
-      }
+      const auto point = [&](TileRows& rows, const CacheTensor& tensor, const std::byte* start) {
+        rows.head_stride = tensor.head_stride * SizeOf(config_.kv_type);
+        start += task.first_head * rows.head_stride;
+        for (int64_t i = 0; i < run_end - key; ++i) {
+          rows.first_head[key - first + i] =
+              Advance(start, i * tensor.token_stride, config_.kv_type);
+        }
+      };
+      point(tile.keys, cache_.keys, run.key);
+      point(tile.values, cache_.values, run.value);
+      key = run_end;
     }
-    std::fill(tile.keys.begin() + tile.count, tile.keys.end(), tile.keys[tile.count - 1]);
-    std::fill(tile.values.begin() + tile.count, tile.values.end(), tile.values[tile.count - 1]);
+    for (auto* rows : {&tile.keys.first_head, &tile.values.first_head}) {
+      std::fill(rows->begin() + tile.count, rows->end(), (*rows)[tile.count - 1]);
+    }
     for (int i = 0; args_.alibi_slopes != nullptr && i < tile.count; ++i) {
-      tile.positions[i] = static_cast<int32_t>(sequence.KeyPosition(keys.begin + i));
+      tile.positions[i] = static_cast<int32_t>(sequence.KeyPosition(first + i));
     }
-  }
-
-  HeadTile HeadOf(const KeyTile& tile, int64_t head) const {
-    const int64_t bytes = SizeOf(config_.kv_type);
-    return {.tile = &tile,
-            .key_offset = head * cache_.keys.head_stride * bytes,
-            .value_offset = head * cache_.values.head_stride * bytes};
   }
 
   // Pages are looked up one tile ahead, so that the bodies can prefetch across them.
-  void AttendToKeys(const Task& task, std::array<RowBlock, kMaxTaskHeads>& blocks,
-                    float* scratch) const {
-    const HostSequence& sequence = task.work->sequence;
+  void AttendToKeys(const Task& task, RowBlock& block, float* scratch) const {
     std::array<KeyTile, 2> tiles;
     KeyTile* tile = &tiles.front();
-    KeyTile* following = &tiles.back();
-    LoadTile(sequence, task.keys, *tile);
-    for (; tile->count > 0; std::swap(tile, following)) {
-      const KeyRange rest = {.begin = tile->first + tile->count, .end = task.keys.end};
-      LoadTile(sequence, rest, *following);
-      for (int32_t h = 0; h < task.heads; ++h) {
-        const HeadTile current = HeadOf(*tile, task.first_head + h);
-        HeadTile next = current;
-        if (h + 1 < task.heads) {
-          next = HeadOf(*tile, task.first_head + h + 1);
-        } else if (following->count > 0) {
-          next = HeadOf(*following, task.first_head);
-        }
-        blocks[h].Attend(current, next, scratch);
-      }
+    KeyTile* next = &tiles.back();
+    LoadTile(task, task.keys.begin, *tile);
+    for (; tile->count > 0; std::swap(tile, next)) {
+      LoadTile(task, tile->first + tile->count, *next);
+      block.Attend(*tile, next->count > 0 ? *next : *tile, scratch);
     }
   }
 
-  void StoreResults(const Task& task, int32_t kv_head, const RowBlock& block) const {
+  void StoreResults(const Task& task, int32_t task_head, const RowBlock& block) const {
     RowBuffer total;
     for (int32_t row = 0; row < task.rows; ++row) {
-      const auto [query, head] = RowOf(task, kv_head, row);
+      const auto [query, head] = RowOf(task, task.first_head + task_head, row);
       if (task.work->splits > 1) {
         const Partial part = schedule_.PartialOf(*task.work, query, head, task.split);
-        *part.mass = block.ReadRow(row, part.total);
+        *part.mass = block.ReadRow(task_head, row, part.total);
       } else {
-        const Mass mass = block.ReadRow(row, total.data());
+        const Mass mass = block.ReadRow(task_head, row, total.data());
         Finish(task.work->sequence, query, head, mass, total.data());
       }
     }

@@ -59,9 +59,9 @@ Schedule::Layout::Layout(const PlanSpec& spec)
   const HeadShape shape = ShapeOf(spec.config);
   const int64_t rows =
       std::min(int64_t{spec.limits.max_query_len} * spec.group(), MaxBlockRows(spec.config));
-  const size_t decode_bytes = std::min(spec.config.kv_heads, kMaxTaskHeads) *
-                              RowBlock::Bytes(shape, Body::kDecode, kDecodeRows);
-  const size_t prefill_bytes = RowBlock::Bytes(shape, Body::kPrefill, static_cast<int>(rows));
+  const size_t decode_bytes = RowBlock::Bytes(
+      shape, Body::kDecode, std::min(spec.config.kv_heads, kDecodeHeads), kDecodeRows);
+  const size_t prefill_bytes = RowBlock::Bytes(shape, Body::kPrefill, 1, static_cast<int>(rows));
   thread_bytes = tile_bytes + std::max(decode_bytes, prefill_bytes);
   sequences = thread_bytes * spec.threads;
   partials = sequences + spec.limits.max_sequences * sizeof(SequenceWork);
@@ -106,7 +106,7 @@ void Schedule::Cut(SequenceWork& work, int64_t pieces) {
   if (rows == 0) return;
   work.body = ChooseBody(*spec_.simd, ShapeOf(config), rows);
 
-  const int64_t most_heads = work.body == Body::kDecode ? kMaxTaskHeads : 1;
+  const int64_t most_heads = work.body == Body::kDecode ? kDecodeHeads : 1;
   work.splits = ChooseSplits(work.sequence, CeilDiv(pieces, CeilDiv(config.kv_heads, most_heads)));
   if (work.splits > 1) {
     work.first_partial = partials_used_;

@@ -16,10 +16,6 @@
 
 namespace quire::cpu {
 
-// The most KV heads in one task. Most caches store a token's heads side by side, so a decode that
-// takes several at once reads longer runs of memory.
-inline constexpr int kMaxTaskHeads = 8;
-
 // Everything that is fixed when a plan is prepared.
 struct PlanSpec {
   const Simd* simd = nullptr;

@@ -79,7 +79,7 @@ HWY_INLINE Vector LoadAsFloats(Float8 /*format*/, const uint8_t* source) {
 
 // The vector that starts at element `index` of `row`.
 template <typename Format>
-HWY_INLINE Vector LoadVector(const void* row, int index) {
+HWY_INLINE Vector LoadVector(const void* row, int64_t index) {
   return LoadAsFloats(Format(), static_cast<const typename Format::Bits*>(row) + index);
 }
 
@@ -109,13 +109,15 @@ inline void Narrow(Element element, const float* source, int count, void* destin
   QUIRE_WITH_FORMAT(element, NarrowTo, source, count, destination);
 }
 
-// Asks for a row in the second-level cache. The first level would not hold a tile: rows a power of
+// Asks for a line in the second-level cache. The first level would not hold a tile: rows a power of
 // two apart share its sets.
+HWY_INLINE void Prefetch(const std::byte* line) {
+  __builtin_prefetch(line, /*rw=*/0, /*locality=*/2);
+}
+
 HWY_INLINE void PrefetchRow(const std::byte* row, int bytes) {
   constexpr int kCacheLine = 64;
-  for (int offset = 0; offset < bytes; offset += kCacheLine) {
-    __builtin_prefetch(row + offset, /*rw=*/0, /*locality=*/2);
-  }
+  for (int offset = 0; offset < bytes; offset += kCacheLine) Prefetch(row + offset);
 }
 
 }  // namespace quire::cpu::HWY_NAMESPACE

@@ -1,7 +1,8 @@
 // The body for a few rows, where reading the cache is the cost.
 //
 // Vectors run along the head dim, so keys and values are used where they lie and are widened in
-// registers. Each load serves up to four rows.
+// registers. Each load serves up to four rows. Most caches store a token's heads side by side, so a
+// few keys are taken on every head before the next few: memory is then read almost in order.
 
 // Highway's include guard, which opens once for each target.
 #if defined(QUIRE_CPU_DECODE_INL_H_) == defined(HWY_TARGET_TOGGLE)
@@ -26,7 +27,10 @@ namespace quire::cpu::HWY_NAMESPACE {
 
 inline constexpr int kPassRows = 4;
 inline constexpr int kDecodeAccumulators = kRegisters / 2;
-static_assert(kDecodeAccumulators % kLanes == 0 && kTileKeys % kDecodeAccumulators == 0);
+// In the usual layout each key is in a memory page of its own. Reading sixteen pages side by side
+// is a quarter slower than reading eight.
+inline constexpr int kGroupKeys = 8;
+static_assert(kDecodeAccumulators % kLanes == 0 && kTileKeys % kGroupKeys == 0);
 static_assert(kDecodeRows % kPassRows == 0, "A short last pass reads rows past the end.");
 
 // Lane i is the sum of the lanes of vectors[i], for kLanes vectors. Each level of the tree halves
@@ -43,42 +47,52 @@ HWY_INLINE Vector SumEach(const Vector* vectors) {
   return vectors[0];
 }
 
-// scores[row][key] = queries[row] . key, up to a whole group of keys. Prefetches the values of
-// `ahead`, if there is one, at the same pace.
+// The keys, or the values, of kGroupKeys tokens on one head.
+struct Group {
+  const std::byte* const* first_head;
+  int64_t offset;
+
+  Group(const TileRows& rows, int first, int head)
+      : first_head(&rows.first_head[first]), offset(head * rows.head_stride) {}
+  const std::byte* operator[](int key) const { return first_head[key] + offset; }
+};
+
+// scores[row][key] = queries[row] . keys[key]. Prefetches `ahead` at the same pace.
 template <typename Format, int kRows>
-void ScoreKeys(const HeadShape& shape, const float* HWY_RESTRICT queries, const HeadTile& tile,
-               const HeadTile* ahead, float* HWY_RESTRICT scores) {
-  constexpr int kKeys = kDecodeAccumulators / kRows;
-  const int value_bytes = shape.value_dim * sizeof(typename Format::Bits);
-  for (int first = 0; first < tile.tile->count; first += kKeys) {
-    const std::byte* keys[kKeys];
-    for (int k = 0; k < kKeys; ++k) {
-      keys[k] = tile.key(first + k);
-      if (ahead != nullptr) PrefetchRow(ahead->value(first + k), value_bytes);
-    }
-    Vector products[kRows * kKeys];
+HWY_INLINE void ScoreGroup(const float* HWY_RESTRICT queries, int dim, Group keys, Group ahead,
+                           float* HWY_RESTRICT scores) {
+  constexpr int kKeys = std::min(kDecodeAccumulators / kRows, kGroupKeys);
+  for (int first = 0; first < kGroupKeys; first += kKeys) {
+    Vector products[kDecodeAccumulators];
+    QUIRE_UNROLL
     for (Vector& product : products) product = hn::Zero(kFloats);
-    for (int d = 0; d < shape.key_dim; d += kLanes) {
+    for (int64_t d = 0; d < dim; d += kLanes) {
       Vector query[kRows];
-      for (int r = 0; r < kRows; ++r) query[r] = hn::Load(kFloats, queries + r * shape.key_dim + d);
+      QUIRE_UNROLL
+      for (int r = 0; r < kRows; ++r) query[r] = hn::Load(kFloats, queries + r * dim + d);
+      QUIRE_UNROLL
       for (int k = 0; k < kKeys; ++k) {
-        const Vector key = LoadVector<Format>(keys[k], d);
+        Prefetch(ahead[first + k] + d * sizeof(typename Format::Bits));
+        const Vector key = LoadVector<Format>(keys[first + k], d);
+        QUIRE_UNROLL
         for (int r = 0; r < kRows; ++r) {
           products[r * kKeys + k] = hn::MulAdd(query[r], key, products[r * kKeys + k]);
         }
       }
     }
-    HWY_ALIGN float dots[kRows * kKeys];
-    for (int i = 0; i < kRows * kKeys; i += kLanes)
+    HWY_ALIGN float dots[kDecodeAccumulators];
+    QUIRE_UNROLL
+    for (int i = 0; i < kRows * kKeys; i += kLanes) {
       hn::Store(SumEach(products + i), kFloats, dots + i);
+    }
     for (int r = 0; r < kRows; ++r) {
       std::memcpy(scores + r * kTileKeys + first, dots + r * kKeys, sizeof(float) * kKeys);
     }
   }
 }
 
-// Turns one row's scores into weights, and returns the factor for what the row has summed so far.
-inline float WeighRow(const BlockState& block, int row, const KeyTile& tile, float* scores) {
+// Turns one row's scores into weights, and rescales what the row has summed so far.
+inline void WeighRow(const BlockState& block, int row, const KeyTile& tile, float* scores) {
   const int padded = hwy::RoundUpTo(tile.count, kLanes);
   if (block.soft_cap > 0) {
     for (int k = 0; k < padded; k += kLanes) {
@@ -103,79 +117,98 @@ inline float WeighRow(const BlockState& block, int row, const KeyTile& tile, flo
   const float rescale = hn::GetLane(ExpOfNonPositive(hn::Sub(old_maximum, origin)));
   block.maxima[row] = hn::GetLane(maximum);
   block.sums[row] = block.sums[row] * rescale + hn::GetLane(hn::SumOfLanes(kFloats, sum));
-  return rescale;
+  float* outputs = block.outputs + int64_t{row} * block.shape.value_dim;
+  for (int d = 0; rescale != 1 && d < block.shape.value_dim; ++d) outputs[d] *= rescale;
 }
 
-// outputs = outputs * rescales + weights . values, for kVectors vectors from element `first` on.
-// Prefetches the same share of the keys of `ahead`, if there is one.
+// outputs += weights . values, for `count` keys and kVectors vectors from element `first` on.
+// Prefetches the same share of `ahead`.
 template <typename Format, int kRows, int kVectors>
-void AddValues(const HeadShape& shape, const float* HWY_RESTRICT weights, const float* rescales,
-               const HeadTile& tile, const HeadTile* ahead, int first,
-               float* HWY_RESTRICT outputs) {
-  constexpr int kBytes = sizeof(typename Format::Bits);
-  constexpr int kWidth = kVectors * kLanes;
-  const int ahead_dims = first + kWidth == shape.value_dim ? shape.key_dim - first : kWidth;
-  Vector sums[kRows][kVectors];
-  for (auto& row : sums) {
-    for (Vector& sum : row) sum = hn::Zero(kFloats);
-  }
-  for (int k = 0; k < tile.tile->count; ++k) {
-    if (ahead != nullptr) PrefetchRow(ahead->key(k) + first * kBytes, ahead_dims * kBytes);
-    const std::byte* value_row = tile.value(k) + first * kBytes;
+HWY_INLINE void AddVectors(const float* HWY_RESTRICT weights, int count, int dim, Group values,
+                           Group ahead, int first, float* HWY_RESTRICT outputs) {
+  constexpr int64_t kBytes = sizeof(typename Format::Bits);
+  Vector sums[kRows * kVectors];
+  QUIRE_UNROLL
+  for (Vector& sum : sums) sum = hn::Zero(kFloats);
+  for (int k = 0; k < count; ++k) {
+    PrefetchRow(ahead[k] + first * kBytes, kVectors * kLanes * kBytes);
+    const std::byte* row = values[k] + first * kBytes;
     Vector value[kVectors];
-    for (int v = 0; v < kVectors; ++v) value[v] = LoadVector<Format>(value_row, v * kLanes);
+    QUIRE_UNROLL
+    for (int v = 0; v < kVectors; ++v) value[v] = LoadVector<Format>(row, v * kLanes);
+    QUIRE_UNROLL
     for (int r = 0; r < kRows; ++r) {
       const Vector weight = hn::Set(kFloats, weights[r * kTileKeys + k]);
-      for (int v = 0; v < kVectors; ++v) sums[r][v] = hn::MulAdd(weight, value[v], sums[r][v]);
+      QUIRE_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        sums[r * kVectors + v] = hn::MulAdd(weight, value[v], sums[r * kVectors + v]);
+      }
     }
   }
-  for (int r = 0; r < kRows; ++r) {
-    for (int v = 0; v < kVectors; ++v) {
-      float* output = outputs + r * shape.value_dim + first + v * kLanes;
-      const Vector earlier = hn::Load(kFloats, output);
-      hn::Store(hn::MulAdd(earlier, hn::Set(kFloats, rescales[r]), sums[r][v]), kFloats, output);
-    }
+  QUIRE_UNROLL
+  for (int i = 0; i < kRows * kVectors; ++i) {
+    float* output = outputs + i / kVectors * dim + first + i % kVectors * kLanes;
+    hn::Store(hn::Add(hn::Load(kFloats, output), sums[i]), kFloats, output);
   }
 }
 
-// Attends kRows rows from `first_row` on. The first pass over a tile does the prefetching.
 template <typename Format, int kRows>
-void DecodePass(const BlockState& block, int first_row, const HeadTile& tile, const HeadTile& next,
-                float* scores) {
+HWY_INLINE void AddGroup(const float* weights, int count, int dim, Group values, Group ahead,
+                         float* outputs) {
   constexpr int kVectors = kDecodeAccumulators / kPassRows;
-  const HeadShape& shape = block.shape;
-  const HeadTile* values_ahead = first_row == 0 && !shape.latent ? &tile : nullptr;
-  const HeadTile* keys_ahead = first_row == 0 ? &next : nullptr;
-
-  ScoreKeys<Format, kRows>(shape, block.queries + first_row * shape.key_dim, tile, values_ahead,
-                           scores);
-  float rescales[kRows] = {};
-  for (int r = 0; r < std::min(kRows, block.rows - first_row); ++r) {
-    rescales[r] = WeighRow(block, first_row + r, *tile.tile, scores + r * kTileKeys);
-  }
-  float* outputs = block.outputs + first_row * shape.value_dim;
   int d = 0;
-  for (; d + kVectors * kLanes <= shape.value_dim; d += kVectors * kLanes) {
-    AddValues<Format, kRows, kVectors>(shape, scores, rescales, tile, keys_ahead, d, outputs);
+  for (; d + kVectors * kLanes <= dim; d += kVectors * kLanes) {
+    AddVectors<Format, kRows, kVectors>(weights, count, dim, values, ahead, d, outputs);
   }
-  for (; d < shape.value_dim; d += kLanes) {
-    AddValues<Format, kRows, 1>(shape, scores, rescales, tile, keys_ahead, d, outputs);
+  for (; d < dim; d += kLanes) {
+    AddVectors<Format, kRows, 1>(weights, count, dim, values, ahead, d, outputs);
+  }
+}
+
+// Takes a head's rows kRows at a time. Each group prefetches the one that is read after it.
+template <typename Format, int kRows>
+void DecodeInPasses(const BlockState& block, const KeyTile& tile, const KeyTile& next,
+                    float* scores) {
+  const HeadShape shape = block.shape;
+  for (int first = 0, end = kGroupKeys; first < tile.count; first = end, end += kGroupKeys) {
+    for (int head = 0; head < block.heads; ++head) {
+      const Group ahead =
+          end < tile.count ? Group(tile.keys, end, head) : Group(tile.values, 0, head);
+      for (int r = 0, row = head * kDecodeRows; r < block.rows; r += kRows, row += kRows) {
+        ScoreGroup<Format, kRows>(block.queries + row * shape.key_dim, shape.key_dim,
+                                  Group(tile.keys, first, head), ahead,
+                                  scores + row * kTileKeys + first);
+      }
+    }
+  }
+  for (int head = 0; head < block.heads; ++head) {
+    for (int r = 0, row = head * kDecodeRows; r < block.rows; ++r, ++row) {
+      WeighRow(block, row, tile, scores + row * kTileKeys);
+    }
+  }
+  for (int first = 0, end = kGroupKeys; first < tile.count; first = end, end += kGroupKeys) {
+    for (int head = 0; head < block.heads; ++head) {
+      const Group ahead =
+          end < tile.count ? Group(tile.values, end, head) : Group(next.keys, 0, head);
+      for (int r = 0, row = head * kDecodeRows; r < block.rows; r += kRows, row += kRows) {
+        AddGroup<Format, kRows>(scores + row * kTileKeys + first, std::min(end, tile.count) - first,
+                                shape.value_dim, Group(tile.values, first, head), ahead,
+                                block.outputs + row * shape.value_dim);
+      }
+    }
   }
 }
 
 template <typename Format>
-void DecodeFrom(const BlockState& block, const HeadTile& tile, const HeadTile& next,
-                float* scratch) {
-  for (int row = 0; row < block.rows; row += kPassRows) {
-    if (block.rows - row == 1) {
-      DecodePass<Format, 1>(block, row, tile, next, scratch);
-    } else {
-      DecodePass<Format, kPassRows>(block, row, tile, next, scratch);
-    }
+void DecodeFrom(const BlockState& block, const KeyTile& tile, const KeyTile& next, float* scratch) {
+  if (block.rows == 1) {
+    DecodeInPasses<Format, 1>(block, tile, next, scratch);
+  } else {
+    DecodeInPasses<Format, kPassRows>(block, tile, next, scratch);
   }
 }
 
-inline void Decode(const BlockState& block, const HeadTile& tile, const HeadTile& next,
+inline void Decode(const BlockState& block, const KeyTile& tile, const KeyTile& next,
                    float* scratch) {
   QUIRE_WITH_FORMAT(block.shape.kv_element, DecodeFrom, block, tile, next, scratch);
 }

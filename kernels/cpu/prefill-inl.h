@@ -45,14 +45,18 @@ struct Strip {
   // sums[i] = the sum over k < depth of scalars[i * i_stride + k * k_stride] * panel[k].
   HWY_INLINE void Multiply(const float* HWY_RESTRICT scalars, int64_t i_stride, int64_t k_stride,
                            const float* HWY_RESTRICT panel, int depth) {
+    QUIRE_UNROLL
     for (auto& row : sums) {
+      QUIRE_UNROLL
       for (Vector& sum : row) sum = hn::Zero(kFloats);
     }
     for (int k = 0; k < depth; ++k, scalars += k_stride, panel += kPanelRows) {
       Vector rows[kVectors];
       for (int v = 0; v < kVectors; ++v) rows[v] = hn::Load(kFloats, panel + v * kLanes);
+      QUIRE_UNROLL
       for (int i = 0; i < kStrip; ++i) {
         const Vector scalar = hn::Set(kFloats, scalars[i * i_stride]);
+        QUIRE_UNROLL
         for (int v = 0; v < kVectors; ++v) sums[i][v] = hn::MulAdd(scalar, rows[v], sums[i][v]);
       }
     }
@@ -65,7 +69,9 @@ void ScorePanel(const float* queries, Matrix keys, int count, int key_dim, float
   for (int first = 0; first < count; first += kStrip) {
     Strip<kVectors> strip;
     strip.Multiply(keys.row(first), keys.stride, 1, queries, key_dim);
+    QUIRE_UNROLL
     for (int i = 0; i < kStrip; ++i) {
+      QUIRE_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         hn::Store(strip.sums[i][v], kFloats, scores + (first + i) * kPanelRows + v * kLanes);
       }
@@ -103,7 +109,9 @@ void AddPanelValues(const float* weights, const Vector* rescales, Matrix values,
   for (int first = 0; first < value_dim; first += kStrip) {
     Strip<kVectors> strip;
     strip.Multiply(values.data + first, 1, values.stride, weights, count);
+    QUIRE_UNROLL
     for (int i = 0; i < kStrip; ++i) {
+      QUIRE_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         float* output = outputs + (first + i) * kPanelRows + v * kLanes;
         const Vector earlier = hn::Load(kFloats, output);
@@ -143,7 +151,7 @@ void AttendPanel(const BlockState& block, int first_row, const KeyTile& tile, Ma
                            shape.value_dim, block.outputs + int64_t{first_row} * shape.value_dim);
 }
 
-inline void Prefill(const BlockState& block, const HeadTile& tile, const HeadTile& next,
+inline void Prefill(const BlockState& block, const KeyTile& tile, const KeyTile& next,
                     float* scratch) {
   const HeadShape& shape = block.shape;
   const int key_stride = shape.key_dim + kRowPadding;
@@ -153,19 +161,19 @@ inline void Prefill(const BlockState& block, const HeadTile& tile, const HeadTil
   float* values = shape.latent ? keys : keys + kPaddedTileKeys * key_stride;
 
   const int bytes = BytesOf(shape.kv_element);
-  for (int k = 0; k < tile.tile->count; ++k) {
-    PrefetchRow(next.key(k), shape.key_dim * bytes);
-    Widen(shape.kv_element, tile.key(k), shape.key_dim, keys + k * key_stride);
+  for (int k = 0; k < tile.count; ++k) {
+    PrefetchRow(next.keys.first_head[k], shape.key_dim * bytes);
+    Widen(shape.kv_element, tile.keys.first_head[k], shape.key_dim, keys + k * key_stride);
     if (shape.latent) continue;
-    PrefetchRow(next.value(k), shape.value_dim * bytes);
-    Widen(shape.kv_element, tile.value(k), shape.value_dim, values + k * value_stride);
+    PrefetchRow(next.values.first_head[k], shape.value_dim * bytes);
+    Widen(shape.kv_element, tile.values.first_head[k], shape.value_dim, values + k * value_stride);
   }
   for (int row = 0; row < block.rows; row += kPanelRows) {
     const int rows = block.rows - row;
     const auto attend = rows > 2 * kLanes ? &AttendPanel<3>
                         : rows > kLanes   ? &AttendPanel<2>
                                           : &AttendPanel<1>;
-    attend(block, row, *tile.tile, {keys, key_stride}, {values, value_stride}, scores);
+    attend(block, row, tile, {keys, key_stride}, {values, value_stride}, scores);
   }
 }
 

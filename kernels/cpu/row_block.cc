@@ -6,9 +6,9 @@
 namespace quire::cpu {
 namespace {
 
-int PaddedRows(Body body, int rows) {
+int PaddedRows(Body body, int heads, int rows) {
   const int multiple = body == Body::kDecode ? kDecodeRows : kMaxPanelRows;
-  return (rows + multiple - 1) / multiple * multiple;
+  return heads * ((rows + multiple - 1) / multiple * multiple);
 }
 
 }  // namespace
@@ -18,21 +18,21 @@ Body ChooseBody(const Simd& simd, const HeadShape& shape, int64_t rows) {
   return rows <= kDecodeRows && whole_vectors ? Body::kDecode : Body::kPrefill;
 }
 
-size_t RowBlock::Bytes(const HeadShape& shape, Body body, int rows) {
+size_t RowBlock::Bytes(const HeadShape& shape, Body body, int heads, int rows) {
   constexpr size_t kMassAndMask = sizeof(Mass) + sizeof(RowMask);
   static_assert(kDecodeRows * kMassAndMask % kScratchAlignment == 0);
   static_assert(kDecodeRows * kDimMultiple * sizeof(float) % kScratchAlignment == 0);
   static_assert(kMaxPanelRows * sizeof(float) % kScratchAlignment == 0);
-  return PaddedRows(body, rows) *
+  return PaddedRows(body, heads, rows) *
          ((shape.key_dim + shape.value_dim) * sizeof(float) + kMassAndMask);
 }
 
-RowBlock::RowBlock(const Simd& simd, const HeadShape& shape, Body body, int rows, float soft_cap,
-                   std::byte* memory)
-    : state_{.shape = shape, .soft_cap = soft_cap, .rows = rows},
+RowBlock::RowBlock(const Simd& simd, const HeadShape& shape, Body body, int heads, int rows,
+                   float soft_cap, std::byte* memory)
+    : state_{.shape = shape, .soft_cap = soft_cap, .heads = heads, .rows = rows},
       body_(body == Body::kDecode ? simd.decode : simd.prefill),
       panel_rows_(body == Body::kDecode ? 1 : simd.panel_rows) {
-  const int64_t padded = PaddedRows(body, rows);
+  const int64_t padded = PaddedRows(body, heads, rows);
   state_.queries = reinterpret_cast<float*>(memory);
   state_.outputs = state_.queries + padded * shape.key_dim;
   state_.sums = state_.outputs + padded * shape.value_dim;
@@ -49,14 +49,16 @@ int64_t RowBlock::RowOffset(int row, int dim) const {
   return int64_t{row - lane} * dim + lane;
 }
 
-void RowBlock::SetRow(int row, const float* query, float scale, const RowMask& mask) {
+void RowBlock::SetRow(int head, int row, const float* query, float scale, const RowMask& mask) {
+  row += head * kDecodeRows;
   const int64_t dim = state_.shape.key_dim;
   float* destination = state_.queries + RowOffset(row, state_.shape.key_dim);
   for (int64_t d = 0; d < dim; ++d) destination[d * panel_rows_] = query[d] * scale;
   std::construct_at(state_.masks + row, mask);
 }
 
-Mass RowBlock::ReadRow(int row, float* total) const {
+Mass RowBlock::ReadRow(int head, int row, float* total) const {
+  row += head * kDecodeRows;
   const int64_t dim = state_.shape.value_dim;
   const float* source = state_.outputs + RowOffset(row, state_.shape.value_dim);
   for (int64_t d = 0; d < dim; ++d) total[d] = source[d * panel_rows_];

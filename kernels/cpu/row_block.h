@@ -1,4 +1,4 @@
-// Online softmax over tiles of keys, for query rows that share a KV head.
+// Online softmax over tiles of keys, for the query rows of one or more KV heads.
 
 #pragma once
 
@@ -25,31 +25,31 @@ Body ChooseBody(const Simd& simd, const HeadShape& shape, int64_t rows);
 class RowBlock {
  public:
   // A multiple of kScratchAlignment.
-  static size_t Bytes(const HeadShape& shape, Body body, int rows);
+  static size_t Bytes(const HeadShape& shape, Body body, int heads, int rows);
 
-  RowBlock() = default;
   // `memory` holds Bytes and is aligned to kScratchAlignment. Its contents do not matter.
-  RowBlock(const Simd& simd, const HeadShape& shape, Body body, int rows, float soft_cap,
+  // REQUIRES: `heads` and `rows` suit the body, as in Simd.
+  RowBlock(const Simd& simd, const HeadShape& shape, Body body, int heads, int rows, float soft_cap,
            std::byte* memory);
 
   // REQUIRES: neither mask.first_key nor mask.end_key falls from one row to the next.
-  void SetRow(int row, const float* query, float scale, const RowMask& mask);
+  void SetRow(int head, int row, const float* query, float scale, const RowMask& mask);
 
   // As Simd::Body.
-  void Attend(const HeadTile& tile, const HeadTile& next, float* tile_scratch) {
+  void Attend(const KeyTile& tile, const KeyTile& next, float* tile_scratch) {
     body_(state_, tile, next, tile_scratch);
   }
 
   // Copies the row's weighted sum of values to `total`.
-  Mass ReadRow(int row, float* total) const;
+  Mass ReadRow(int head, int row, float* total) const;
 
  private:
   // Where the row's first element is, in panels of `dim` elements a row.
   int64_t RowOffset(int row, int dim) const;
 
   BlockState state_;
-  Simd::Body body_ = nullptr;
-  int panel_rows_ = 1;
+  Simd::Body body_;
+  int panel_rows_;
 };
 
 }  // namespace quire::cpu

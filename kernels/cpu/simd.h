@@ -10,15 +10,16 @@ namespace quire::cpu {
 struct Simd {
   // Adds `tile` to the block's running softmax, and prefetches `next`, which may be `tile` again.
   // `scratch` holds TileScratchFloats and, like the block's arrays, is aligned to 64 bytes.
-  using Body = void (*)(const BlockState& block, const HeadTile& tile, const HeadTile& next,
+  using Body = void (*)(const BlockState& block, const KeyTile& tile, const KeyTile& next,
                         float* scratch);
 
   const char* name = nullptr;
   int lanes = 0;       // Floats in a vector.
   int panel_rows = 0;  // Of the prefill body. Divides kMaxPanelRows.
 
-  // REQUIRES: at most kDecodeRows rows, and head dims that are multiples of `lanes`.
+  // REQUIRES: at most kDecodeHeads of kDecodeRows, and head dims that are multiples of `lanes`.
   Body decode = nullptr;
+  // REQUIRES: one head.
   Body prefill = nullptr;
 
   // Convert `count` elements, at any alignment of their own type.

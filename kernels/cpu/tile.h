@@ -13,26 +13,24 @@ namespace quire::cpu {
 inline constexpr int kTileKeys = 64;
 inline constexpr int kDimMultiple = 8;  // Head dims are multiples of this.
 inline constexpr int kMaxDim = 1024;
-inline constexpr int kDecodeRows = 8;  // The most rows that the decode body takes.
+// The most rows and KV heads that the decode body takes.
+inline constexpr int kDecodeRows = 8;
+inline constexpr int kDecodeHeads = 8;
 
-// Keys `first` to `first + count - 1` of a sequence. Entries past `count` repeat the last one, so
-// that a body may read whole groups of keys without touching memory outside the sequence.
+// Where the keys, or the values, of a tile lie. Entries past the tile's count repeat the last one,
+// so that a body may read whole groups of keys without touching memory outside the sequence.
+struct TileRows {
+  std::array<const std::byte*, kTileKeys> first_head;
+  int64_t head_stride = 0;  // In bytes.
+};
+
+// Keys `first` to `first + count - 1` of a sequence, on a block's KV heads.
 struct KeyTile {
   int first = 0;
   int count = 0;
-  std::array<const std::byte*, kTileKeys> keys;
-  std::array<const std::byte*, kTileKeys> values;
+  TileRows keys;
+  TileRows values;
   std::array<int32_t, kTileKeys> positions;  // For ALiBi.
-};
-
-// One KV head of a tile: the offsets, in bytes, are added to each of the tile's pointers.
-struct HeadTile {
-  const KeyTile* tile = nullptr;
-  int64_t key_offset = 0;
-  int64_t value_offset = 0;
-
-  const std::byte* key(int index) const { return tile->keys[index] + key_offset; }
-  const std::byte* value(int index) const { return tile->values[index] + value_offset; }
 };
 
 // Which keys one query row sees, and how they are biased.
@@ -54,15 +52,17 @@ struct HeadShape {
   bool latent = false;  // A value is the start of its key.
 };
 
-// The running softmax of some query rows that share a KV head.
+// The running softmax of the same query rows on each of a run of KV heads.
 //
 // `queries` and `outputs` are stored in panels, [rows / panel_rows][dim][panel_rows]. The decode
-// body has panels of one row, which is plain row-major order. Rows past `rows`, up to the multiple
-// that the body works in, have zero queries; their results are not used.
+// body has panels of one row, which is plain row-major order, and head h starts at row
+// h * kDecodeRows. Rows past `rows`, up to the multiple that the body works in, have zero queries;
+// their results are not used.
 struct BlockState {
   HeadShape shape;
   float soft_cap = 0;
-  int rows = 0;
+  int heads = 0;
+  int rows = 0;  // On each head.
   RowMask* masks = nullptr;
   float* queries = nullptr;  // Already scaled.
   float* outputs = nullptr;  // Not yet divided by `sums`.
@@ -78,5 +78,7 @@ constexpr size_t TileScratchFloats(const HeadShape& shape) {
   return size_t{kPaddedTileKeys} *
          (kMaxPanelRows + shape.key_dim + shape.value_dim + 2 * kRowPadding);
 }
+static_assert(TileScratchFloats({}) >= size_t{kDecodeHeads} * kDecodeRows * kTileKeys,
+              "The decode body keeps the scores of all its heads.");
 
 }  // namespace quire::cpu

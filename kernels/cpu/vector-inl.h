@@ -15,6 +15,9 @@
 #include "hwy/contrib/math/math-inl.h"
 #include "hwy/highway.h"
 
+// Unless GCC unrolls the loops over an array of vectors early, it keeps a copy of it on the stack.
+#define QUIRE_UNROLL _Pragma("GCC unroll 16")
+
 HWY_BEFORE_NAMESPACE();
 namespace quire::cpu::HWY_NAMESPACE {
 
