@@ -1,0 +1,210 @@
+#include "capi/convert.h"
+
+#include <cstdint>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "backend/status_macros.h"
+#include "capi/boundary.h"
+
+namespace quire::capi {
+namespace {
+
+absl::StatusOr<DType> ToDType(const char* name, quire_dtype type) {
+  switch (type) {
+    case QUIRE_FLOAT16:
+      return DType::kFloat16;
+    case QUIRE_BFLOAT16:
+      return DType::kBFloat16;
+    case QUIRE_FLOAT32:
+      return DType::kFloat32;
+    case QUIRE_FLOAT8_E4M3:
+      return DType::kFloat8E4M3;
+    default:
+      return absl::InvalidArgumentError(
+          absl::StrFormat("%s is %d; use QUIRE_FLOAT16, QUIRE_BFLOAT16, QUIRE_FLOAT32 or "
+                          "QUIRE_FLOAT8_E4M3",
+                          name, type));
+  }
+}
+
+absl::StatusOr<PageTableForm> ToTableForm(quire_table_form form) {
+  switch (form) {
+    case QUIRE_TABLE:
+      return PageTableForm::kTable;
+    case QUIRE_CSR:
+      return PageTableForm::kCsr;
+    case QUIRE_POINTERS:
+      return PageTableForm::kPointers;
+    case QUIRE_RAGGED:
+      return PageTableForm::kRagged;
+    default:
+      return absl::InvalidArgumentError(absl::StrFormat(
+          "config.table_form is %d; use QUIRE_TABLE, QUIRE_CSR, QUIRE_POINTERS or QUIRE_RAGGED",
+          form));
+  }
+}
+
+IndexArray ToIndices(const quire_indices& indices) {
+  if (indices.is_int64 != 0) return static_cast<const int64_t*>(indices.data);
+  return static_cast<const int32_t*>(indices.data);
+}
+
+template <typename Element = const void>
+Rows<Element> ToRows(const quire_rows& rows) {
+  return {.data = static_cast<Element*>(rows.data),
+          .token_stride = rows.token_stride,
+          .head_stride = rows.head_stride,
+          .sequence_stride = rows.sequence_stride};
+}
+
+CacheTensor ToCacheTensor(const quire_pages& pages) {
+  return {.data = pages.data,
+          .page_stride = pages.page_stride,
+          .token_stride = pages.token_stride,
+          .head_stride = pages.head_stride};
+}
+
+absl::StatusOr<Scales> ToScales(const char* name, const quire_scales& scales) {
+  if (!std::in_range<int32_t>(scales.head_stride)) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "%s.head_stride is %d, which exceeds 32 bits; use 0 or 1", name, scales.head_stride));
+  }
+  return Scales{.data = scales.data, .head_stride = static_cast<int32_t>(scales.head_stride)};
+}
+
+absl::StatusOr<KvCache> ToKvCache(const quire_kv& kv) {
+  QUIRE_RETURN_IF_ERROR(CheckInput("kv", kv));
+  KvCache cache = {.keys = ToCacheTensor(kv.keys),
+                   .values = ToCacheTensor(kv.values),
+                   .num_pages = kv.num_pages,
+                   .pointer_offset = kv.pointer_offset};
+  QUIRE_ASSIGN_OR_RETURN(cache.key_scales, ToScales("kv.key_scales", kv.key_scales));
+  QUIRE_ASSIGN_OR_RETURN(cache.value_scales, ToScales("kv.value_scales", kv.value_scales));
+  return cache;
+}
+
+}  // namespace
+
+absl::StatusOr<AttentionConfig> ToConfig(const quire_config& config) {
+  QUIRE_RETURN_IF_ERROR(CheckInput("config", config));
+  AttentionConfig result = {.query_heads = config.query_heads,
+                            .kv_heads = config.kv_heads,
+                            .key_dim = config.key_dim,
+                            .value_dim = OrDefault(config.value_dim, config.key_dim),
+                            .latent = config.latent != 0,
+                            .causal = config.causal != 0,
+                            .batch_invariant = config.batch_invariant != 0};
+  QUIRE_ASSIGN_OR_RETURN(result.query_type, ToDType("config.query_type", config.query_type));
+  QUIRE_ASSIGN_OR_RETURN(result.kv_type,
+                         ToDType("config.kv_type", OrDefault(config.kv_type, config.query_type)));
+  QUIRE_ASSIGN_OR_RETURN(result.table_form, ToTableForm(config.table_form));
+  result.page_size = OrDefault(config.page_size, result.page_size);
+  if (config.has_window != 0) {
+    result.window = {.left = config.window_left, .right = config.window_right};
+  } else if (config.window_left > 0 || config.window_right > 0) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("config has the window (%d, %d), but has_window is 0; set it to 1",
+                        config.window_left, config.window_right));
+  }
+  return result;
+}
+
+absl::StatusOr<BatchLimits> ToLimits(const quire_limits& limits) {
+  QUIRE_RETURN_IF_ERROR(CheckInput("limits", limits));
+  return BatchLimits{.max_sequences = limits.max_sequences,
+                     .max_tokens = limits.max_tokens,
+                     .max_query_len = limits.max_query_len,
+                     .max_kv_len = limits.max_kv_len};
+}
+
+absl::StatusOr<Batch> ToBatch(const quire_batch& batch) {
+  QUIRE_RETURN_IF_ERROR(CheckInput("batch", batch));
+  return Batch{.num_sequences = batch.num_sequences,
+               .num_tokens = batch.num_tokens,
+               .q_offsets = ToIndices(batch.q_offsets),
+               .q_lens = ToIndices(batch.q_lens),
+               .kv_lens = ToIndices(batch.kv_lens),
+               .kv_len_offset = batch.kv_len_offset,
+               .kv_starts = ToIndices(batch.kv_starts),
+               .pages = {.entries = ToIndices(batch.entries),
+                         .key_pages = batch.key_pages,
+                         .value_pages = batch.value_pages,
+                         .row_stride = batch.row_stride,
+                         .width = batch.width,
+                         .rows = ToIndices(batch.rows),
+                         .num_rows = batch.num_rows,
+                         .holds_slots = batch.holds_slots != 0,
+                         .offsets = ToIndices(batch.offsets),
+                         .num_entries = batch.num_entries},
+               .tree_mask = batch.tree_mask,
+               .shard = {.rank = batch.shard_rank,
+                         .world_size = OrDefault(batch.shard_world_size, 1),
+                         .interleave = OrDefault(batch.shard_interleave, 1),
+                         .total_lens = ToIndices(batch.total_lens)}};
+}
+
+absl::StatusOr<AttendArgs> ToAttendArgs(const quire_attend_args& args, const quire_kv& kv) {
+  QUIRE_RETURN_IF_ERROR(CheckInput("args", args));
+  AttendArgs result = {.query = ToRows(args.query),
+                       .query_rope = ToRows(args.query_rope),
+                       .output = ToRows<void>(args.output),
+                       .lse = ToRows<float>(args.lse),
+                       .soft_cap = args.soft_cap,
+                       .sinks = args.sinks,
+                       .alibi_slopes = args.alibi_slopes,
+                       .alibi_sequence_stride = args.alibi_sequence_stride,
+                       .append = {.keys = ToRows(args.new_keys),
+                                  .values = ToRows(args.new_values),
+                                  .key_rope = ToRows(args.new_key_rope)}};
+  QUIRE_ASSIGN_OR_RETURN(result.cache, ToKvCache(kv));
+  if (args.has_empty_lse != 0) result.empty_lse = args.empty_lse;
+  if (args.has_scale != 0) {
+    result.scale = args.scale;
+  } else if (args.scale != 0) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("args.scale is %g, but has_scale is 0; set it to 1", args.scale));
+  }
+  return result;
+}
+
+absl::StatusOr<WriteKvArgs> ToWriteArgs(const quire_config& config, const quire_write_args& args,
+                                        const quire_kv& kv) {
+  QUIRE_RETURN_IF_ERROR(CheckInput("args", args));
+  WriteKvArgs result = {.source = {.keys = ToRows(args.keys),
+                                   .values = ToRows(args.values),
+                                   .key_rope = ToRows(args.key_rope)},
+                        .slots = ToIndices(args.slots),
+                        .num_tokens = args.num_tokens};
+  QUIRE_ASSIGN_OR_RETURN(result.config, ToConfig(config));
+  QUIRE_ASSIGN_OR_RETURN(result.cache, ToKvCache(kv));
+  return result;
+}
+
+absl::StatusOr<CopyPagesArgs> ToCopyArgs(const quire_config& config, const quire_copy_args& args,
+                                         const quire_kv& kv) {
+  QUIRE_RETURN_IF_ERROR(CheckInput("args", args));
+  CopyPagesArgs result = {.sources = ToIndices(args.sources),
+                          .destinations = ToIndices(args.destinations),
+                          .count = args.count};
+  QUIRE_ASSIGN_OR_RETURN(result.config, ToConfig(config));
+  QUIRE_ASSIGN_OR_RETURN(result.cache, ToKvCache(kv));
+  return result;
+}
+
+absl::StatusOr<MergeArgs> ToMergeArgs(const quire_merge_args& args) {
+  QUIRE_RETURN_IF_ERROR(CheckInput("args", args));
+  MergeArgs result = {
+      .num_tokens = args.num_tokens,
+      .heads = args.heads,
+      .dim = args.dim,
+      .first = {.output = ToRows(args.first_output), .lse = ToRows<const float>(args.first_lse)},
+      .second = {.output = ToRows(args.second_output), .lse = ToRows<const float>(args.second_lse)},
+      .output = ToRows<void>(args.output),
+      .lse = ToRows<float>(args.lse)};
+  QUIRE_ASSIGN_OR_RETURN(result.type, ToDType("args.dtype", args.dtype));
+  if (args.has_empty_lse != 0) result.empty_lse = args.empty_lse;
+  return result;
+}
+
+}  // namespace quire::capi

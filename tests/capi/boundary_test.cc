@@ -1,0 +1,82 @@
+#include <cstdint>
+#include <string>
+
+#include "gtest/gtest.h"
+#include "quire.h"
+#include "tests/capi/fixture.h"
+
+namespace quire::capi_test {
+namespace {
+
+// quire_config as a later quire.h might declare it.
+struct LaterConfig {
+  quire_config known = OneHead();
+  int32_t new_option = 0;
+};
+
+TEST(CBoundaryTest, H46ALaterHeaderWorksUntilItSetsANewField) {
+  LaterConfig config;
+  config.known.struct_size = sizeof(config);
+  EXPECT_TRUE(Succeeds(quire_supports, "cpu", &config.known));
+  config.new_option = 1;
+  EXPECT_TRUE(Fails(QUIRE_UNIMPLEMENTED, quire_version(), quire_supports, "cpu", &config.known));
+}
+
+TEST(CBoundaryTest, H46AnUnsetSizeIsNamed) {
+  quire_config config = OneHead();
+  for (const uint32_t size : {0U, 8U, 0xCCCCCCCCU}) {
+    config.struct_size = size;
+    EXPECT_TRUE(
+        Fails(QUIRE_INVALID_ARGUMENT, "config.struct_size", quire_supports, "cpu", &config));
+  }
+}
+
+TEST(CBoundaryTest, H46NoExceptionCrosses) {
+  quire_backend* backend = nullptr;
+  ASSERT_TRUE(Succeeds(quire_backend_create, "cpu", nullptr, &backend));
+  const quire_work throws = [](void*, quire_error*) -> quire_status { throw 7; };
+  quire_graph* graph = nullptr;
+  ASSERT_TRUE(Succeeds(quire_graph_capture, backend, throws, nullptr, nullptr, &graph));
+  EXPECT_TRUE(Fails(QUIRE_INTERNAL, "exception", quire_graph_launch, graph, nullptr));
+  quire_graph_destroy(graph);
+  quire_backend_destroy(backend);
+}
+
+TEST(CBoundaryTest, NullArgumentsAreNamedAndNullHandlesIgnored) {
+  EXPECT_TRUE(Fails(QUIRE_INVALID_ARGUMENT, "config is null", quire_supports, "cpu", nullptr));
+  EXPECT_TRUE(Fails(QUIRE_INVALID_ARGUMENT, "plan is null", quire_plan_attend, nullptr, nullptr,
+                    nullptr, nullptr));
+  EXPECT_EQ(quire_supports(nullptr, nullptr, nullptr), QUIRE_INVALID_ARGUMENT);
+  EXPECT_STREQ(quire_plan_describe(nullptr), "");
+  quire_backend_destroy(nullptr);
+  quire_cache_destroy(nullptr);
+}
+
+TEST(CBoundaryTest, AnUnknownBackendLeavesTheHandleUnwritten) {
+  quire_backend* backend = nullptr;
+  EXPECT_TRUE(Fails(QUIRE_NOT_FOUND, "tpu", quire_backend_create, "tpu", nullptr, &backend));
+  EXPECT_EQ(backend, nullptr);
+}
+
+TEST(CBoundaryTest, ALongMessageIsCutAndTerminated) {
+  const std::string name(5000, 'x');
+  quire_backend* backend = nullptr;
+  quire_error error;
+  EXPECT_EQ(quire_backend_create(name.c_str(), nullptr, &backend, &error), QUIRE_NOT_FOUND);
+  EXPECT_LT(std::string(error.message).size(), sizeof(error.message));
+}
+
+TEST(CBoundaryTest, BadEnumsAndAWindowWithoutItsFlagAreNamed) {
+  const auto refuses = [](int32_t quire_config::* field, const char* words) {
+    quire_config config = OneHead();
+    config.*field = 99;
+    return Fails(QUIRE_INVALID_ARGUMENT, words, quire_supports, "cpu", &config);
+  };
+  EXPECT_TRUE(refuses(&quire_config::query_type, "query_type is 99"));
+  EXPECT_TRUE(refuses(&quire_config::kv_type, "kv_type is 99"));
+  EXPECT_TRUE(refuses(&quire_config::table_form, "table_form is 99"));
+  EXPECT_TRUE(refuses(&quire_config::window_left, "has_window"));
+}
+
+}  // namespace
+}  // namespace quire::capi_test
