@@ -48,7 +48,8 @@ class RooflineCommand final : public Command {
 
     const size_t read_bytes = size_t{study_.run.quick ? 256U : 1024U} << 20;
     QUIRE_ASSIGN_OR_RETURN(const DevicePeaks peaks,
-                           MeasurePeaks(device, read_bytes, MethodFor(study_.run, device.info())));
+                           MeasurePeaks(device, study_.backend_options.threads, read_bytes,
+                                        MethodFor(study_.run, device.info())));
     const Roofline roofline = Sweep(*backend, peaks);
     study_.Text() << FormatRoofline(roofline) << std::flush;
     if (!study_.json_path.empty()) {

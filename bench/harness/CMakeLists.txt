@@ -6,6 +6,7 @@ foreach(file workloads/scored workloads/extra peers/h100 peers/h200)
 endforeach()
 configure_file(built_in.cc.in built_in.cc @ONLY)
 
+find_package(hwy REQUIRED)
 find_package(nlohmann_json REQUIRED)
 # Debian 12 ships no CMake package for RE2.
 find_package(PkgConfig REQUIRED)
@@ -13,8 +14,9 @@ pkg_check_modules(RE2 REQUIRED IMPORTED_TARGET GLOBAL re2)
 set_property(TARGET PkgConfig::RE2 PROPERTY INTERFACE_COMPILE_OPTIONS "")  # It asks for C++11.
 
 quire_library(harness
-  SOURCES case_layout.cc isolation.cc json.cc normal_data.cc result.cc roofline.cc row_check.cc
-          runner.cc selection.cc staged_case.cc timing.cc workload.cc workload_file.cc
+  SOURCES case_layout.cc host_probes.cc isolation.cc json.cc normal_data.cc result.cc roofline.cc
+          row_check.cc runner.cc selection.cc staged_case.cc timing.cc workload.cc workload_file.cc
           ${CMAKE_CURRENT_BINARY_DIR}/built_in.cc
   PUBLIC quire::backend
-  PRIVATE quire::util absl::cleanup nlohmann_json::nlohmann_json PkgConfig::RE2)
+  PRIVATE quire::cpu_kernels quire::util absl::cleanup hwy::hwy nlohmann_json::nlohmann_json
+          PkgConfig::RE2)

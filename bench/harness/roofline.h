@@ -22,8 +22,9 @@ struct DevicePeaks {
   double tflop_per_s = 0;
 };
 
-// Times the device's two probes. `read_bytes` must be well beyond its caches.
-absl::StatusOr<DevicePeaks> MeasurePeaks(Device& device, size_t read_bytes,
+// Times the device's two probes. `read_bytes` must be well beyond its caches. A host uses
+// `threads`, where 0 is one for each core.
+absl::StatusOr<DevicePeaks> MeasurePeaks(Device& device, int threads, size_t read_bytes,
                                          const TimingMethod& method);
 
 // MHA with heads of 128, or absorbed MLA (576/512); fp16, unmasked, one sequence.

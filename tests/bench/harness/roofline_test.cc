@@ -16,6 +16,12 @@ CaseResult Ideal(const Workload& point, int /*curve*/) {
                          Flops(point) / kPeaks.tflop_per_s / 1e6)};
 }
 
+TEST(RooflineTest, MeasuresTheHost) {
+  const DevicePeaks peaks = MeasurePeaks(*OpenHostDevice(), 2, 1 << 20, {.rounds = 1}).value();
+  EXPECT_GT(peaks.gb_per_s, 0);
+  EXPECT_GT(peaks.tflop_per_s, 0);
+}
+
 TEST(RooflineTest, ExtendsTheSweepUntilEachKneeIsBracketed) {
   const Roofline roofline = SweepRoofline(
       {.shapes = {{false, 128}, {true, 128}, {true, 16}}, .lengths = {8192}, .blocks = {1, 2, 4}},
