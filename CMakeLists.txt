@@ -45,3 +45,5 @@ foreach(folder IN LISTS folders)
     add_subdirectory(${folder})
   endif()
 endforeach()
+
+include(cmake/install.cmake)

@@ -1,0 +1,3 @@
+module example.com/quire
+
+go 1.19
