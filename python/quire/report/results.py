@@ -1,0 +1,63 @@
+"""Reads the JSON files that the studies write."""
+
+import dataclasses
+import json
+import pathlib
+from collections.abc import Sequence
+from typing import Any
+
+Json = dict[str, Any]
+
+KINDS = ("bench", "roofline", "compare", "load")
+MAX_BYTES = 64 << 20
+
+
+class ReportError(Exception):
+    """A file cannot be used. The message names it and says why."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """One result file."""
+
+    name: str
+    kind: str
+    data: Json
+
+    def describe(self) -> str:
+        """Says where the run was made, and with which settings other than the defaults."""
+        facts = [self.data.get("device")]
+        facts += [f"{key} {self.data[key]}" for key in ("backend", "commit") if self.data.get(key)]
+        for group in ("versions", "settings"):
+            for key, value in self.data.get(group, {}).items():
+                if value:
+                    facts.append(key if value is True else f"{key} {value}")
+        return f"{self.name}: " + ", ".join(str(fact) for fact in facts if fact) + "."
+
+
+def read_run(path: pathlib.Path, kinds: Sequence[str] = KINDS) -> Run:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ReportError(f"cannot read {path}: {error.strerror}") from None
+    if len(content) > MAX_BYTES:
+        raise ReportError(f"{path} is over {MAX_BYTES >> 20} MiB, which no study writes")
+    try:
+        # Given bytes, json detects UTF-16 and byte order marks, as a shell's `>` may write them.
+        data = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise ReportError(f"{path} is not JSON ({error}); give a file that --json wrote") from None
+    schemas = {f"quire.{kind}/1": kind for kind in kinds}
+    schema = data.get("schema") if isinstance(data, dict) else None
+    if str(schema) not in schemas:
+        raise ReportError(f"{path} has schema {schema!r}; the report reads {', '.join(schemas)}")
+    return Run(path.name, schemas[str(schema)], data)
+
+
+def fault(result: Json) -> str:
+    """Why a case or a row has no time worth showing; empty if it has one."""
+    for outcome in ("skipped", "failed"):
+        if result.get(outcome):
+            return f"{outcome}: {result[outcome]}"
+    return "wrong result" if result.get("ok") is False else ""

@@ -1,0 +1,138 @@
+"""`python -m quire.report`, on result files made up for the purpose."""
+
+import json
+import re
+from xml.etree import ElementTree
+
+import pytest
+
+from quire.report.__main__ import main
+
+
+def case(name, us, **more):
+    figures = {"us": us, "schedule_us": 1, "gb_per_s": 2, "tflop_per_s": 3, "kernel": "k"}
+    return {"name": name, "suite": "decode", **figures, **more}
+
+
+def bench(*cases):
+    return {"schema": "quire.bench/1", "device": "card", "results": list(cases)}
+
+
+def load(rate, ms):
+    latencies = {"p50": ms, "p90": 2 * ms, "p99": 3 * ms}
+    return {
+        "schema": "quire.load/1",
+        "settings": {"rate": rate},
+        "requests": {"total": 9, "succeeded": 7, "failed": 2, "skipped": 0},
+        "tokens_per_s": 100 * rate,
+        "ttft_ms": latencies,
+        "tpot_ms": latencies,
+    }
+
+
+@pytest.fixture
+def report(tmp_path):
+    """Returns the exit status and the page."""
+
+    def run(*runs, flags=()):
+        paths = [tmp_path / f"run{index}.json" for index in range(len(runs))]
+        for path, data in zip(paths, runs, strict=True):
+            path.write_bytes(data if isinstance(data, bytes) else json.dumps(data).encode())
+        page = tmp_path / "page.html"
+        status = main([*map(str, paths), "--out", str(page), *flags])
+        return status, page.read_text(encoding="utf-8") if page.exists() else None
+
+    return run
+
+
+def charts(page):
+    return [ElementTree.fromstring(svg) for svg in re.findall(r"<svg.*?</svg>", page, re.S)]
+
+
+def test_speed_is_a_geometric_mean_that_counts_losses_and_no_wrong_case(report):
+    peer = {"recorded_peer": "rival", "recorded_peer_us": 8}
+    cases = [case("win", 1, **peer), case("loss", 16, **peer), case("bad", 0.1, ok=False, **peer)]
+    status, page = report(bench(*cases))
+    assert status == 0
+    assert "2.00x (2/3 cases, 0.50 to 8.00)" in page
+    assert "wrong result" in page
+    assert "80.00x" not in page
+    win, loss = [float(bar.get("width")) for bar in charts(page)[1].findall("{*}rect")[1:]]
+    assert win / loss == pytest.approx(16, rel=0.01)
+
+
+def test_names_stay_text(report):
+    name = '<script src="x">&'
+    _, page = report(bench(case(name, 1, suite=name, kernel=name)) | {"device": name})
+    assert "<script" not in page
+    assert name in [text.text for text in charts(page)[0].findall("{*}text")]
+
+
+@pytest.mark.parametrize(
+    ("after", "flags", "complaint"),
+    [
+        (case("a", 10.9), [], None),
+        (case("a", 11.2), [], "12.0% slower"),
+        (case("a", 11.2), ["--tolerance", "15%"], None),
+        (case("a", 5, ok=False), [], "wrong result"),
+        ({"name": "a", "suite": "decode", "skipped": "no room"}, [], "skipped: no room"),
+        (case("other", 99), [], None),
+    ],
+)
+def test_regressions(report, capsys, after, flags, complaint):
+    status, page = report(bench(case("a", 10)), bench(after), flags=flags)
+    assert status == (1 if complaint else 0)
+    assert (complaint or "0 of") in capsys.readouterr().out
+    assert "Regressions" in page
+
+
+def test_roofline_marks_its_knee(report):
+    points = [case("p", max(4, block), block=block) for block in (1, 2, 4, 8)]
+    points.append({"name": "huge", "block": 16, "skipped": "too large"})
+    knees = {"predicted_knee": 4.2, "measured_knee": 4, "free_tokens": None}
+    curve = {"shape": "mha-h8", "length": 512, "points": points, **knees}
+    peaks = {"peak_gb_per_s": 2, "peak_tflop_per_s": 3}
+    _, page = report({"schema": "quire.roofline/1", "curves": [curve], "fits": [], **peaks})
+    *dots, ring = charts(page)[0].findall("{*}circle")
+    assert (ring.get("cx"), ring.get("cy")) == (dots[2].get("cx"), dots[2].get("cy"))
+    assert "skipped: too large" in page
+
+
+@pytest.mark.parametrize(("count", "expected"), [(1, "Peak MB"), (2, "1.50x near")])
+def test_comparison_takes_the_best_rival_and_names_a_missing_one(report, count, expected):
+    rows = [{"name": "quire", "us": 2}, {"name": "far", "us": 9}, {"name": "near", "us": 3}]
+    rows.append({"name": "absent", "skipped": "not installed"})
+    cases = [{"name": f"case{index}", "rows": rows} for index in range(count)]
+    _, page = report({"schema": "quire.compare/1", "study": "suites", "results": cases})
+    assert expected in page
+    assert "skipped: not installed" in page
+
+
+def test_load_runs_that_differ_in_pace_make_one_curve(report):
+    _, page = report(load(4, 30), load(1, 10), load(2, 15))
+    first_token, _ = charts(page)
+    assert len(first_token.findall("{*}circle")) == 9
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_reads_what_a_windows_shell_saves(report, encoding):
+    data = bench(case("a", 1))
+    text = json.dumps(data, indent=1).replace("\n", "\r\n")
+    assert report(text.encode(encoding)) == report(data)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "run0.json is not JSON"),
+        (b'{"schema": \n', "line 2"),
+        ([], "has schema None"),
+        ({"schema": "quire.bench/9"}, "quire.bench/9"),
+        ({"schema": "quire.bench/1"}, "run0.json lacks the key 'results'"),
+        (bench(case("a", "fast")), "run0.json holds a value"),
+    ],
+)
+def test_a_bad_file_is_named_and_the_old_page_stays(report, capsys, content, message):
+    _, page = report(bench(case("a", 1)))
+    assert report(content) == (2, page)
+    assert message in capsys.readouterr().err
