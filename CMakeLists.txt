@@ -32,7 +32,7 @@ if(QUIRE_TESTS)
   enable_testing()
   find_package(GTest REQUIRED)
   list(APPEND folders tests/util tests/backend tests/kernels/cpu tests/kernels/cuda tests/kv_cache
-       tests/capi tests/examples)
+       tests/capi tests/docs tests/examples)
   if(QUIRE_CLI)
     list(APPEND folders tests/bench/harness)
   endif()

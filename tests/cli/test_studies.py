@@ -1,0 +1,90 @@
+"""`quire info`, `quire bench` and `quire roofline`, run as a user runs them."""
+
+import json
+import os
+import pathlib
+import re
+import subprocess
+
+import pytest
+
+from quire.report.__main__ import main as report
+
+ROOT = pathlib.Path(__file__).parents[2]
+PROGRAM = os.environ.get("QUIRE_PROGRAM", ROOT / "build/quire")
+SMALL = ["--quick", "--check", "--filter", "^gqa-b1-k256$"]
+
+
+def quire(*arguments):
+    command = [PROGRAM, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
+
+
+def json_of(*arguments):
+    done = quire(*arguments, "--json", "-")
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def test_info_says_what_auto_chooses():
+    assert re.search(r"^auto +chooses (cpu|cuda)$", quire("info").stdout, re.M)
+
+
+def test_bench_writes_json_alone_to_standard_output():
+    run = json_of("bench", *SMALL)
+    assert {"schema", "device", "backend", "commit"} <= run.keys()
+    [case] = run["results"]
+    assert case["ok"] is True
+    assert {"suite", "schedule_us", "tflop_per_s", "workspace_bytes", "kernel"} <= case.keys()
+    # 256 keys and values of 8 heads, and a query and output of 32, at 128 halves a head.
+    assert case["gb_per_s"] * case["us"] * 1e3 == pytest.approx((4096 + 64) * 256, rel=1e-3)
+
+
+def test_a_cpu_skips_a_large_case_by_name():
+    run = json_of(
+        "bench", "--backend", "cpu", "--quick", "--filter", "^gqa-b1-k256$|^prefill-s8192"
+    )
+    assert "us" in run["results"][0]
+    assert "too large" in run["results"][1]["skipped"]
+
+
+def test_the_documented_workloads_file_runs_as_windows_saves_it(tmp_path):
+    [example] = re.findall(r"```json\n(.*?)```", (ROOT / "docs/cli.md").read_text(), re.S)
+    path = tmp_path / "cases.json"
+    path.write_bytes(example.replace("\n", "\r\n").encode("utf-16"))
+    run = json_of("bench", "--quick", "--check", "--workloads", path)
+    assert [case["ok"] for case in run["results"]] == [True] * len(json.loads(example))
+
+
+def test_the_report_reads_what_the_studies_write(tmp_path):
+    bench, roofline, page = (tmp_path / name for name in ("b.json", "r.json", "page.html"))
+    assert quire("bench", *SMALL, "--json", bench).returncode == 0
+    text = quire("roofline", "--quick", "--check", "--lengths", "64,128", "--json", roofline).stdout
+    assert "predicted D*" in text
+    assert "up-projections" in text
+    assert report([str(bench), str(roofline), "--out", str(page)]) == 0
+    assert "gqa-b1-k256" in page.read_text()
+    assert "Decode latency of mla-h16" in page.read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        (["bench", "--suite", "gqa"], 1, "the suites are"),
+        (["bench", "--filter", "("], 1, "not a regular expression"),
+        (["bench", "--filter", "nothing"], 1, "matches no case"),
+        (["bench", "--backend", "abacus"], 1, "abacus"),
+        (["bench", "--dtype", "int3"], 1, "int3"),
+        (["bench", "--workloads", "absent.json"], 1, "absent.json"),
+        (["bench", "--json", "absent/run.json"], 1, "absent/run.json"),
+        (["bench", "--threads", "-2"], 2, "--threads"),
+        (["bench", "--max-shared-bytes", "lots"], 2, "not a size"),
+        (["roofline", "--lengths", "512,x"], 2, "--lengths"),
+        (["roofline", "--mha-heads", "0", "--mla-heads", "0"], 1, "both 0"),
+        (["bnech"], 2, "bnech"),
+    ],
+)
+def test_a_mistake_is_named_before_anything_runs(arguments, status, message):
+    done = quire(*arguments)
+    assert (done.returncode, done.stdout) == (status, "")
+    assert message in done.stderr
