@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Writes docs/performance.md and docs/charts/ from bench/results/. Nothing needs to be built."""
+"""Writes docs/performance.md, its charts and the README's from bench/results/, with no build."""
 
 import argparse
 import pathlib
@@ -21,6 +21,8 @@ else:
 
 Run = results.Run
 Piece = Block | str  # A string is Markdown.
+
+README_MARKER = "<!-- scripts/performance_page.py -->\n"
 
 PREFACE = """\
 # Performance
@@ -114,7 +116,7 @@ def flags(run: Run) -> list[str]:
 
 
 def command(*words: str) -> str:
-    return "    " + " ".join(" ".join(words).split())
+    return f"```sh\n{' '.join(words)}\n```"
 
 
 def full_run(run: Run) -> Iterator[Piece]:
@@ -144,12 +146,16 @@ def variant_run(run: Run, plain: Run) -> Iterator[Piece]:
     yield Table(["Case", "us", "Plain us", "Time over plain", "Speed", "Kernel"], rows)
 
 
-def kernels(runs: Sequence[Run]) -> Iterator[Piece]:
+def by_device(runs: Sequence[Run]) -> list[list[Run]]:
+    """A device that has peers comes first, and each device's plain run before its others."""
     devices: dict[str, list[Run]] = {}
-    # A device that has peers comes first, and each device's plain run before its others.
     for run in sorted(runs, key=lambda r: (len(flags(r)), -len(bench.times(r)))):
         devices.setdefault(run.data["device"], []).append(run)
-    for plain, *variants in sorted(devices.values(), key=lambda r: not bench.summary(r[0])):
+    return sorted(devices.values(), key=lambda runs: not bench.summary(runs[0]))
+
+
+def kernels(runs: Sequence[Run]) -> Iterator[Piece]:
+    for plain, *variants in by_device(runs):
         yield from full_run(plain)
         for run in variants:
             yield from variant_run(run, plain) if flags(run) else full_run(run)
@@ -159,7 +165,7 @@ def measurement(run: Run) -> Iterator[Piece]:
     """A quire.table/1 file: a title, device, command, method, columns and rows."""
     data = run.data
     yield Heading(data["title"], 3)
-    yield "\n".join(command(line) for line in data["command"].splitlines())
+    yield command(data["command"])
     yield Paragraph(f"{data['method']} {run.describe()}")
 
     def cell(value: str | float | None) -> str:
@@ -197,10 +203,27 @@ def page(runs: Sequence[Run]) -> Iterator[Piece]:
     yield METHOD
 
 
+def update_readme(path: pathlib.Path, runs: Sequence[Run]) -> None:
+    """Puts the page's first chart, and what it leaves out, between the README's two markers."""
+    text = ""
+    if runs and bench.summary(run := by_device(runs)[0][0]):
+        cases = [case for case in run.data["results"] if "recorded_peer" in case]
+        speeds = [speed for case in cases if (speed := bench.speed(case))]
+        text = (
+            "![Speed against the best peer, by suite](docs/charts/headline.svg)\n\n"
+            f"On an {escape(run.data['device'])}, Quire matches or beats the fastest of cuDNN,"
+            " FlashAttention-3, FlashInfer, FlashMLA and\nPyTorch on"
+            f" {sum(speed >= 1 for speed in speeds)} of {len(cases)} cases."
+            " [Performance](docs/performance.md) has every case, the losses too, and the method.\n"
+        )
+    before, _, after = path.read_text(encoding="utf-8").split(README_MARKER)
+    path.write_text(README_MARKER.join([before, text, after]), encoding="utf-8")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--results", type=pathlib.Path, default=ROOT / "bench/results")
-    parser.add_argument("--docs", type=pathlib.Path, default=ROOT / "docs")
+    parser.add_argument("--root", type=pathlib.Path, default=ROOT, help="holds README.md and docs/")
     arguments = parser.parse_args()
     kinds = (*results.KINDS, "table")
     try:
@@ -208,12 +231,13 @@ def main() -> None:
     except results.ReportError as error:
         sys.exit(str(error))
     files = render(page(runs))
-    charts = arguments.docs / "charts"
+    charts = arguments.root / "docs/charts"
     charts.mkdir(parents=True, exist_ok=True)
     for stale in charts.glob("*.svg"):
         stale.unlink()
     for path, text in files.items():
-        (arguments.docs / path).write_text(text, encoding="utf-8")
+        (arguments.root / "docs" / path).write_text(text, encoding="utf-8")
+    update_readme(arguments.root / "README.md", [run for run in runs if run.kind == "bench"])
     print(f"wrote performance.md and {len(files) - 1} charts from {len(runs)} results")
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import pathlib
 import re
+import shutil
 import subprocess
 import sys
 
@@ -41,8 +42,9 @@ def test_every_flag_is_documented():
 
 
 def test_the_performance_page_shows_every_measured_case(tmp_path):
-    output(sys.executable, ROOT / "scripts/performance_page.py", "--docs", tmp_path)
-    page = (tmp_path / "performance.md").read_text()
+    shutil.copy(ROOT / "README.md", tmp_path)
+    output(sys.executable, ROOT / "scripts/performance_page.py", "--root", tmp_path)
+    page = (tmp_path / "docs/performance.md").read_text()
     assert "## Method" in page
     for path in ROOT.glob("bench/results/*.json"):
         run = json.loads(path.read_text())

@@ -48,7 +48,8 @@ def summary(run: Run) -> tuple[Chart, Table] | None:
     if not rows:
         return None
     columns = ["Suite", "Measured", "Not slower", "Geometric mean", "Slowest", "Fastest"]
-    chart = charts.bar_chart(f"{run.data['device']}: {SPEED_TITLE}", bars, reference=1)
+    title = f"{run.data['device']}: best peer's recorded time over Quire's, geometric mean"
+    chart = charts.bar_chart(title, bars, reference=1)
     return chart, Table(columns, rows)
 
 
