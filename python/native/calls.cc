@@ -1,0 +1,164 @@
+#include "python/native/calls.h"
+
+#include <pthread.h>
+
+#include <map>
+#include <mutex>
+#include <utility>
+
+#include "python/native/batch.h"
+#include "python/native/translate.h"
+
+namespace quire::python {
+namespace {
+
+struct Backends {
+  std::mutex mutex;
+  std::map<std::pair<Place, BackendChoice>, quire_backend*> made;
+};
+
+// A forked child has none of its parent's threads, so it abandons those backends for its own.
+Backends& ProcessBackends() {
+  static Backends* backends = [] {
+    pthread_atfork(nullptr, nullptr, [] { backends = new Backends; });
+    return new Backends;
+  }();
+  return *backends;
+}
+
+quire_backend_info InfoOf(const quire_backend* backend) {
+  quire_backend_info info = {.struct_size = sizeof(info)};
+  Check(quire_backend_get_info, backend, &info);
+  return info;
+}
+
+quire_backend* CreateBackend(const BackendChoice& choice, Place place) {
+  std::string name = choice.name;
+  if (name == "auto") name = place.is_cuda() ? "cuda" : "cpu";
+  if ((name == "cuda") != place.is_cuda()) {
+    Refuse("backend is '", name, "', which does not run on arrays that are on ", place);
+  }
+  const quire_backend_options options = {.struct_size = sizeof(options),
+                                         .device = place.is_cuda() ? place.index : 0,
+                                         .threads = choice.threads,
+                                         .kv_splits = choice.kv_splits};
+  quire_backend* backend = nullptr;
+  Check(quire_backend_create, name.c_str(), &options, &backend);
+  return backend;
+}
+
+bool Appends(const Arguments& arguments) { return arguments.Find("new_k") != nullptr; }
+
+}  // namespace
+
+quire_backend* GetBackend(const BackendChoice& choice, Place place) {
+  Backends& backends = ProcessBackends();
+  const std::scoped_lock lock(backends.mutex);
+  const std::pair key(place, choice);
+  if (const auto found = backends.made.find(key); found != backends.made.end()) {
+    return found->second;
+  }
+  return backends.made.emplace(key, CreateBackend(choice, place)).first->second;
+}
+
+uint64_t CountAttendCalls() {
+  Backends& backends = ProcessBackends();
+  const std::scoped_lock lock(backends.mutex);
+  uint64_t calls = 0;
+  for (const auto& [key, backend] : backends.made) calls += InfoOf(backend).attend_calls;
+  return calls;
+}
+
+size_t WorkspaceBytes(const quire_backend* backend, const quire_config& config,
+                      const quire_limits& limits) {
+  size_t bytes = 0;
+  Check(quire_workspace_bytes, backend, &config, &limits, &bytes);
+  return bytes;
+}
+
+Plan::Plan(quire_backend* backend, const quire_config& config, const quire_limits& limits,
+           const Tensor& workspace, void* stream)
+    : config_(config), place_(workspace.place) {
+  RequireType(workspace, {Type::kUint8});
+  if (workspace.rank != 1) Refuse(ShapeOf{&workspace}, ", but must be one-dimensional");
+  RequireContiguousLastAxis(workspace);
+  RequireWritable(workspace);
+  quire_plan* plan = nullptr;
+  Check(quire_plan_create, backend, &config, &limits, workspace.data,
+        static_cast<size_t>(workspace.shape[0]), stream, &plan);
+  plan_.reset(plan);
+}
+
+void Plan::Schedule(const Arguments& arguments, void* stream) {
+  batch_.reset();  // After a failure, attending must not use the step before.
+  arguments.RequirePlace(place_, "the plan");
+  const quire_batch batch = ToBatch(arguments, config_);
+  Check(quire_plan_schedule, plan_.get(), &batch, stream);
+  batch_ = batch;
+}
+
+void Plan::Attend(const Arguments& arguments, void* stream) {
+  arguments.RequirePlace(place_, "the plan");
+  const quire_attend_args args = ToAttendArgs(arguments, config_, scheduled());
+  const quire_kv kv = ToKv(arguments, config_, Appends(arguments));
+  Check(quire_plan_attend, plan_.get(), &args, &kv, stream);
+}
+
+void Plan::Validate(int64_t num_pages, void* stream) {
+  Check(quire_plan_validate, plan_.get(), &scheduled(), num_pages, stream);
+}
+
+const quire_batch& Plan::scheduled() const {
+  if (!batch_) throw Error(QUIRE_FAILED_PRECONDITION, "the plan has no batch; call schedule first");
+  return *batch_;
+}
+
+Attention::Attention(const BackendChoice& choice, const Arguments& arguments, void* stream)
+    : backend_(GetBackend(choice, arguments.place())),
+      stream_(stream),
+      config_(InferAttentionConfig(arguments)),
+      kv_(ToKv(arguments, config_, Appends(arguments))),
+      batch_(ToBatch(arguments, config_)),
+      limits_(InferLimits(arguments, config_, batch_)),
+      validate_(arguments.Integer("validate") != 0) {
+  if (batch_.num_tokens > 0) args_ = ToAttendArgs(arguments, config_, batch_);
+}
+
+std::string Attention::PlanKey() const {
+  std::string key;
+  const auto append = [&key](const auto* part) {
+    key.append(reinterpret_cast<const char*>(part), sizeof(*part));  // NOLINT(*-sizeof-expression)
+  };
+  append(&backend_);
+  append(&stream_);
+  append(&config_);
+  append(&limits_);
+  return key;
+}
+
+void Attention::Run(Plan& plan) const {
+  if (batch_.num_tokens == 0) return;
+  quire_plan* handle = plan.plan_.get();
+  if (validate_) Check(quire_plan_validate, handle, &batch_, kv_.num_pages, stream_);
+  Check(quire_plan_schedule, handle, &batch_, stream_);
+  Check(quire_plan_attend, handle, &args_, &kv_, stream_);
+}
+
+void RunUnplanned(std::string_view function, const BackendChoice& choice,
+                  const Arguments& arguments, void* stream) {
+  quire_backend* backend = GetBackend(choice, arguments.place());
+  if (function == "merge") {
+    const quire_merge_args args = ToMergeArgs(arguments);
+    Check(quire_merge, backend, &args, stream);
+    return;
+  }
+  arguments.Get("k_cache");  // Without it, `k` would be taken for the cache.
+  const quire_config config = InferWriteConfig(arguments);
+  const quire_kv kv = ToKv(arguments, config, /*written=*/true);
+  const quire_write_args args = ToWriteArgs(arguments, config);
+  quire_error error;
+  const quire_status status = quire_write_kv(backend, &config, &args, &kv, stream, &error);
+  if (status != QUIRE_OK) throw InPythonTerms(status, error, kWriteKvCacheNames);
+}
+
+}  // namespace quire::python

@@ -1,0 +1,256 @@
+#include "python/native/from_python.h"
+
+#include <array>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <tuple>
+#include <unordered_map>
+#include <vector>
+
+#include "nanobind/ndarray.h"
+#include "nanobind/stl/string.h"
+#include "nanobind/stl/tuple.h"
+#include "nanobind/stl/vector.h"
+
+namespace quire::python {
+namespace {
+
+namespace nb = nanobind;
+
+// The table of C functions by which DLPack 1.3 lets a framework describe its arrays in tens of
+// nanoseconds, where __dlpack__ takes microseconds.
+struct ExchangeTable {
+  uint32_t major_version;
+  uint32_t minor_version;
+  const void* older_table;
+  std::array<const void*, 3> owning_conversions;
+  int (*describe)(void* array, nb::dlpack::dltensor* view);  // Optional.
+  int (*current_stream)(int32_t device_type, int32_t device, void** stream);
+};
+
+std::string_view ReadString(nb::handle text) {
+  Py_ssize_t size = 0;
+  const char* data = PyUnicode_AsUTF8AndSize(text.ptr(), &size);
+  if (data == nullptr) throw nb::python_error();
+  return {data, static_cast<size_t>(size)};
+}
+
+// Null if the array's type has no usable table. The GIL guards the cache.
+const ExchangeTable* FindExchangeTable(nb::handle array) {
+  static auto& tables = *new std::unordered_map<PyObject*, const ExchangeTable*>;
+  const nb::handle type = array.type();
+  const auto [entry, is_new] = tables.try_emplace(type.ptr(), nullptr);
+  if (!is_new) return entry->second;
+  type.inc_ref();  // So that no other type ever has this address.
+  constexpr const char* kCapsuleName = "dlpack_exchange_api";
+  const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
+  if (PyCapsule_IsValid(capsule.ptr(), kCapsuleName) == 0) return nullptr;
+  const auto* table =
+      static_cast<const ExchangeTable*>(PyCapsule_GetPointer(capsule.ptr(), kCapsuleName));
+  if (table->major_version != 1 || table->describe == nullptr) return nullptr;
+  return tables[type.ptr()] = table;
+}
+
+Type TypeOf(nb::dlpack::dtype type) {
+  constexpr uint8_t kFloat8E4M3Code = 10;
+  if (type == nb::dlpack::dtype{static_cast<uint8_t>(nb::dlpack::dtype_code::Bfloat), 16, 1}) {
+    return Type::kBFloat16;
+  }
+  if (type == nb::dlpack::dtype{static_cast<uint8_t>(nb::dlpack::dtype_code::Float), 16, 1}) {
+    return Type::kFloat16;
+  }
+  if (type == nb::dlpack::dtype{kFloat8E4M3Code, 8, 1}) return Type::kFloat8;
+  if (type == nb::dtype<float>()) return Type::kFloat32;
+  if (type == nb::dtype<int32_t>()) return Type::kInt32;
+  if (type == nb::dtype<int64_t>()) return Type::kInt64;
+  if (type == nb::dtype<uint8_t>()) return Type::kUint8;
+  if (type == nb::dtype<uint64_t>()) return Type::kUint64;
+  return type == nb::dtype<double>() ? Type::kFloat64 : Type::kOther;
+}
+
+// Each of these readers returns false, with a Python error set or not, to leave an array to the
+// next.
+bool ReadByExchange(nb::handle array, Tensor& tensor) {
+  const ExchangeTable* table = FindExchangeTable(array);
+  nb::dlpack::dltensor view;
+  if (table == nullptr || table->describe(array.ptr(), &view) != 0) return false;
+  const bool is_cuda = view.device.device_type == nb::device::cuda::value;
+  if (view.data == nullptr || (!is_cuda && view.device.device_type != nb::device::cpu::value)) {
+    return false;
+  }
+  tensor.data = static_cast<char*>(view.data) + view.byte_offset;
+  tensor.type = TypeOf(view.dtype);
+  if (is_cuda) tensor.place.index = view.device.device_id;
+  tensor.SetLayout(view.ndim, view.shape, view.strides);
+  return true;
+}
+
+Type TypeOf(const Py_buffer& buffer) {
+  const std::string_view format = buffer.format;
+  if (format == "f") return Type::kFloat32;
+  if (format == "e") return Type::kFloat16;
+  if (format == "i") return Type::kInt32;
+  if (format == "l" || format == "q") return buffer.itemsize == 8 ? Type::kInt64 : Type::kOther;
+  return format == "B" ? Type::kUint8 : Type::kOther;
+}
+
+bool ReadAsBuffer(nb::handle array, Tensor& tensor) {
+  Py_buffer buffer;
+  if (PyObject_GetBuffer(array.ptr(), &buffer, PyBUF_RECORDS_RO) != 0) return false;
+  const std::unique_ptr<Py_buffer, decltype(&PyBuffer_Release)> release(&buffer, PyBuffer_Release);
+  tensor.type = TypeOf(buffer);
+  if (tensor.type == Type::kOther || buffer.ndim > Tensor::kMaxRank) return false;
+  std::array<int64_t, Tensor::kMaxRank> strides = {};
+  for (int axis = 0; axis < buffer.ndim; ++axis) {
+    if (buffer.strides[axis] % buffer.itemsize != 0) return false;
+    strides.at(axis) = buffer.strides[axis] / buffer.itemsize;
+  }
+  tensor.data = buffer.buf;
+  tensor.writable = buffer.readonly == 0;
+  tensor.SetLayout(buffer.ndim, buffer.shape, strides.data());
+  return true;
+}
+
+nb::object SlowPath(const char* function) {
+  return nb::module_::import_("quire._arrays").attr(function);
+}
+
+void* ToPointer(uintptr_t address) {
+  return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
+// Takes what the other readers cannot, and explains what is no array at all.
+void ReadInPython(nb::handle array, Tensor& tensor) {
+  using Sizes = std::vector<int64_t>;
+  const auto [address, shape, strides, type, device, writable] =
+      nb::cast<std::tuple<uintptr_t, Sizes, Sizes, std::string, int, bool>>(
+          SlowPath("describe")(std::string(tensor.name), array));
+  tensor.data = ToPointer(address);
+  tensor.type = TypeNamed(type);
+  tensor.place.index = device;
+  tensor.writable = writable;
+  tensor.SetLayout(static_cast<int>(shape.size()), shape.data(), strides.data());
+}
+
+[[noreturn]] void RefuseType(std::string_view name, nb::handle value, const char* expected) {
+  PyErr_Clear();
+  const std::string message =
+      std::string(name) + " is " + nb::repr(value).c_str() + ", but must be " + expected;
+  throw nb::type_error(message.c_str());
+}
+
+int32_t ReadInteger(std::string_view name, nb::handle value) {
+  int32_t integer = 0;
+  if (!nb::try_cast(value, integer)) RefuseType(name, value, "an integer of at most 32 bits");
+  return integer;
+}
+
+int32_t ReadField(nb::handle record, const char* name) {
+  return ReadInteger(name, record.attr(name));
+}
+
+quire_dtype ReadDtypeField(nb::handle record, const char* name) {
+  const nb::object value = record.attr(name);
+  const Type type = TypeNamed(ReadString(value));
+  if (type == Type::kOther || type > Type::kFloat8) {
+    Refuse(name, " is ", ReadString(value), "; use float16, bfloat16, float32 or float8_e4m3fn");
+  }
+  return static_cast<quire_dtype>(type);
+}
+
+quire_table_form ReadTableForm(nb::handle value) {
+  const std::string_view name = ReadString(value);
+  if (name == "table") return QUIRE_TABLE;
+  if (name == "csr") return QUIRE_CSR;
+  if (name == "ragged") return QUIRE_RAGGED;
+  Refuse("table_form is '", name, "'; use 'table', 'csr' or 'ragged'");
+}
+
+}  // namespace
+
+Tensor ReadTensor(std::string_view name, nb::handle array) {
+  Tensor tensor = {.name = name};
+  if (ReadByExchange(array, tensor)) return tensor;
+  PyErr_Clear();
+  if (ReadAsBuffer(array, tensor)) return tensor;
+  PyErr_Clear();
+  ReadInPython(array, tensor);
+  return tensor;
+}
+
+void* ReadStream(nb::handle stream, nb::handle array, Place place) {
+  if (!place.is_cuda()) return nullptr;
+  if (!stream.is_none()) {
+    uintptr_t address = 0;
+    if (!nb::try_cast(stream, address)) RefuseType("stream", stream, "a cudaStream_t as an int");
+    return ToPointer(address);
+  }
+  if (const ExchangeTable* table = FindExchangeTable(array)) {
+    void* current = nullptr;
+    if (table->current_stream(nb::device::cuda::value, place.index, &current) != 0) {
+      throw nb::python_error();
+    }
+    return current;
+  }
+  return ToPointer(nb::cast<uintptr_t>(SlowPath("current_stream")(place.index)));
+}
+
+PythonCall::PythonCall(const nb::dict& arrays, const nb::dict& numbers, nb::handle given_stream) {
+  nb::handle any_array;
+  for (const auto [name, array] : arrays) {
+    if (array.is_none()) continue;
+    arguments.Add(ReadTensor(ReadString(name), array));
+    any_array = array;
+  }
+  for (const auto [name, number] : numbers) {
+    if (number.is_none()) continue;
+    const double value = PyFloat_AsDouble(number.ptr());
+    if (PyErr_Occurred() != nullptr) RefuseType(ReadString(name), number, "a number");
+    arguments.Add(ReadString(name), value);
+  }
+  stream = ReadStream(given_stream, any_array, arguments.place());
+}
+
+BackendChoice ReadBackend(nb::handle backend) {
+  nb::tuple fields;
+  if (!nb::try_cast(backend, fields) || fields.size() != 3) {
+    RefuseType("backend", backend, "a quire.Backend");
+  }
+  return {.name = std::string(ReadString(fields[0])),
+          .threads = ReadInteger("threads", fields[1]),
+          .kv_splits = ReadInteger("kv_splits", fields[2])};
+}
+
+quire_config ReadConfig(nb::handle config) {
+  const nb::object window = config.attr("window");
+  const auto flag = [config](const char* name) { return nb::bool_(config.attr(name)) ? 1 : 0; };
+  const quire_config result = {.struct_size = sizeof(quire_config),
+                               .query_heads = ReadField(config, "query_heads"),
+                               .kv_heads = ReadField(config, "kv_heads"),
+                               .key_dim = ReadField(config, "key_dim"),
+                               .value_dim = ReadField(config, "value_dim"),
+                               .latent = flag("latent"),
+                               .query_type = ReadDtypeField(config, "dtype"),
+                               .kv_type = ReadDtypeField(config, "kv_dtype"),
+                               .table_form = ReadTableForm(config.attr("table_form")),
+                               .page_size = ReadField(config, "page_size"),
+                               .causal = flag("causal"),
+                               .has_window = 1,
+                               .window_left = ReadInteger("window[0]", window[0]),
+                               .window_right = ReadInteger("window[1]", window[1]),
+                               .batch_invariant = flag("batch_invariant")};
+  // quire.h would take 0 for its default, and the caches would be checked against the wrong size.
+  if (result.page_size < 1) Refuse("page_size is ", result.page_size, ", but must be at least 1");
+  return result;
+}
+
+quire_limits ReadLimits(nb::handle limits) {
+  return {.struct_size = sizeof(quire_limits),
+          .max_sequences = ReadField(limits, "max_sequences"),
+          .max_tokens = ReadField(limits, "max_tokens"),
+          .max_query_len = ReadField(limits, "max_query_len"),
+          .max_kv_len = ReadField(limits, "max_kv_len")};
+}
+
+}  // namespace quire::python

@@ -1,0 +1,45 @@
+// Reads Python objects: arrays without copying them, and the package's plain records.
+
+#pragma once
+
+#include <optional>
+#include <string_view>
+
+#include "nanobind/nanobind.h"
+#include "python/native/arguments.h"
+#include "python/native/calls.h"
+#include "quire.h"
+
+namespace quire::python {
+
+// The view is valid while `array` lives and is not resized.
+Tensor ReadTensor(std::string_view name, nanobind::handle array);
+
+// `stream` if it is not None, and otherwise the current stream of `array`'s framework at `place`.
+void* ReadStream(nanobind::handle stream, nanobind::handle array, Place place);
+
+// The dictionaries of one call, which must outlive this. Entries that are None are left out.
+struct PythonCall {
+  PythonCall(const nanobind::dict& arrays, const nanobind::dict& numbers,
+             nanobind::handle given_stream);
+
+  Arguments arguments;
+  void* stream = nullptr;
+};
+
+BackendChoice ReadBackend(nanobind::handle backend);  // From a quire.Backend.
+quire_config ReadConfig(nanobind::handle config);     // From a quire.Config.
+quire_limits ReadLimits(nanobind::handle limits);     // From a quire.Limits.
+
+// Lets other Python threads run while the CPU computes. A launch on a GPU is too short to gain.
+class ReleaseGilOnHost {
+ public:
+  explicit ReleaseGilOnHost(Place place) {
+    if (!place.is_cuda()) release_.emplace();
+  }
+
+ private:
+  std::optional<nanobind::gil_scoped_release> release_;
+};
+
+}  // namespace quire::python

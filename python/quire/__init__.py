@@ -1,0 +1,33 @@
+"""Attention over a paged KV cache: one call for any batch, on a CPU or a GPU.
+
+Arrays are torch tensors, NumPy arrays or JAX arrays, and are read where they lie. Importing this
+package imports none of those libraries and makes no CUDA call.
+
+A bad argument raises ValueError or TypeError, naming it. What a backend does not compute raises
+NotImplementedError, and running out of pages or memory raises MemoryError.
+"""
+
+from quire import _native
+from quire._attention import attention
+from quire._cache import CacheStats, PagedKvCache, Step
+from quire._config import Backend, Config, Limits, Shard, why_unsupported
+from quire._operations import call_count, merge, write_kv
+from quire._plan import Plan
+
+__version__: str = _native.version()
+
+__all__ = [
+    "Backend",
+    "CacheStats",
+    "Config",
+    "Limits",
+    "PagedKvCache",
+    "Plan",
+    "Shard",
+    "Step",
+    "attention",
+    "call_count",
+    "merge",
+    "why_unsupported",
+    "write_kv",
+]

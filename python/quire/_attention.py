@@ -1,0 +1,191 @@
+"""The one call for any batch."""
+
+from quire._arrays import Array, Arrays, Framework, Numbers, framework_of
+from quire._config import AUTO, Backend, Shard, shard_numbers, window_pair
+
+
+def attention(
+    q: Array,
+    k: Array,
+    v: Array | None = None,
+    *,
+    page_table: Array | None = None,
+    kv_lens: Array | None = None,
+    q_offsets: Array | None = None,
+    kv_offsets: Array | None = None,
+    causal: bool = False,
+    window: tuple[int, int] = (-1, -1),
+    scale: float | None = None,
+    soft_cap: float = 0.0,
+    sinks: Array | None = None,
+    alibi_slopes: Array | None = None,
+    tree_mask: Array | None = None,
+    new_k: Array | None = None,
+    new_v: Array | None = None,
+    k_scale: Array | None = None,
+    v_scale: Array | None = None,
+    value_dim: int | None = None,
+    q_rope: Array | None = None,
+    new_k_rope: Array | None = None,
+    q_lens: Array | None = None,
+    kv_starts: Array | None = None,
+    kv_len_offset: int = 0,
+    table_rows: Array | None = None,
+    table_holds_slots: bool = False,
+    shard: Shard | None = None,
+    total_lens: Array | None = None,
+    max_query_len: int | None = None,
+    max_kv_len: int | None = None,
+    out: Array | None = None,
+    lse: Array | None = None,
+    return_lse: bool = False,
+    empty_lse: float | None = None,
+    batch_invariant: bool = False,
+    validate: bool = False,
+    backend: Backend = AUTO,
+) -> Array:
+    """Attends a batch of sequences: decode, speculation, prefill or any mix of them.
+
+    Query i of a sequence sits at position i + kv_len - q_len. A score is scaled, soft-capped,
+    biased by ALiBi and then masked. A row that sees no key gives zeros. Arrays may have any strides
+    but on their last axis, and index arrays are int32 or int64. On a GPU the work is enqueued on
+    the framework's current stream, and the call does not wait for it.
+
+    Keys and values come in one of four layouts:
+
+    - Paged: k is [pages, page_size, kv_heads, dim], with page_table [sequences, pages] and kv_lens.
+    - CSR: the same k, with a one-dimensional page_table whose rows start at kv_offsets.
+    - Ragged: k is [tokens, kv_heads, dim], with kv_offsets.
+    - Dense: k is [sequences, tokens, kv_heads, dim], with no page_table and optional kv_lens.
+
+    Args:
+        q: [tokens, heads, dim], or [sequences, tokens, heads, dim].
+        k: Keys, in q's dtype or FP8 (float8_e4m3fn, or uint8 holding it).
+        v: Values, laid out as k. None for absorbed MLA, whose values are the start of its keys.
+        page_table: The pages of each sequence, in order. Unneeded entries may hold anything.
+        kv_lens: [sequences]: keys of each sequence, including those of this call's queries.
+        q_offsets: [sequences + 1]: the rows of q at which sequences start. Without it they share
+            the rows equally. Rows of no sequence are neither read nor written.
+        kv_offsets: [sequences + 1]: where sequences start in a CSR page_table or a ragged k.
+        causal: A query sees only the keys up to its own position.
+        window: (left, right): the query at p sees keys p - left to p + right; -1 is unbounded.
+        scale: Default: 1 / sqrt(dim). MLA has no default.
+        soft_cap: If positive, a score x becomes soft_cap * tanh(x / soft_cap).
+        sinks: float32 [heads]: one more logit for each head, unscaled, whose value is 0.
+        alibi_slopes: float32 [heads] or [sequences, heads]: adds -slope * distance to a score.
+        tree_mask: int64 [tokens]: bit b of a token's word says whether it sees its sequence's
+            query b. For sequences of up to 64 queries.
+        new_k: Keys with q's leading axes, first stored in k as each sequence's last positions.
+        new_v: Their values, stored in v.
+        k_scale: float32, one element or [kv_heads]: an FP8 key x means x * k_scale.
+        v_scale: The same for values.
+        value_dim: MLA: how many of a key's elements are its value, such as 512 of 576.
+        q_rope: MLA: the queries' rotary part, if q holds only their first value_dim elements.
+        new_k_rope: MLA: the same part of new_k.
+        q_lens: [sequences]: only the first so many of a sequence's rows are queries.
+        kv_starts: [sequences]: positions below it are left padding, which no query sees.
+        kv_len_offset: Added to each of kv_lens, for callers who count before appending.
+        table_rows: [sequences]: each sequence's row of page_table, or of a dense k.
+        table_holds_slots: page_table has an entry for each token, page * page_size + offset.
+        shard: The keys that this rank holds under decode context parallelism.
+        total_lens: [sequences]: with `shard`, the keys of all ranks together.
+        max_query_len: A bound on any sequence's queries. With q_offsets it lets a GPU choose
+            better kernels.
+        max_kv_len: A bound on any sequence's keys, if tighter than the arrays' shapes.
+        out: Where to write the output.
+        lse: Where to write the LSE.
+        return_lse: Also return the natural logarithm of each row's softmax denominator.
+        empty_lse: The LSE of a row that sees nothing. Default: minus infinity.
+        batch_invariant: A sequence's output has the same bits whatever else is in the batch.
+        validate: On a GPU, wait and check lengths and page ids instead of clamping them. The CPU
+            always checks.
+        backend: The implementation, and its number of CPU threads.
+
+    Returns:
+        The output, shaped as q but for a last axis of value_dim. With return_lse, a tuple of that
+        and the float32 LSE, which lacks the last axis.
+    """
+    framework = framework_of("q", q)
+    framework_of("k", k)
+    if v is not None:
+        framework_of("v", v)
+    if out is None:
+        dim = v.shape[-1:] if v is not None else (value_dim,) if value_dim else q.shape[-1:]
+        out = framework.empty(q, (*q.shape[:-1], *dim))
+    if lse is None and return_lse:
+        lse = framework.empty(q, q.shape[:-1], True)
+    window_left, window_right = window_pair(window)
+    inputs: Arrays = {
+        "q": q,
+        "k": k,
+        "v": v,
+        "page_table": page_table,
+        "kv_lens": kv_lens,
+        "q_offsets": q_offsets,
+        "kv_offsets": kv_offsets,
+        "sinks": sinks,
+        "alibi_slopes": alibi_slopes,
+        "tree_mask": tree_mask,
+        "new_k": new_k,
+        "new_v": new_v,
+        "k_scale": k_scale,
+        "v_scale": v_scale,
+        "q_rope": q_rope,
+        "new_k_rope": new_k_rope,
+        "q_lens": q_lens,
+        "kv_starts": kv_starts,
+        "table_rows": table_rows,
+        "total_lens": total_lens,
+    }
+    outputs: Arrays = {"out": out, "lse": lse}
+    numbers: Numbers = {
+        "causal": causal,
+        "window_left": window_left,
+        "window_right": window_right,
+        "scale": scale,
+        "soft_cap": soft_cap,
+        "value_dim": value_dim,
+        "kv_len_offset": kv_len_offset,
+        "table_holds_slots": table_holds_slots,
+        "max_query_len": max_query_len,
+        "max_kv_len": max_kv_len,
+        "empty_lse": empty_lse,
+        "batch_invariant": batch_invariant,
+        "validate": validate,
+        **shard_numbers(shard),
+    }
+    if page_table is None and kv_offsets is None and k.ndim == 4:
+        _locate_dense_keys(framework, inputs, numbers)
+    if new_k is not None:
+        if not framework.IN_PLACE:
+            raise TypeError("new_k cannot change a JAX array; call quire.write_kv first")
+        outputs["k"], outputs["v"] = inputs.pop("k"), inputs.pop("v")
+    written = framework.run("attention", inputs, outputs, numbers, backend)
+    return (written["out"], written["lse"]) if return_lse else written["out"]
+
+
+def _locate_dense_keys(framework: Framework, inputs: Arrays, numbers: Numbers) -> None:
+    """Restates [sequences, tokens, kv_heads, dim] as ragged, or as one page for each sequence."""
+    q, k, v, rows = inputs["q"], inputs["k"], inputs["v"], inputs["table_rows"]
+    sequences, length = k.shape[:2]
+    if v is not None and v.shape[:-1] != k.shape[:-1]:
+        raise ValueError(f"v has shape {tuple(v.shape)}, but k has shape {tuple(k.shape)}")
+    if rows is None and q.ndim == 4 and q.shape[0] != sequences:
+        raise ValueError(
+            f"k has shape {tuple(k.shape)}, but q has {q.shape[0]} sequences; if k is a pool of "
+            "pages, pass page_table"
+        )
+    if v is not None and rows is None and (inputs["kv_lens"] is None or length == 0):
+        keys, values = framework.without_first_axis(k), framework.without_first_axis(v)
+        if keys is not None and values is not None:
+            inputs["k"], inputs["v"] = keys, values
+            inputs["kv_offsets"] = framework.steps(q, sequences + 1, 0, length)
+            if numbers["max_kv_len"] is None:
+                numbers["max_kv_len"] = length
+            return
+    if rows is None:
+        rows = framework.steps(q, sequences, 0, 1)
+    framework_of("table_rows", rows)
+    inputs["page_table"], inputs["table_rows"] = rows[:, None], None
+    if inputs["kv_lens"] is None:
+        inputs["kv_lens"] = framework.steps(q, rows.shape[0], length, 0)

@@ -1,0 +1,115 @@
+"""The plain records that describe a model, a graph and a backend."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from quire import _native
+from quire._arrays import dtype_name
+
+
+class Backend(NamedTuple):
+    """Which implementation runs a call.
+
+    Attributes:
+        name: "cuda", "cpu", "reference" (float64, slow), or "auto" for that of the arrays' device.
+        threads: CPU threads; 0 is one for each core that the process may use.
+        kv_splits: Parts to cut each sequence's keys into; 0 lets the backend choose.
+    """
+
+    name: str = "auto"
+    threads: int = 0
+    kv_splits: int = 0
+
+
+AUTO = Backend()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """A group of layers that share a shape and a mask.
+
+    Attributes:
+        query_heads: Query head h reads KV head h // (query_heads // kv_heads).
+        kv_heads: 1 for absorbed MLA.
+        key_dim: Values in a query or key head.
+        dtype: Of queries, outputs and new keys and values: float16, bfloat16 or float32, as a name
+            or a framework's dtype. It is stored as the name.
+        causal: Whether a query sees only the keys up to its own position.
+        value_dim: Default: key_dim.
+        kv_dtype: Of the cache, which may also be float8_e4m3fn. Default: dtype.
+        latent: Absorbed MLA, where a token's value is the first value_dim elements of its key.
+        page_size: Tokens in a page.
+        table_form: "table" for a two-dimensional page_table, "csr" for a one-dimensional one with
+            kv_offsets, or "ragged" for unpaged keys and values with kv_offsets.
+        window: The query at position p sees keys p - left to p + right; -1 is unbounded.
+        batch_invariant: A sequence's output has the same bits whatever else is in the batch.
+    """
+
+    query_heads: int
+    kv_heads: int
+    key_dim: int
+    dtype: Any
+    causal: bool
+    value_dim: int = 0
+    kv_dtype: Any = None
+    latent: bool = False
+    page_size: int = 16
+    table_form: Literal["table", "csr", "ragged"] = "table"
+    window: tuple[int, int] = (-1, -1)
+    batch_invariant: bool = False
+
+    def __post_init__(self) -> None:
+        kv_dtype = self.dtype if self.kv_dtype is None else self.kv_dtype
+        object.__setattr__(self, "dtype", dtype_name(self.dtype))
+        object.__setattr__(self, "kv_dtype", dtype_name(kv_dtype))
+        object.__setattr__(self, "value_dim", self.value_dim or self.key_dim)
+        object.__setattr__(self, "window", window_pair(self.window))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """The largest batch that a plan must take. Lengths on a GPU are clamped to it.
+
+    Attributes:
+        max_sequences: Sequences in a batch, padding included.
+        max_tokens: Query tokens of all sequences together.
+        max_query_len: Query tokens of one sequence. 1 selects the kernels for pure decode.
+        max_kv_len: Keys of one sequence. A generous value costs no time.
+    """
+
+    max_sequences: int
+    max_tokens: int
+    max_query_len: int
+    max_kv_len: int
+
+
+class Shard(NamedTuple):
+    """Decode context parallelism: the keys that this rank holds, packed in order.
+
+    They are the positions p with (p // interleave) % world_size == rank.
+    """
+
+    rank: int = 0
+    world_size: int = 1
+    interleave: int = 1
+
+
+def window_pair(window: tuple[int, int]) -> tuple[int, int]:
+    if not isinstance(window, tuple | list) or len(window) != 2:
+        raise TypeError(f"window is {window!r}, but must be (left, right), with -1 for unbounded")
+    return window[0], window[1]
+
+
+def shard_numbers(shard: Shard | None) -> dict[str, int]:
+    if shard is None:
+        return {}
+    rank, world_size, interleave = shard
+    return {"shard_rank": rank, "shard_world_size": world_size, "shard_interleave": interleave}
+
+
+def why_unsupported(config: Config, backend: str) -> str | None:
+    """Why the backend of that name ("cuda" or "cpu") refuses `config`, or None if it does not.
+
+    No device is touched, so an engine can ask before it starts its workers.
+    """
+    return _native.why_unsupported(backend, config)

@@ -1,0 +1,217 @@
+"""The planned form: prepare once, schedule once a step, attend once a layer."""
+
+import itertools
+import sys
+import weakref
+
+from quire import _native
+from quire._arrays import HOST, Array, Arrays, Numbers, device_index, in_place_framework_of
+from quire._config import AUTO, Backend, Config, Limits, Shard, shard_numbers
+
+# A compiled graph can hold only numbers and tensors, so it finds its plan here.
+live_plans: weakref.WeakValueDictionary[int, _native.Plan] = weakref.WeakValueDictionary()
+_ids = itertools.count(1)
+
+
+class Plan:
+    """Attention for a group of like layers, within fixed limits.
+
+    schedule and attend neither allocate (given `out`) nor wait, so both can be captured in a CUDA
+    graph and replayed after the batch's arrays have been changed in place. A plan takes torch
+    tensors and NumPy arrays, and serves one thread and one stream at a time.
+
+    Args:
+        config: The layers' shape and mask.
+        limits: The largest batch.
+        device: "cpu", "cuda", "cuda:N" or a torch.device.
+        backend: The implementation, and its number of CPU threads.
+        workspace: A uint8 array of at least Plan.workspace_bytes, which belongs to the plan from
+            now on. By default the plan allocates it.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        limits: Limits,
+        device: object = "cpu",
+        *,
+        backend: Backend = AUTO,
+        workspace: Array | None = None,
+    ) -> None:
+        index = device_index(device)
+        if workspace is None:
+            workspace = _allocate(_native.workspace_bytes(backend, index, config, limits), index)
+        elif device_index(getattr(workspace, "device", "cpu")) != index:
+            raise ValueError(f"workspace is not on the plan's device, {device}")
+        self.config = config
+        self.limits = limits
+        self._workspace = workspace
+        self._plan = _native.Plan(backend, config, limits, workspace, None)
+        self._batch: Arrays = {}
+        self._id = next(_ids)
+        live_plans[self._id] = self._plan
+        # Compiled calls claim to write this tensor, which keeps the compiler from reordering them.
+        self._order = _allocate(1, index)
+
+    @staticmethod
+    def workspace_bytes(
+        config: Config, limits: Limits, device: object = "cpu", *, backend: Backend = AUTO
+    ) -> int:
+        """The scratch memory that such a plan needs."""
+        return _native.workspace_bytes(backend, device_index(device), config, limits)
+
+    def schedule(
+        self,
+        *,
+        page_table: Array | None = None,
+        kv_lens: Array | None = None,
+        q_offsets: Array | None = None,
+        num_tokens: int | None = None,
+        kv_offsets: Array | None = None,
+        tree_mask: Array | None = None,
+        q_lens: Array | None = None,
+        kv_starts: Array | None = None,
+        kv_len_offset: int = 0,
+        table_rows: Array | None = None,
+        table_holds_slots: bool = False,
+        shard: Shard | None = None,
+        total_lens: Array | None = None,
+        stream: int | None = None,
+    ) -> None:
+        """Divides a step's work. The arrays must not change until its last attend has run.
+
+        The arguments are those of quire.attention, and:
+
+        Args:
+            num_tokens: The rows of q, padding included. Required with q_offsets; without them the
+                default is one for each sequence.
+            stream: A cudaStream_t to use in place of torch's current stream.
+        """
+        arrays = {
+            "page_table": page_table,
+            "kv_lens": kv_lens,
+            "q_offsets": q_offsets,
+            "kv_offsets": kv_offsets,
+            "tree_mask": tree_mask,
+            "q_lens": q_lens,
+            "kv_starts": kv_starts,
+            "table_rows": table_rows,
+            "total_lens": total_lens,
+        }
+        numbers: Numbers = {
+            "num_tokens": num_tokens,
+            "kv_len_offset": kv_len_offset,
+            "table_holds_slots": table_holds_slots,
+            **shard_numbers(shard),
+        }
+        self._batch = arrays  # The backend reads them again in every attend.
+        if _is_compiling():
+            self._trace("schedule", arrays, numbers, (), stream)
+        else:
+            self._plan.schedule(arrays, numbers, stream)
+
+    def attend(
+        self,
+        q: Array,
+        k: Array,
+        v: Array | None = None,
+        *,
+        out: Array | None = None,
+        lse: Array | None = None,
+        return_lse: bool = False,
+        scale: float | None = None,
+        soft_cap: float | None = None,
+        sinks: Array | None = None,
+        alibi_slopes: Array | None = None,
+        new_k: Array | None = None,
+        new_v: Array | None = None,
+        k_scale: Array | None = None,
+        v_scale: Array | None = None,
+        q_rope: Array | None = None,
+        new_k_rope: Array | None = None,
+        empty_lse: float | None = None,
+        stream: int | None = None,
+    ) -> Array:
+        """Attends one layer of the batch last scheduled.
+
+        The arguments and the result are those of quire.attention. No gradient flows through it.
+
+        Args:
+            stream: A cudaStream_t to use in place of torch's current stream.
+        """
+        if out is None or (return_lse and lse is None):
+            out, lse = allocate_outputs(q, self.config.value_dim, out, lse, return_lse)
+        arrays = {
+            "q": q,
+            "k": k,
+            "v": v,
+            "out": out,
+            "lse": lse,
+            "sinks": sinks,
+            "alibi_slopes": alibi_slopes,
+            "new_k": new_k,
+            "new_v": new_v,
+            "k_scale": k_scale,
+            "v_scale": v_scale,
+            "q_rope": q_rope,
+            "new_k_rope": new_k_rope,
+        }
+        numbers = {"scale": scale, "soft_cap": soft_cap, "empty_lse": empty_lse}
+        if _is_compiling():
+            written = ("out", "lse") if new_k is None else ("out", "lse", "k", "v")
+            self._trace("attend", arrays, numbers, written, stream)
+        else:
+            self._plan.attend(arrays, numbers, stream)
+        return (out, lse) if return_lse else out
+
+    def validate(self, num_pages: int, *, stream: int | None = None) -> None:
+        """Checks the scheduled lengths and page ids against the limits and a cache of `num_pages`.
+
+        A GPU otherwise only clamps them. This waits for the stream, so it cannot be captured.
+        """
+        self._plan.validate(num_pages, stream)
+
+    def describe(self) -> str:
+        """Names the plan's kernels, for reports. The wording may change between releases."""
+        return self._plan.describe()
+
+    def _trace(
+        self,
+        method: str,
+        arrays: Arrays,
+        numbers: Numbers,
+        written: tuple[str, ...],
+        stream: int | None,
+    ) -> None:
+        import quire._torch as for_torch
+
+        if stream is not None:
+            raise ValueError("stream is given, but torch.compile chooses the stream")
+        inputs = {name: array for name, array in arrays.items() if name not in written}
+        outputs = {name: arrays[name] for name in written} | {"order": self._order}
+        for_torch.trace(method, inputs, outputs, numbers, plan_id=self._id)
+
+
+def allocate_outputs(
+    q: Array, value_dim: int, out: Array | None, lse: Array | None, return_lse: bool
+) -> tuple[Array, Array | None]:
+    """`out`, and `lse` if it is wanted, each newly allocated unless given."""
+    framework = in_place_framework_of("q", q)
+    if out is None:
+        out = framework.empty(q, (*q.shape[:-1], value_dim))
+    if return_lse and lse is None:
+        lse = framework.empty(q, q.shape[:-1], True)
+    return out, lse
+
+
+def _is_compiling() -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.compiler.is_compiling()
+
+
+def _allocate(size: int, device: int) -> Array:
+    if device == HOST and "torch" not in sys.modules:
+        return bytearray(size)
+    import torch
+
+    return torch.empty(size, dtype=torch.uint8, device="cpu" if device == HOST else device)
