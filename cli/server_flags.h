@@ -61,4 +61,7 @@ struct TargetFlags {
   absl::StatusOr<ClientOptions> Options() const;
 };
 
+// The text of a certificate or key, or none if `path` is empty.
+absl::StatusOr<std::string> ReadPemFile(const std::string& path);
+
 }  // namespace quire

@@ -31,5 +31,3 @@ quire_library(rpc
   PUBLIC quire::proto gRPC::grpc++)
 # The stubs are templates that take long to optimise and are not where a call's time goes.
 target_compile_options(quire_rpc PRIVATE -O1)
-
-install(FILES ${attention}.proto DESTINATION share/quire/proto/quire/v1)

@@ -1,0 +1,218 @@
+#include "cli/serve_command.h"
+
+#include <signal.h>  // NOLINT(modernize-deprecated-headers): POSIX declares its part here.
+
+#include <algorithm>
+#include <chrono>
+#include <iostream>
+#include <map>
+#include <optional>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "backend/errors.h"
+#include "backend/status_macros.h"
+#include "cli/server_flags.h"
+#include "cli/version.h"
+#include "server/log.h"
+#include "server/server.h"
+#include "util/text_file.h"
+
+namespace quire {
+namespace {
+
+using std::chrono::milliseconds;
+
+// After a fault no call can succeed, so this is only for clients to hear why.
+constexpr milliseconds kGraceAfterFault(1000);
+// An idle gRPC client in C++ looks at its connection every 5 s, and must not be taken for dead.
+constexpr double kMinKeepaliveSeconds = 10;
+
+// Capped at two weeks, which gRPC's 32-bit counts of milliseconds can hold.
+milliseconds FromSeconds(double seconds) {
+  constexpr double kLongest = 14 * 24 * 3600;
+  return milliseconds(static_cast<int64_t>(std::min(seconds, kLongest) * 1000));
+}
+
+double ToSeconds(milliseconds time) { return std::chrono::duration<double>(time).count(); }
+
+// Keeps SIGTERM and SIGINT for Await. Threads inherit that, so create it before any of them.
+class StopSignals {
+ public:
+  StopSignals() {
+    sigemptyset(&signals_);
+    sigaddset(&signals_, SIGTERM);
+    sigaddset(&signals_, SIGINT);
+    pthread_sigmask(SIG_BLOCK, &signals_, nullptr);
+    signal(SIGPIPE, SIG_IGN);  // A log's reader may go away.
+  }
+
+  // Whether one arrives within `time`, which is under a second.
+  bool Await(milliseconds time) const {
+    const timespec timeout = {.tv_sec = 0, .tv_nsec = std::chrono::nanoseconds(time).count()};
+    return sigtimedwait(&signals_, nullptr, &timeout) > 0;
+  }
+
+ private:
+  sigset_t signals_ = {};
+};
+
+class ServeCommand final : public Command {
+ public:
+  void DeclareFlags(Flags& flags) override {
+    flags.Text("--listen", "HOST:PORT", listen_, "Or unix:PATH; port 0 picks a free one");
+    shape_.Declare(flags);
+    flags.Switch("--allow-shm", regions_.shared_memory, "Accept POSIX shared-memory regions");
+    flags.Switch("--allow-cuda-ipc", regions_.cuda_ipc, "Accept CUDA IPC regions");
+    DeclareLimits(flags);
+
+    flags.Text("--token-file", "FILE", token_file_,
+               "Require a bearer token: lines of TENANT TOKEN");
+    flags.Text("--tls-cert", "FILE", certificate_file_, "Use TLS with this PEM certificate chain");
+    flags.Text("--tls-key", "FILE", key_file_, "Its private key");
+    flags.Text("--tls-client-ca", "FILE", client_ca_file_,
+               "Require client certificates that this authority has signed");
+    flags.Switch("--allow-unauthenticated", allow_unauthenticated_,
+                 "Listen beyond loopback with neither tokens nor client certificates");
+
+    flags.Text("--metrics", "HOST:PORT", metrics_, "Serve Prometheus metrics at /metrics");
+    flags.Switch("--allow-public-metrics", allow_public_metrics_,
+                 "Serve them, unauthenticated, beyond loopback");
+    flags.Choice("--log-format", log_format_, {"text", "json"}, "Of the log on standard error");
+    flags.Choice("--log-level", log_level_, {"debug", "info", "warning", "error"},
+                 "debug adds every failed request");
+  }
+
+  absl::Status Run(const Flags& flags) override {
+    if (flags.Given("--cache-size") && shape_.cache_size == 0) {
+      return InvalidArgument("--cache-size is 0; give a size such as 8GiB");
+    }
+    const StopSignals signals;
+    StartLog();
+    QUIRE_ASSIGN_OR_RETURN(const ServerOptions server_options, ReadServerOptions());
+    QUIRE_ASSIGN_OR_RETURN(const std::optional<Address> metrics, ReadMetricsAddress());
+    QUIRE_ASSIGN_OR_RETURN(ModelShape model, shape_.Model());
+    QUIRE_ASSIGN_OR_RETURN(const auto backend, shape_.Backend());
+    QUIRE_ASSIGN_OR_RETURN(const auto service, CreateService(*backend, std::move(model)));
+    std::string announcement;
+    if (metrics) {
+      QUIRE_ASSIGN_OR_RETURN(const Address bound, service->metrics().Expose(*metrics));
+      announcement = absl::StrCat("metrics on ", bound.ToString(), "\n");
+    }
+    QUIRE_ASSIGN_OR_RETURN(const auto server, Server::Start(*service, server_options));
+    const v1::GetInfoResponse& info = service->info();
+    Log(LogLevel::kInfo, "serving",
+        {{"address", server->address().ToString()},
+         {"version", info.version()},
+         {"backend", info.backend()},
+         {"device", info.device()},
+         {"model", info.model().name()},
+         {"pages", service->GetStats().total_pages()}});
+    std::cout << "listening on " << server->address().ToString() << "\n"
+              << announcement << std::flush;
+
+    while (service->fault().ok() && !signals.Await(milliseconds(100))) {
+    }
+    const milliseconds grace = service->fault().ok() ? FromSeconds(grace_) : kGraceAfterFault;
+    Log(LogLevel::kInfo, "draining", {{"grace_ms", grace.count()}});
+    server->Stop(grace, /*hurry=*/[&] { return signals.Await({}); });
+    Log(LogLevel::kInfo, "stopped");
+    return service->fault();
+  }
+
+ private:
+  void DeclareLimits(Flags& flags) {
+    flags.Bytes("--max-message-bytes", limits_.max_message_bytes, "Of a request or a response");
+    flags.Bytes("--max-staging-bytes", limits_.max_staging_bytes,
+                "Of the tensors on their way to and from the device");
+    flags.Number("--max-sessions", limits_.max_sessions, 1, "Open at once");
+    flags.Number("--max-queued-calls", limits_.max_queued_calls, 1, "Waiting for the device");
+    flags.Number("--max-session-pages", limits_.max_session_pages, 1,
+                 "A session's page quota (default: none)");
+    flags.Number("--max-session-sequences", limits_.max_session_sequences, 1,
+                 "A session's sequences (default: --max-sequences)");
+    flags.Number("--max-session-steps", limits_.max_session_steps, 1, "A session's open steps");
+    flags.Number("--max-session-regions", limits_.max_session_regions, 1, "A session's regions");
+    flags.Bytes("--max-benchmark-bytes", limits_.max_benchmark_bytes,
+                "Of a benchmark's memory (default: half of what is free)");
+    flags.Number("--benchmark-timeout", benchmark_timeout_, 0,
+                 "Seconds that a benchmark may run; 0 refuses them all");
+    flags.Number("--step-timeout", step_timeout_, 0.001,
+                 "Seconds of silence after which an open step is aborted");
+    flags.Number("--keepalive", keepalive_, kMinKeepaliveSeconds,
+                 "Seconds before a quiet client is pinged, and for it to answer");
+    flags.Number("--grace", grace_, 0, "Seconds that calls get to end after SIGTERM");
+  }
+
+  void StartLog() const {
+    const std::map<std::string, LogLevel> levels = {{"debug", LogLevel::kDebug},
+                                                    {"info", LogLevel::kInfo},
+                                                    {"warning", LogLevel::kWarning},
+                                                    {"error", LogLevel::kError}};
+    ConfigureLog(levels.at(log_level_),
+                 log_format_ == "json" ? LogFormat::kJson : LogFormat::kText);
+    CaptureGrpcLog();
+  }
+
+  absl::StatusOr<ServerOptions> ReadServerOptions() const {
+    ServerOptions options = {.allow_unauthenticated = allow_unauthenticated_,
+                             .keepalive = FromSeconds(keepalive_)};
+    QUIRE_ASSIGN_OR_RETURN(options.listen, Address::Parse(listen_));
+    QUIRE_ASSIGN_OR_RETURN(options.certificate, ReadPemFile(certificate_file_));
+    QUIRE_ASSIGN_OR_RETURN(options.key, ReadPemFile(key_file_));
+    QUIRE_ASSIGN_OR_RETURN(options.client_ca, ReadPemFile(client_ca_file_));
+    if (!token_file_.empty()) {
+      QUIRE_ASSIGN_OR_RETURN(options.tokens, ReadTokenFile(token_file_));
+    }
+    QUIRE_RETURN_IF_ERROR(ValidateServerOptions(options));
+    return options;
+  }
+
+  absl::StatusOr<std::optional<Address>> ReadMetricsAddress() const {
+    if (metrics_.empty()) return std::nullopt;
+    QUIRE_ASSIGN_OR_RETURN(const Address address, Address::Parse(metrics_));
+    if (address.port < 0) return InvalidArgument("--metrics takes HOST:PORT, and no Unix socket");
+    if (!address.IsLocal() && !allow_public_metrics_) {
+      return InvalidArgument(
+          "anyone who reaches %s could read the metrics; accept that with --allow-public-metrics",
+          Printable(metrics_));
+    }
+    return address;
+  }
+
+  absl::StatusOr<std::unique_ptr<Service>> CreateService(AttentionBackend& backend,
+                                                         ModelShape model) const {
+    ServiceOptions options = {.model = std::move(model),
+                              .limits = limits_,
+                              .regions = regions_,
+                              .version = absl::StrCat(kProgramVersion, "+", kProgramCommit)};
+    QUIRE_ASSIGN_OR_RETURN(options.cache, shape_.Cache(options.model, backend.device()));
+    options.limits.step_timeout = FromSeconds(step_timeout_);
+    options.limits.benchmark_timeout = FromSeconds(benchmark_timeout_);
+    return Service::Create(backend, std::move(options));
+  }
+
+  std::string listen_ = "127.0.0.1:50051";
+  ServerFlags shape_;
+  RegionKinds regions_;
+  ServiceLimits limits_;
+  double benchmark_timeout_ = ToSeconds(limits_.benchmark_timeout);
+  double step_timeout_ = ToSeconds(limits_.step_timeout);
+  double keepalive_ = ToSeconds(ServerOptions{}.keepalive);
+  double grace_ = 10;
+  std::string token_file_;
+  std::string certificate_file_;
+  std::string key_file_;
+  std::string client_ca_file_;
+  bool allow_unauthenticated_ = false;
+  std::string metrics_;
+  bool allow_public_metrics_ = false;
+  std::string log_format_ = "text";
+  std::string log_level_ = "info";
+};
+
+}  // namespace
+
+std::unique_ptr<Command> MakeServeCommand() { return std::make_unique<ServeCommand>(); }
+
+}  // namespace quire

@@ -1,0 +1,88 @@
+// quire.v1.AttentionService without its transport: the cache, the executor, and who may use them.
+
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <mutex>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "quire/backend.h"
+#include "quire/paged_kv_cache.h"
+#include "quire/v1/attention.pb.h"
+#include "server/call.h"
+#include "server/executor.h"
+#include "server/metrics.h"
+#include "server/service_options.h"
+#include "server/session_stream.h"
+#include "server/staging.h"
+#include "server/watchdog.h"
+
+namespace quire {
+
+// Thread-safe. Each call runs on its caller's thread, and all have returned before it is destroyed.
+class Service {
+ public:
+  // Allocates the cache. `backend` outlives the service.
+  static absl::StatusOr<std::unique_ptr<Service>> Create(AttentionBackend& backend,
+                                                         ServiceOptions options);
+  ~Service();
+
+  // The calls of attention.proto.
+  const v1::GetInfoResponse& info() const { return info_; }
+  v1::GetStatsResponse GetStats() const;
+  absl::Status RunSession(const Call& call, SessionTransport& transport);
+  absl::Status Attend(const Call& call, const v1::AttendRequest& request,
+                      v1::AttendResponse& response);
+  absl::Status Benchmark(const Call& call, const v1::BenchmarkRequest& request,
+                         const std::function<void(const v1::BenchmarkResponse&)>& emit);
+
+  // Refuses new calls and new sequences, and stops a benchmark. All else goes on.
+  void Drain() { draining_ = true; }
+
+  // Whether no session, Attend or Benchmark is in progress.
+  bool Idle() const;
+
+  // OK, or the failure that has left the device unusable.
+  absl::Status fault() const { return executor_.fault(); }
+
+  Metrics& metrics() { return metrics_; }
+  Watchdog& watchdog() { return watchdog_; }
+
+ private:
+  // How many calls of each kind are in progress.
+  struct Occupancy {
+    int32_t sessions = 0;
+    int32_t attends = 0;
+    int32_t benchmarks = 0;
+  };
+  using Kind = int32_t Occupancy::*;
+
+  Service(AttentionBackend& backend, ServiceOptions options, std::unique_ptr<OwnedStream> stream,
+          std::unique_ptr<PagedKvCache> cache);
+
+  absl::Status Occupy(Kind kind, const std::function<absl::Status()>& call);
+  absl::Status CheckEntry(Kind kind) const;
+  absl::Status RunBenchmark(const Call& call, const v1::BenchmarkRequest& request,
+                            const std::function<void(const v1::BenchmarkResponse&)>& emit);
+
+  AttentionBackend& backend_;
+  const ServiceOptions options_;
+  const v1::GetInfoResponse info_;
+  Metrics metrics_;
+  Executor executor_;
+  const std::unique_ptr<PagedKvCache> cache_;  // Destroyed before the executor's stream.
+  StagingPool staging_;
+  const DeviceAccess access_;
+  std::atomic<bool> draining_ = false;
+  const SessionContext session_context_;
+  Watchdog watchdog_;
+
+  mutable std::mutex mutex_;
+  Occupancy occupancy_;
+};
+
+}  // namespace quire
