@@ -35,6 +35,11 @@ class Run:
         return f"{self.name}: " + ", ".join(str(fact) for fact in facts if fact) + "."
 
 
+def _refuse(constant: str) -> None:
+    """Python would take NaN, and no time compares as slower than that."""
+    raise ValueError(f"{constant} is not a number")
+
+
 def read_run(path: pathlib.Path, kinds: Sequence[str] = KINDS) -> Run:
     try:
         with path.open("rb") as file:
@@ -45,7 +50,7 @@ def read_run(path: pathlib.Path, kinds: Sequence[str] = KINDS) -> Run:
         raise ReportError(f"{path} is over {MAX_BYTES >> 20} MiB, which no study writes")
     try:
         # Given bytes, json detects UTF-16 and byte order marks, as a shell's `>` may write them.
-        data = json.loads(content)
+        data = json.loads(content, parse_constant=_refuse)
     except (ValueError, RecursionError) as error:
         raise ReportError(f"{path} is not JSON ({error}); give a file that --json wrote") from None
     schemas = {f"quire.{kind}/1": kind for kind in kinds}

@@ -126,6 +126,7 @@ def test_reads_what_a_windows_shell_saves(report, encoding):
     [
         (b"", "run0.json is not JSON"),
         (b'{"schema": \n', "line 2"),
+        (bench(case("a", float("nan"))), "NaN is not a number"),
         ([], "has schema None"),
         ({"schema": "quire.bench/9"}, "quire.bench/9"),
         ({"schema": "quire.bench/1"}, "run0.json lacks the key 'results'"),
