@@ -60,11 +60,12 @@ double Growth(const Times::value_type& a, const Times::value_type& b) {
 }
 
 bool StartsFlat(const Times& times) {
-  return times.size() > 1 && Growth(*times.begin(), *++times.begin()) < kFlatGrowth;
+  return times.size() > 1 && Growth(*times.begin(), *std::next(times.begin())) < kFlatGrowth;
 }
 
 bool EndsProportional(const Times& times) {
-  return times.size() > 1 && Growth(*times.rbegin(), *++times.rbegin()) > kProportionalGrowth;
+  return times.size() > 1 &&
+         Growth(*times.rbegin(), *std::next(times.rbegin())) > kProportionalGrowth;
 }
 
 void FindKnees(const DevicePeaks& peaks, RooflineCurve& curve) {
@@ -205,8 +206,8 @@ Roofline SweepRoofline(const RooflineSweep& sweep, const DevicePeaks& peaks,
       for (const auto& [block, us] : TimesOf(curve)) by_block[block][length] = us;
     }
     for (const int32_t block : blocks) {
-      if (by_block[block].size() > 1)
-        roofline.fits.push_back(FitLine(shape, block, by_block[block]));
+      if (by_block[block].size() < 2) continue;
+      roofline.fits.push_back(FitLine(shape, block, by_block[block]));
     }
   }
   return roofline;

@@ -51,8 +51,9 @@ absl::Status RowCheck::Compare(Device& device, Stream stream) {
 
   std::atomic<int> next = 0;
   const auto work = [&] {
-    for (int i = next++; i < kRows; i = next++)
+    for (int i = next++; i < kRows; i = next++) {
       Judge(rows_[i], {&outputs[i * row_bytes], row_bytes});
+    }
   };
   const unsigned threads = std::clamp<unsigned>(std::thread::hardware_concurrency(), 1, kRows / 2);
   std::vector<std::jthread> workers(threads);

@@ -54,7 +54,7 @@ class StagedCase {
   Region Reserve(size_t bytes);
   template <typename Element>
   Element* At(Region region) const {
-    return static_cast<Element*>(static_cast<void*>(memory_ + region.offset));
+    return reinterpret_cast<Element*>(memory_ + region.offset);
   }
   std::vector<const void*> PagePointers() const;
   // The token of the new keys and values that `position` holds, or a negative number.

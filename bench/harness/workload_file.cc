@@ -56,7 +56,9 @@ class FieldReader {
   }
 
   std::string Text(const char* field, const std::optional<std::string>& fallback = {}) {
-    const auto accepts = [](const json& v) { return v.is_string() && v != ""; };
+    const auto accepts = [](const json& v) {
+      return v.is_string() && !v.get<std::string>().empty();
+    };
     const json* value = Find(field, !fallback, accepts, "text");
     return value ? value->get<std::string>() : fallback.value_or("");
   }
@@ -198,7 +200,8 @@ absl::StatusOr<std::vector<Workload>> ParseWorkloads(std::string_view text) {
     if (!names.insert(workload.name).second) {
       status.Update(absl::InvalidArgumentError("an earlier case has the same name"));
     }
-    if ((sequences += std::ssize(workload.q_lens)) > kMaxSequencesInFile) {
+    sequences += std::ssize(workload.q_lens);
+    if (sequences > kMaxSequencesInFile) {
       status.Update(absl::InvalidArgumentError(absl::StrFormat(
           "the cases so far have over %d sequences; split the file", kMaxSequencesInFile)));
     }
