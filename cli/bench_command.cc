@@ -11,6 +11,7 @@
 #include "bench/harness/isolation.h"
 #include "bench/harness/peers.h"
 #include "bench/harness/selection.h"
+#include "cli/remote_bench.h"
 #include "cli/study_flags.h"
 #include "quire/dtype.h"
 #include "util/progress.h"
@@ -40,6 +41,8 @@ class BenchReport {
     results_.push_back(std::move(result));
     progress_.Update(std::ssize(results_));
   }
+
+  bool empty() const { return results_.empty(); }
 
   absl::Status Finish() {
     progress_.Clear();
@@ -76,6 +79,14 @@ class BenchCommand final : public Command {
     flags.Number("--timeout", timeout_seconds_, 0, "Fail a case after this many seconds; 0 never");
     study_.Declare(flags);
     flags.AtMostOneOf({"--list", "--json"});
+#ifdef QUIRE_HAVE_SERVE
+    target_.Declare(flags);
+    // A server chose these for itself when it started.
+    for (const char* local : {"--backend", "--device", "--threads", "--kv-splits", "--force-sm80",
+                              "--max-shared-bytes", "--kv-limit", "--timeout"}) {
+      flags.AtMostOneOf({"--target", local});
+    }
+#endif
   }
 
   absl::Status Run(const Flags&) override {
@@ -90,21 +101,31 @@ class BenchCommand final : public Command {
     }
     QUIRE_RETURN_IF_ERROR(study_.CheckOutput());
     std::optional<BenchReport> report;
-    const IsolatedRun run = {
-        .open_backend = [&] { return study_.OpenBackend(); },
-        .options = study_.run,
-        .timeout = std::chrono::seconds(timeout_seconds_),
-        .on_open =
-            [&](const std::string& backend, const std::string& device) {
-              report.emplace(study_, study_.Describe(backend, device), cases.size(), Comparable());
-            },
-        .on_result = [&](CaseResult result) { report->Add(std::move(result)); }};
-    absl::Status status = RunIsolated(run, cases);
-    if (report) status.Update(report->Finish());  // Keeps what was measured before a failure.
+    const auto on_open = [&](const std::string& backend, const std::string& device) {
+      RunInfo run = study_.Describe(backend, device);
+      if (!target_.target.empty()) run.commit = "unknown";  // The server has its own.
+      report.emplace(study_, std::move(run), cases.size(), Comparable());
+    };
+    absl::Status status =
+        RunCases(cases, {on_open, [&](CaseResult result) { report->Add(std::move(result)); }});
+    // What was measured before a failure is kept. If nothing was, an earlier JSON file is.
+    if (report && !report->empty()) status.Update(report->Finish());
     return status;
   }
 
  private:
+  absl::Status RunCases(const std::vector<Workload>& cases, const RunObserver& observer) const {
+#ifdef QUIRE_HAVE_SERVE
+    if (!target_.target.empty())
+      return RunRemotely(target_, selection_, study_.run, cases, observer);
+#endif
+    return RunIsolated({.open_backend = [&] { return study_.OpenBackend(); },
+                        .options = study_.run,
+                        .timeout = std::chrono::seconds(timeout_seconds_),
+                        .observer = observer},
+                       cases);
+  }
+
   absl::StatusOr<std::vector<Workload>> Select() {
     if (!dtype_.empty()) {
       QUIRE_ASSIGN_OR_RETURN(selection_.dtype, ParseDType(dtype_));
@@ -127,6 +148,7 @@ class BenchCommand final : public Command {
   bool list_ = false;
   int32_t timeout_seconds_ = 120;
   StudyFlags study_;
+  TargetFlags target_;
 };
 
 }  // namespace

@@ -113,19 +113,19 @@ absl::Status RunSome(const IsolatedRun& run, bool first, std::span<const Workloa
     RunChild(run, cases, to_parent);
     std::exit(0);  // Not _exit: profilers write their reports in exit handlers.
   }
-  const absl::Status forked =
+  absl::Status forked =
       child < 0 ? absl::ErrnoToStatus(errno, "cannot start a process") : absl::OkStatus();
   close(ends[1]);
   if (!forked.ok()) return forked;
 
   Opening opening;
   const bool opened = opening.Transfer(from_child) && opening.error.empty();
-  if (opened && first) run.on_open(opening.backend, opening.device);
+  if (opened && first) run.observer.on_open(opening.backend, opening.device);
   const size_t count = cases.size();
   for (; opened && !cases.empty(); cases = cases.subspan(1)) {
     CaseResult result = ResultFor(cases.front());
     if (!from_child.Transfer(result)) break;
-    run.on_result(std::move(result));
+    run.observer.on_result(std::move(result));
   }
 
   int wait_status = 0;
@@ -135,7 +135,7 @@ absl::Status RunSome(const IsolatedRun& run, bool first, std::span<const Workloa
   if (!cases.empty() && (!cause.empty() || cases.size() == count)) {
     CaseResult result = ResultFor(cases.front());
     result.failed = cause.empty() ? "the process ended early" : cause;
-    run.on_result(std::move(result));
+    run.observer.on_result(std::move(result));
     cases = cases.subspan(1);
   }
   return absl::OkStatus();

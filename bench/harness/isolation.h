@@ -7,7 +7,6 @@
 #include <functional>
 #include <memory>
 #include <span>
-#include <string>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -23,10 +22,7 @@ struct IsolatedRun {
   std::function<absl::StatusOr<std::unique_ptr<AttentionBackend>>()> open_backend;
   RunOptions options;
   std::chrono::seconds timeout{0};  // For each case; 0 is none.
-
-  // Called in this process: the first once, and then the second for each case in order.
-  std::function<void(const std::string& backend, const std::string& device)> on_open;
-  std::function<void(CaseResult)> on_result;
+  RunObserver observer;             // Called in this process.
 };
 
 // A case that crashes, times out or breaks the device fails alone. Returns an error if the backend

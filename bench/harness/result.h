@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -53,6 +54,12 @@ struct RunInfo {
   bool quick = false;
   int32_t kv_limit = 0;
   BackendOptions backend_options;
+};
+
+// Hears once where a run takes place, and then of each case in order.
+struct RunObserver {
+  std::function<void(const std::string& backend, const std::string& device)> on_open;
+  std::function<void(CaseResult)> on_result;
 };
 
 // Lines of text, each with its newline.

@@ -186,8 +186,10 @@ TEST(IsolationTest, ACrashOrAHangFailsOnlyItsOwnCase) {
           },
       .options = {.quick = true},
       .timeout = std::chrono::seconds(4),
-      .on_open = [&](const std::string& name, const std::string&) { openings += name == "hooked"; },
-      .on_result = [&](const CaseResult& r) { outcomes.push_back(r.kernel + r.failed); }};
+      .observer = {
+          .on_open = [&](const std::string& name,
+                         const std::string&) { openings += name == "hooked"; },
+          .on_result = [&](const CaseResult& r) { outcomes.push_back(r.kernel + r.failed); }}};
   EXPECT_TRUE(RunIsolated(run, cases).ok());
   EXPECT_EQ(openings, 1);
   EXPECT_THAT(outcomes, testing::ElementsAre("hooked", HasSubstr("crashed"), "hooked",

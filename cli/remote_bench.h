@@ -1,0 +1,28 @@
+// Both ends of the Benchmark RPC, which runs the harness of `quire bench` on a server's device.
+
+#pragma once
+
+#include <span>
+
+#include "absl/status/status.h"
+#include "bench/harness/result.h"
+#include "bench/harness/runner.h"
+#include "bench/harness/selection.h"
+#include "cli/server_flags.h"
+
+namespace quire {
+
+struct BenchmarkContext;
+namespace v1 {
+class BenchmarkRequest;
+}  // namespace v1
+
+// The server's BenchmarkRunner.
+absl::Status ServeBenchmark(const v1::BenchmarkRequest& request, const BenchmarkContext& context);
+
+// Of `options`, only check and quick travel. `cases` is what `selection` gives on this side.
+absl::Status RunRemotely(const TargetFlags& target, const Selection& selection,
+                         const RunOptions& options, std::span<const Workload> cases,
+                         const RunObserver& observer);
+
+}  // namespace quire
