@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from . import charts
 from .document import Block, Chart, Heading, Paragraph, Table, figure
-from .results import Run
+from .results import Json, Run
 
 _PERCENTILES = ("p50", "p90", "p99")
 _LATENCIES = {"ttft_ms": "Time to first token", "tpot_ms": "Time per output token"}
@@ -16,8 +16,8 @@ def _count(value: int | None) -> str:
     return "-" if value is None else f"{value:,}"
 
 
-def _latency(run: Run, key: str, percentile: str) -> float | None:
-    return (run.data.get(key) or {}).get(percentile)
+def _ms(figures: Json, key: str, percentile: str) -> float | None:
+    return (figures.get(key) or {}).get(percentile)
 
 
 def _outcomes(runs: Sequence[Run]) -> Table:
@@ -45,14 +45,14 @@ def _speeds(runs: Sequence[Run]) -> Table:
             [
                 run.name,
                 figure(run.data["tokens_per_s"]),
-                *(figure(_latency(run, *cell)) for cell in cells),
+                *(figure(_ms(run.data, *cell)) for cell in cells),
             ]
             for run in runs
         ],
     )
 
 
-def _sweeps(runs: Sequence[Run]) -> list[list[Run]]:
+def _series(runs: Sequence[Run]) -> list[list[Run]]:
     groups: dict[str, list[Run]] = {}
     for run in runs:
         fixed = {k: v for k, v in run.data.get("settings", {}).items() if k not in _PACE}
@@ -60,30 +60,53 @@ def _sweeps(runs: Sequence[Run]) -> list[list[Run]]:
     return list(groups.values())
 
 
-def _chart(sweep: Sequence[Run], key: str) -> Chart | None:
-    title = f"{_LATENCIES[key]}: {sweep[0].name}"
-    if len(sweep) == 1:
-        values = {percentile: _latency(sweep[0], key, percentile) for percentile in _PERCENTILES}
-        bars = [charts.Bar(name, ms, f"{figure(ms)} ms") for name, ms in values.items() if ms]
-        return charts.bar_chart(title, bars) if bars else None
-    lines = []
-    for percentile in _PERCENTILES:
-        points = [(run.data["tokens_per_s"], _latency(run, key, percentile)) for run in sweep]
-        if measured := sorted((rate, ms) for rate, ms in points if ms):
-            lines.append(charts.Line(percentile, measured))
-    title += f" and {len(sweep) - 1} more"
-    return charts.line_chart(title, "load, tokens/s", "ms", lines) if lines else None
+def _curves(name: str, unit: str, points: Sequence[tuple[float, Json]]) -> Iterator[Chart]:
+    """Each latency against load. A point is a load and the figures measured at it."""
+    for key, title in _LATENCIES.items():
+        lines = [
+            charts.Line(percentile, measured)
+            for percentile in _PERCENTILES
+            if (measured := sorted((x, ms) for x, at in points if (ms := _ms(at, key, percentile))))
+        ]
+        if lines:
+            yield charts.line_chart(f"{title}: {name}", f"load, {unit}", "ms", lines)
+
+
+def _bars(run: Run) -> Iterator[Chart]:
+    for key, title in _LATENCIES.items():
+        values = {percentile: _ms(run.data, key, percentile) for percentile in _PERCENTILES}
+        if bars := [charts.Bar(name, ms, f"{figure(ms)} ms") for name, ms in values.items() if ms]:
+            yield charts.bar_chart(f"{title}: {run.name}", bars)
+
+
+def _sweep(run: Run) -> Iterator[Block]:
+    sweep = run.data["sweep"]
+    best = f"{figure(sweep['best_rate'])} requests/s" if sweep["best_rate"] else "none"
+    yield Paragraph(
+        f"{run.name}: the highest rate that kept p99 within {sweep['max_ttft_ms']:g} ms to the"
+        f" first token and {sweep['max_tpot_ms']:g} ms per output token was {best}."
+    )
+    paced = [(trial["rate"], trial) for trial in sweep["trials"] if trial["rate"]]
+    yield from _curves(run.name, "requests/s", paced)
 
 
 def body(runs: Sequence[Run], chart_lone_runs: bool = True) -> Iterator[Block]:
     yield from (Paragraph(run.describe()) for run in runs)
     yield _outcomes(runs)
-    if timed := [run for run in runs if run.data.get("tokens_per_s")]:
-        yield Paragraph("These times are for attention only: no other part of a model runs.")
-        yield _speeds(timed)
-        for sweep in _sweeps(timed):
-            if chart_lone_runs or len(sweep) > 1:
-                yield from filter(None, (_chart(sweep, key) for key in _LATENCIES))
+    timed = [run for run in runs if run.data.get("tokens_per_s") and run.data.get("ttft_ms")]
+    if not timed:
+        return
+    yield Paragraph("These times are for attention only: no other part of a model runs.")
+    yield _speeds(timed)
+    for run in timed:
+        if "sweep" in run.data:
+            yield from _sweep(run)
+    for first, *others in _series([run for run in timed if "sweep" not in run.data]):
+        if others:
+            points = [(run.data["tokens_per_s"], run.data) for run in (first, *others)]
+            yield from _curves(f"{first.name} and {len(others)} more", "tokens/s", points)
+        elif chart_lone_runs:
+            yield from _bars(first)
 
 
 def blocks(runs: Sequence[Run]) -> Iterator[Block]:

@@ -114,6 +114,14 @@ def test_load_runs_that_differ_in_pace_make_one_curve(report):
     assert len(first_token.findall("{*}circle")) == 9
 
 
+def test_a_sweep_is_drawn_without_its_unpaced_trial(report):
+    trials = [load(1, ms) | {"rate": rate} for rate, ms in [(None, 900), (8, 70), (4, 20)]]
+    sweep = {"max_ttft_ms": 100, "max_tpot_ms": 60, "best_rate": 4, "trials": trials}
+    _, page = report(load(4, 20) | {"sweep": sweep})
+    assert "was 4.00 requests/s" in page
+    assert len(charts(page)[0].findall("{*}circle")) == 6
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_reads_what_a_windows_shell_saves(report, encoding):
     data = bench(case("a", 1))
