@@ -17,7 +17,7 @@ target_link_libraries(quire PRIVATE quire::harness quire::kv_cache quire::util C
 if(QUIRE_SERVICE AND EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/serve_command.cc)
   target_sources(quire PRIVATE remote_bench.cc serve_command.cc server_flags.cc)
   target_link_libraries(quire PRIVATE quire::server quire::client)
-  set_property(SOURCE main.cc APPEND PROPERTY COMPILE_DEFINITIONS QUIRE_HAVE_SERVE)
+  set_property(SOURCE bench_command.cc main.cc APPEND PROPERTY COMPILE_DEFINITIONS QUIRE_HAVE_SERVE)
 endif()
 if(QUIRE_SERVICE AND EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/load_command.cc)
   target_sources(quire PRIVATE load_command.cc)

@@ -12,6 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "backend/errors.h"
 #include "backend/status_macros.h"
+#include "cli/remote_bench.h"
 #include "cli/server_flags.h"
 #include "cli/version.h"
 #include "server/log.h"
@@ -185,6 +186,7 @@ class ServeCommand final : public Command {
     ServiceOptions options = {.model = std::move(model),
                               .limits = limits_,
                               .regions = regions_,
+                              .benchmark = ServeBenchmark,
                               .version = absl::StrCat(kProgramVersion, "+", kProgramCommit)};
     QUIRE_ASSIGN_OR_RETURN(options.cache, shape_.Cache(options.model, backend.device()));
     options.limits.step_timeout = FromSeconds(step_timeout_);

@@ -88,3 +88,28 @@ def test_a_mistake_is_named_before_anything_runs(arguments, status, message):
     done = quire(*arguments)
     assert (done.returncode, done.stdout) == (status, "")
     assert message in done.stderr
+
+
+@pytest.fixture(scope="module")
+def target():
+    command = [PROGRAM, "serve", "--listen", "127.0.0.1:0", "--pages", "16"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        yield server.stdout.readline().split()[-1]
+        server.terminate()
+
+
+def test_a_server_runs_the_same_cases(target):
+    selection = ["--quick", "--check", "--filter", "b1-k256$", "--dtype", "fp32"]
+    here, there = (json_of("bench", *selection, *more) for more in ([], ["--target", target]))
+
+    def outcomes(run):
+        return [[c.get(key) for key in ("name", "baseline", "ok", "error")] for c in run["results"]]
+
+    assert outcomes(there) == outcomes(here)
+    assert there["device"] == here["device"]
+
+
+def test_a_server_is_not_told_what_it_chose_itself(target):
+    done = quire("bench", "--target", target, "--threads", "1")
+    assert done.returncode == 2
+    assert "--threads" in done.stderr

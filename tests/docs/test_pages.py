@@ -51,3 +51,10 @@ def test_the_performance_page_shows_every_measured_case(tmp_path):
         assert path.name in page
         if run["schema"] == "quire.bench/1":
             assert [case["name"] for case in run["results"] if case["name"] not in page] == []
+
+
+@pytest.mark.parametrize(
+    "example", re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S), ids=len
+)
+def test_a_readme_example_prints_what_its_last_comment_says(example):
+    assert output(sys.executable, "-c", example).strip() == example.rsplit("# ", 1)[1].strip()
