@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backend/errors.h"
 #include "backend/status_macros.h"
 #include "client/client.h"
 #include "proto/convert.h"
@@ -9,6 +10,8 @@
 
 namespace quire {
 namespace {
+
+constexpr size_t kMaxWorkloadsBytes = 1 << 20;
 
 v1::BenchmarkResponse ToResponse(const CaseResult& result) {
   v1::BenchmarkResponse response;
@@ -48,6 +51,10 @@ CaseResult FromResponse(const v1::BenchmarkResponse& response) {
 }  // namespace
 
 absl::Status ServeBenchmark(const v1::BenchmarkRequest& request, const BenchmarkContext& context) {
+  if (request.workloads().size() > kMaxWorkloadsBytes) {
+    return InvalidArgument("workloads has %d bytes, and a server takes %d; send fewer cases",
+                           request.workloads().size(), kMaxWorkloadsBytes);
+  }
   Selection selection = {.workloads = request.workloads(),
                          .suites = {request.suites().begin(), request.suites().end()},
                          .filter = request.filter()};

@@ -113,3 +113,10 @@ def test_a_server_is_not_told_what_it_chose_itself(target):
     done = quire("bench", "--target", target, "--threads", "1")
     assert done.returncode == 2
     assert "--threads" in done.stderr
+
+
+def test_a_server_refuses_a_huge_workloads_file(target, tmp_path):
+    path = tmp_path / "cases.json"
+    case = {"name": "a", "heads_q": 1, "dim_qk": 8, "q_len": 1, "kv_len": 1}
+    path.write_text(json.dumps([case]) + " " * 2**20)
+    assert "send fewer cases" in quire("bench", "--target", target, "--workloads", path).stderr
