@@ -5,6 +5,7 @@ import torch
 from plain_attention import assert_close, attend_each, integers, normal, offsets, paged_batch
 
 import quire
+from quire.compat import flash_attn, flash_attn_3
 
 
 @pytest.fixture
@@ -69,3 +70,13 @@ def test_a_plan_and_a_merge(device, compiled):
         return quire.merge(*head, *plan.attend(q, k, v, return_lse=True))[0]
 
     assert_close(in_two_parts(*batch.tensors), batch.expected()[0])
+
+
+@pytest.mark.parametrize("module", [flash_attn, flash_attn_3], ids=["fa2", "fa3"])
+def test_the_drop_in_varlen_call(device, compiled, module):
+    tensors, bounds = normal(3, 50, 4, 64, device=device).unbind(), offsets([13, 37], device)
+    varlen = compiled()(module.flash_attn_varlen_func)
+    out, lse = varlen(*tensors, bounds, bounds, 37, 37, causal=True, return_attn_probs=True)[:2]
+    expected = attend_each(*(x.split([13, 37]) for x in tensors), causal=True)
+    assert_close(out, expected[0])
+    assert_close(lse.T, expected[1])

@@ -1,0 +1,5 @@
+"""Other libraries' attention functions, computed by Quire: change only the import.
+
+They take torch tensors, on a GPU or the CPU, and keep the originals' argument order, shapes and
+conventions. Dropout, gradients and sparse attention raise NotImplementedError.
+"""
