@@ -172,6 +172,7 @@ absl::StatusOr<Admission> BlockManager::Admit(absl::Span<const TokenId> prompt,
 
 absl::StatusOr<SequenceId> BlockManager::Fork(SequenceId id) {
   QUIRE_ASSIGN_OR_RETURN(const int32_t row, IdleRow(id));
+  sequences_[row].writable_end = 0;
   return Insert(sequences_[row]);
 }
 
@@ -260,6 +261,7 @@ absl::Status BlockManager::CheckRoom(absl::Span<const StepEntry> entries) const 
   absl::flat_hash_map<const PageQuota*, int64_t> by_quota;
   for (const StepEntry& entry : entries) {
     const Sequence& sequence = sequences_[RowOf(entry.sequence)];
+    if (sequence.length + std::ssize(entry.tokens) <= sequence.writable_end) continue;
     const int32_t pages =
         PagesFor(sequence.length + static_cast<int32_t>(entry.tokens.size()), page_size_);
     for (int32_t group = 0; group < num_groups(); ++group) {
@@ -319,7 +321,10 @@ absl::StatusOr<Reservation> BlockManager::BeginStep(absl::Span<const StepEntry> 
     Sequence& sequence = sequences_[row];
     sequence.in_step = true;
     sequence.tokens.insert(sequence.tokens.end(), tokens.begin(), tokens.end());
-    for (int32_t group = 0; group < num_groups(); ++group) Reserve(row, group, reservation);
+    if (std::ssize(sequence.tokens) > sequence.writable_end) {
+      for (int32_t group = 0; group < num_groups(); ++group) Reserve(row, group, reservation);
+      sequence.writable_end = std::ssize(sequence.tables[0].pages) * page_size_;
+    }
     batch.q_offsets[index + 1] = batch.q_offsets[index] + static_cast<int32_t>(tokens.size());
     batch.kv_lens[index] = static_cast<int32_t>(sequence.tokens.size());
     batch.rows[index] = row;
@@ -409,6 +414,7 @@ void BlockManager::Shorten(Sequence& sequence, int32_t length) {
     table.handed_out = std::min(table.handed_out, kept);
   }
   sequence.length = length;
+  sequence.writable_end = 0;
   sequence.tokens.resize(length);
   sequence.digests.resize(std::min<size_t>(sequence.digests.size(), length / page_size_ + 1));
 }

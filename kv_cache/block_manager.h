@@ -87,7 +87,10 @@ class BlockManager {
   struct Sequence {
     SequenceId id = {};  // Zero while the row is vacant, or freed and waiting for its step to end.
     bool in_step = false;
-    int32_t length = 0;           // Committed tokens.
+    int32_t length = 0;  // Committed tokens.
+    // Up to this length it writes to last pages that are its own, unpublished and handed out, so
+    // most decode steps need not look at any page. 0 if that is not known.
+    int64_t writable_end = 0;
     uint64_t last_attempt = 0;    // The last BeginStep that named it, to catch a second mention.
     std::vector<TokenId> tokens;  // With those of an open step.
     // digests[n] stands for the first n pages, all committed. Empty if prefixes are not shared.
