@@ -1,0 +1,144 @@
+#include <cmath>
+#include <string_view>
+#include <type_traits>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "bench/load/report.h"
+#include "util/text_file.h"
+
+namespace quire::load {
+namespace {
+
+constexpr int kLabelWidth = 12;
+
+// 1234567 as 1,234,567.
+std::string Grouped(int64_t number) {
+  std::string digits = absl::StrCat(number);
+  for (auto at = std::ssize(digits) - 3; at > 0; at -= 3) digits.insert(digits.begin() + at, ',');
+  return digits;
+}
+
+void AddLine(std::string_view label, std::string_view value, std::string& text) {
+  absl::StrAppendFormat(&text, "%-*s%s\n", kLabelWidth, label, value);
+}
+
+void AddSetup(const Setup& setup, std::string& text) {
+  constexpr size_t kLineWidth = 88;
+  if (!setup.backend.empty()) {
+    AddLine("backend", Printable(absl::StrCat(setup.backend, " on ", setup.device)), text);
+  }
+  const auto spell = []<typename Value>(const Value& value) -> std::string {
+    if constexpr (std::is_same_v<Value, bool>)
+      return value ? "yes" : "no";
+    else
+      return Printable(absl::StrCat(value));
+  };
+  std::string_view label = "settings";
+  std::string line;
+  for (const auto& [name, value] : setup.settings) {
+    const std::string item = absl::StrCat(name, "=", std::visit(spell, value));
+    if (!line.empty() && line.size() + item.size() >= kLineWidth) {
+      AddLine(std::exchange(label, ""), std::exchange(line, ""), text);
+    }
+    absl::StrAppend(&line, line.empty() ? "" : " ", item);
+  }
+  AddLine(label, line, text);
+}
+
+void AddSweep(const Sweep& sweep, std::string& text) {
+  const auto p99 = [](const std::optional<Percentiles>& figures) {
+    return figures ? absl::StrFormat("%.2f", figures->p99) : "-";
+  };
+  absl::StrAppendFormat(&text, "\n%12s %12s %12s\n", "requests/s", "TTFT p99", "TPOT p99");
+  for (const Trial& trial : sweep.trials) {
+    absl::StrAppendFormat(
+        &text, "%12s %12s %12s  %s\n",
+        std::isinf(trial.rate) ? "all at once" : absl::StrFormat("%.3f", trial.rate),
+        p99(trial.summary.ttft), p99(trial.summary.tpot), trial.met ? "met" : "missed");
+  }
+  absl::StrAppendFormat(
+      &text, "Highest rate with p99 TTFT within %g ms and p99 TPOT within %g ms: %s\n",
+      sweep.objective.ttft, sweep.objective.tpot,
+      sweep.best ? absl::StrFormat("%.3f requests/s", sweep.trials[*sweep.best].rate) : "none");
+}
+
+void AddCounts(const Summary& summary, std::string& text) {
+  const auto add_tally = [&](std::string_view what, const Tally& tally) {
+    if (tally.count == 0) return;
+    AddLine("", absl::StrFormat("%d %s, first: %s", tally.count, what, Printable(tally.example)),
+            text);
+  };
+  AddLine(
+      "requests",
+      absl::StrFormat("%s succeeded, %s failed, %s skipped, in %.2f s", Grouped(summary.succeeded),
+                      Grouped(summary.failed), Grouped(summary.skipped.count), summary.seconds),
+      text);
+  for (const auto& [status, tally] : summary.failures) add_tally(status, tally);
+  add_tally("skipped", summary.skipped);
+  AddLine("tokens",
+          absl::StrFormat("%s cached of %s input (hit rate %.1f%%), %s output",
+                          Grouped(summary.cached_tokens), Grouped(summary.input_tokens),
+                          100 * summary.hit_rate(), Grouped(summary.output_tokens)),
+          text);
+  if (summary.checked_rows > 0) {
+    AddLine("check",
+            absl::StrFormat("%s rows compared with float64, %s wrong",
+                            Grouped(summary.checked_rows), Grouped(summary.wrong_rows.count)),
+            text);
+    add_tally("wrong", summary.wrong_rows);
+  }
+}
+
+void AddSpeed(const Summary& summary, std::string& text) {
+  AddLine("steps",
+          absl::StrCat(Grouped(summary.steps), ", with ", Grouped(summary.preemptions),
+                       " preemptions and at most ",
+                       summary.peak_pages ? Grouped(*summary.peak_pages) : "?", " pages in use"),
+          text);
+  std::string rates;
+  if (summary.offered_rate) absl::StrAppendFormat(&rates, "%.2f offered, ", *summary.offered_rate);
+  if (summary.sent_rate) absl::StrAppendFormat(&rates, "%.2f sent, ", *summary.sent_rate);
+  absl::StrAppendFormat(&rates, "%.2f achieved", summary.PerSecond(summary.succeeded));
+  AddLine("requests/s", rates, text);
+  const auto per_second = [&](int64_t count) {
+    return Grouped(std::llround(summary.PerSecond(count)));
+  };
+  AddLine("tokens/s",
+          absl::StrCat(per_second(summary.input_tokens + summary.output_tokens), ", of which ",
+                       per_second(summary.output_tokens), " output"),
+          text);
+  if (!summary.ttft) return;
+
+  absl::StrAppendFormat(&text, "\n%-*s%10s %10s %10s %10s\n", kLabelWidth, "ms", "p50", "p90",
+                        "p99", "max");
+  for (const auto& [label, figures] : {std::pair{"TTFT", summary.ttft},
+                                       {"TPOT", summary.tpot},
+                                       {"latency", summary.latency},
+                                       {"send lag", summary.send_lag}}) {
+    if (!figures) continue;
+    AddLine(label,
+            absl::StrFormat("%10.2f %10.2f %10.2f %10.2f", figures->p50, figures->p90, figures->p99,
+                            figures->max),
+            text);
+  }
+  text += "\nTimes are for attention only. The rest of the model counts as --step-overhead.\n";
+}
+
+}  // namespace
+
+std::string ReportText(const Setup& setup, const Summary& summary, const Sweep* sweep) {
+  std::string text;
+  AddSetup(setup, text);
+  if (sweep != nullptr) AddSweep(*sweep, text);
+  text += "\n";
+  AddCounts(summary, text);
+  if (setup.backend.empty()) {
+    AddLine("pages", Grouped(summary.peak_pages.value_or(0)) + " hold a prefix at the end", text);
+  } else {
+    AddSpeed(summary, text);
+  }
+  return text;
+}
+
+}  // namespace quire::load

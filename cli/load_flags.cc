@@ -1,0 +1,204 @@
+#include "cli/load_flags.h"
+
+#include <algorithm>
+#include <filesystem>
+#include <utility>
+
+#include "absl/strings/str_join.h"
+#include "backend/errors.h"
+#include "backend/status_macros.h"
+#include "bench/load/trace.h"
+#include "quire/dtype.h"
+
+namespace quire {
+namespace {
+
+constexpr int32_t kSyntheticConcurrency = 16;
+constexpr int64_t kMaxSyntheticRequests = 10'000'000;
+constexpr int32_t kMaxClients = 1024;
+constexpr int32_t kMaxConcurrency = 1'000'000;
+constexpr double kSlowest = 1e-6;
+
+absl::Status Refuse(const Flags& flags, const std::vector<std::string>& names, const char* why) {
+  for (const std::string& name : names) {
+    if (flags.Given(name)) return InvalidArgument("%s has no effect %s; leave it out", name, why);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status AtMost(const char* name, int64_t value, int64_t most) {
+  if (value <= most) return absl::OkStatus();
+  return InvalidArgument("%s is %d, but may be at most %d", name, value, most);
+}
+
+absl::StatusOr<load::TokenRange> ToRange(const char* name, const std::vector<int32_t>& values) {
+  if (values.empty() || values.size() > 2 || values.front() > values.back()) {
+    return InvalidArgument("%s is %s, but must be one length, or the least and the most", name,
+                           absl::StrJoin(values, ","));
+  }
+  QUIRE_RETURN_IF_ERROR(AtMost(name, values.back(), load::kMaxRequestTokens));
+  return load::TokenRange{values.front(), values.back()};
+}
+
+}  // namespace
+
+void LoadFlags::Declare(Flags& flags) {
+  flags.Text("--trace", "FILE", trace, "Azure CSV or Mooncake JSONL (default: synthetic requests)");
+  flags.Number("--limit", limit, 1, "Run so many requests (default: the whole trace, or 64)");
+  flags.Numbers("--input-tokens", input_tokens, 1, "Synthetic prompts' length, or LEAST,MOST");
+  flags.Numbers("--output-tokens", output_tokens, 1, "Synthetic outputs' length, or LEAST,MOST");
+  flags.Number("--shared-prefix", shared_prefix, 0, "Tokens that all synthetic prompts start with");
+  flags.Number("--seed", seed, 0, "For synthetic lengths, Poisson arrivals and checked rows");
+
+  flags.Number("--speed", speed, kSlowest,
+               "Arrive at the trace's times, so much faster (default: 1)");
+  flags.Number("--rate", rate, kSlowest, "Arrive at random, so many requests a second");
+  flags.Number("--concurrency", concurrency, 1,
+               "Keep so many requests outstanding (default without a trace: 16)");
+  flags.Switch("--sweep", sweep, "Find the highest rate that meets --max-ttft and --max-tpot");
+  flags.AtMostOneOf({"--speed", "--rate", "--concurrency", "--sweep"});
+  flags.Number("--max-ttft", objective.ttft, 0, "Objective for p99 time to first token, in ms");
+  flags.Number("--max-tpot", objective.tpot, 0, "Objective for p99 time per output token, in ms");
+
+  flags.Number("--clients", clients, 1, "Engines, each with its own connection");
+  flags.Number("--token-budget", token_budget, 1, "Tokens of one step");
+  flags.Number("--max-batch", max_batch, 1, "Sequences that one engine runs at once");
+  flags.Number("--step-overhead", step_overhead_ms, 0,
+               "Milliseconds that the rest of the model adds to a step");
+  flags.Number("--warmup", warmup, 0, "Short requests that each engine runs first, unreported");
+  flags.Text("--salt", "TEXT", salt,
+             "Find what earlier runs with this salt cached (default: start cold)");
+  flags.Choice("--transport", transport, {"inline", "shm", "cuda-ipc", "direct"},
+               "How tensors travel; direct needs no server");
+  flags.Switch("--check", check, "Compare sampled output rows with float64 attention");
+  flags.Switch("--cache-only", cache_only, "Only find the prefix hit rate, one request at a time");
+  flags.Text("--json", "FILE", json_path, "Also write JSON; with -, write only that");
+  target.Declare(flags);
+  server.Declare(flags);
+}
+
+absl::Status LoadFlags::Resolve(const Flags& flags) {
+  if (trace.empty()) {
+    if (flags.Given("--trace")) return InvalidArgument("--trace is empty; name a file");
+    QUIRE_RETURN_IF_ERROR(Refuse(flags, {"--speed"}, "without --trace"));
+  } else {
+    QUIRE_RETURN_IF_ERROR(
+        Refuse(flags, {"--input-tokens", "--output-tokens", "--shared-prefix"}, "with --trace"));
+  }
+  QUIRE_RETURN_IF_ERROR(sweep ? Refuse(flags, {"--salt"}, "with --sweep, whose trials start cold")
+                              : Refuse(flags, {"--max-ttft", "--max-tpot"}, "without --sweep"));
+  if (target.target.empty()) {
+    if (flags.Given("--target")) return InvalidArgument("--target is empty; give HOST:PORT");
+    QUIRE_RETURN_IF_ERROR(
+        Refuse(flags, {"--token-file", "--tls-ca", "--tls-cert", "--tls-key"}, "without --target"));
+    QUIRE_RETURN_IF_ERROR(Refuse(flags, {"--salt"}, "without --target, since the cache is new"));
+  } else {
+    QUIRE_RETURN_IF_ERROR(
+        Refuse(flags,
+               {"--backend", "--device", "--threads", "--model", "--layers", "--tp", "--dtype",
+                "--kv-dtype", "--pages", "--cache-size", "--page-size", "--max-sequences",
+                "--max-sequence-length", "--max-step-tokens"},
+               "with --target, whose server has its own"));
+  }
+  if (transport == "direct") {
+    QUIRE_RETURN_IF_ERROR(Refuse(flags, {"--target"}, "with --transport direct"));
+  }
+  if (cache_only) {
+    return Refuse(flags,
+                  {"--target", "--transport", "--speed", "--rate", "--concurrency", "--sweep",
+                   "--clients", "--token-budget", "--max-batch", "--step-overhead", "--warmup",
+                   "--check", "--backend", "--device", "--threads", "--max-sequences"},
+                  "with --cache-only");
+  }
+
+  QUIRE_RETURN_IF_ERROR(AtMost("--clients", clients, kMaxClients));
+  QUIRE_RETURN_IF_ERROR(AtMost("--concurrency", concurrency, kMaxConcurrency));
+  if (concurrency > 0 && concurrency < clients) {
+    return InvalidArgument(
+        "--concurrency is %d, which leaves some of the %d clients idle; raise it", concurrency,
+        clients);
+  }
+  if (speed == 0 && rate == 0 && concurrency == 0 && !sweep) {
+    if (trace.empty()) {
+      concurrency = std::max(kSyntheticConcurrency, clients);
+    } else {
+      speed = 1;
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<load::Request>> LoadFlags::Requests() const {
+  std::vector<load::Request> requests;
+  if (trace.empty()) {
+    load::SyntheticOptions options = {.shared_prefix = shared_prefix,
+                                      .seed = static_cast<uint64_t>(seed)};
+    QUIRE_RETURN_IF_ERROR(AtMost("--limit", limit, kMaxSyntheticRequests));
+    if (limit > 0) options.requests = limit;
+    QUIRE_ASSIGN_OR_RETURN(options.input, ToRange("--input-tokens", input_tokens));
+    QUIRE_ASSIGN_OR_RETURN(options.output, ToRange("--output-tokens", output_tokens));
+    requests = load::SyntheticRequests(options);
+  } else {
+    QUIRE_ASSIGN_OR_RETURN(requests, load::ReadTrace(trace));
+    if (limit > 0 && limit < std::ssize(requests)) requests.resize(limit);
+  }
+  if (rate > 0) load::DrawArrivals(rate, seed, requests);
+  if (speed > 0) {
+    for (load::Request& request : requests) request.arrival /= speed;
+  }
+  return requests;
+}
+
+load::RunOptions LoadFlags::Options() const {
+  return {.engine = {.concurrency = concurrency,
+                     .token_budget = token_budget,
+                     .max_batch = max_batch,
+                     .step_overhead = step_overhead_ms / 1e3,
+                     .check = check,
+                     .salt = salt},
+          .warmup = warmup,
+          .seed = static_cast<uint64_t>(seed)};
+}
+
+void LoadFlags::Describe(const ModelShape& model, int64_t pages, load::Setup& setup) const {
+  const auto add = [&setup]<typename Value>(const char* name, Value value) {
+    if constexpr (std::is_same_v<Value, int32_t>) {
+      setup.settings.emplace_back(name, int64_t{value});
+    } else {
+      setup.settings.emplace_back(name, std::move(value));
+    }
+  };
+  if (trace.empty()) {
+    add("input_tokens", absl::StrJoin(input_tokens, ","));
+    add("output_tokens", absl::StrJoin(output_tokens, ","));
+    add("shared_prefix", shared_prefix);
+  } else {
+    add("trace", std::filesystem::path(trace).filename().string());
+  }
+  if (limit > 0) add("limit", limit);
+  if (seed > 0) add("seed", seed);
+  const AttentionConfig& config = model.groups[0].config;
+  add("model", model.name);
+  add("layers", model.num_layers());
+  if (server.tensor_parallel > 1) add("tp", server.tensor_parallel);
+  add("dtype", std::string(DTypeName(config.query_type)));
+  add("kv_dtype", std::string(DTypeName(config.kv_type)));
+  add("page_size", config.page_size);
+  if (pages > 0) add("pages", pages);
+  if (cache_only) return add("cache_only", true);
+
+  if (speed > 0) add("speed", speed);
+  if (rate > 0) add("rate", rate);
+  if (concurrency > 0) add("concurrency", concurrency);
+  if (sweep) add("sweep", true);
+  add("transport", transport);
+  add("clients", clients);
+  add("token_budget", token_budget);
+  add("max_batch", max_batch);
+  add("step_overhead", step_overhead_ms);
+  add("warmup", warmup);
+  if (!salt.empty()) add("salt", salt);
+  add("check", check);
+}
+
+}  // namespace quire
