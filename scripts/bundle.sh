@@ -25,9 +25,9 @@ bundle_python() {
 # make_bundle [TARGET...]
 make_bundle() {
   rm -rf bundle
-  mkdir -p bundle/lib bundle/tests/bin
+  mkdir -p bundle/lib bundle/tests/bin bundle/bench/bin
   local program programs=(build/quire)
-  for program in build/tests/bin/*; do
+  for program in build/{tests,bench}/bin/*; do
     if [[ -f $program ]] && is_chosen "${program##*/}" "$@"; then programs+=("$program"); fi
   done
   if [[ -e build/lib/libquire.so.0 ]] &&
