@@ -1,0 +1,52 @@
+#include "backend/conformance/cases.h"
+
+#include <utility>
+
+#include "backend/conformance/trial.h"
+
+namespace quire::conformance {
+
+void CaseList::Add(std::string name, const Scenario& scenario) {
+  Add(std::move(name), scenario,
+      [](Harness& harness, const Scenario& given) { return Run(harness, given).status(); });
+}
+
+void CaseList::Add(std::string name, const Scenario& scenario,
+                   std::function<absl::Status(Harness&, const Scenario&)> check) {
+  cases_.push_back({.name = std::move(name),
+                    .config = scenario.config,
+                    .work = scenario.Work(),
+                    .run = [scenario, check = std::move(check)](Harness& harness) {
+                      return check(harness, scenario);
+                    }});
+}
+
+std::vector<NamedScenario> Workloads() {
+  const std::vector<Sequence> mixed = {{1, 300}, {70, 70}, {4, 131}, {0, 20}, {1, 1},
+                                       {9, 200}, {1, 0},   {33, 97}, {5, 2},  {1, 600}};
+  return {
+      {"Decode", {Gqa(8, 2, 128), Uniform(1, {1100, 1, 17, 0, 64, 333})}},
+      {"Draft", {Gqa(16, 2, 128, DType::kBFloat16), {{8, 400}, {3, 3}, {5, 130}, {4, 257}}}},
+      {"Chunk", {Gqa(8, 2, 128), {{40, 290}, {17, 17}, {64, 130}}}},
+      {"Prefill", {Gqa(4, 2, 128, DType::kBFloat16), {{300, 300}, {129, 129}, {260, 700}}}},
+      {"Mixed", {Gqa(8, 2, 64), mixed}},
+      {"LatentDecode", {Latent(16), Uniform(1, {700, 1, 65, 0, 256})}},
+      {"LatentDraft", {Latent(64, DType::kFloat16), {{2, 330}, {1, 64}, {2, 129}}}},
+      {"LatentMixed", {Latent(16), {{37, 150}, {1, 200}, {0, 9}, {3, 70}, {20, 20}}}},
+  };
+}
+
+const std::vector<Case>& AllCases() {
+  static const CaseList* const all = [] {
+    auto* list = new CaseList;
+    for (const auto add :
+         {AddSmokeCases, AddCacheCases, AddMergeCases, AddShapeCases, AddOptionCases,
+          AddLiteralCases, AddPlanCases, AddRandomCases, AddMemoryCases}) {
+      add(*list);
+    }
+    return list;
+  }();
+  return all->cases();
+}
+
+}  // namespace quire::conformance

@@ -1,0 +1,176 @@
+#include "backend/conformance/contents.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <map>
+#include <utility>
+
+#include "backend/conformance/random.h"
+#include "backend/numeric.h"
+
+namespace quire::conformance {
+namespace {
+
+enum Role : uint8_t { kKey, kValue, kQuery, kTree };
+
+constexpr int kBankOffsets = 1 << 16;
+constexpr int kLongestRow = 1024;
+
+// The standard deviations of a row's scores.
+constexpr float kFlatSpread = 0.2;
+constexpr float kPeakedSpread = 4;
+
+// FP8 numbers are spread wider, to use more of the format, and scaled back.
+float SpreadOf(DType kv_type) { return kv_type == DType::kFloat8E4M3 ? 4 : 1; }
+
+std::shared_ptr<const Contents::Bank> MakeBank(DType type, std::vector<float> numbers) {
+  std::vector<std::byte> stored(numbers.size() * SizeOf(type));
+  StoreElements(type, numbers, stored.data());
+  LoadElements(type, stored.data(), numbers);
+  return std::make_shared<Contents::Bank>(Contents::Bank{std::move(numbers), std::move(stored)});
+}
+
+// The query type holds these numbers too, so that appending them loses nothing.
+std::shared_ptr<const Contents::Bank> RandomBank(DType query_type, DType kv_type) {
+  static std::map<std::pair<DType, DType>, std::shared_ptr<const Contents::Bank>> banks;
+  auto& bank = banks[{query_type, kv_type}];
+  if (bank == nullptr) {
+    Random random(0);
+    std::vector<float> numbers(kBankOffsets + kLongestRow);
+    for (float& number : numbers) number = RoundTo(query_type, random.Normal() * SpreadOf(kv_type));
+    bank = MakeBank(kv_type, std::move(numbers));
+  }
+  return bank;
+}
+
+// [position, kv_head, key then value].
+std::shared_ptr<const Contents::Bank> LiteralBank(const Scenario& scenario,
+                                                  const Literal& literal) {
+  const AttentionConfig& config = scenario.config;
+  const int overlap = config.latent ? config.value_dim : 0;
+  const int longest = std::ranges::max(scenario.sequences, {}, &Sequence::kv_len).kv_len;
+  std::vector<float> numbers;
+  for (int position = 0; position < longest; ++position) {
+    for (int head = 0; head < config.kv_heads; ++head) {
+      numbers.insert(numbers.end(), overlap, literal.value(position, head));
+      numbers.insert(numbers.end(), config.key_dim - overlap, literal.key(position));
+      numbers.insert(numbers.end(), config.value_dim, literal.value(position, head));
+    }
+  }
+  return MakeBank(config.kv_type, std::move(numbers));
+}
+
+}  // namespace
+
+Contents::Contents(const Scenario& scenario)
+    : scenario_(&scenario),
+      bank_(scenario.literal ? LiteralBank(scenario, *scenario.literal)
+                             : RandomBank(scenario.config.query_type, scenario.config.kv_type)),
+      scale_(scenario.scale.value_or(static_cast<float>(
+          1 / std::sqrt(scenario.config.latent ? 192 : scenario.config.key_dim)))) {}
+
+int Contents::Identity(int sequence) const {
+  return scenario_->sequences[sequence].identity.value_or(sequence);
+}
+
+Contents::Row Contents::RowAt(int sequence, int position, int kv_head, bool value) const {
+  const AttentionConfig& config = scenario_->config;
+  const Sequence& shape = scenario_->sequences[sequence];
+  const Role role = value && !config.latent ? kValue : kKey;
+  const int owner = position < shape.prefix_len ? -1 - shape.prefix : Identity(sequence);
+  size_t offset = Hash(scenario_->seed, role, owner, position, kv_head) % kBankOffsets;
+  if (scenario_->literal) {
+    offset = (position * config.kv_heads) + kv_head;
+    offset = (offset * (config.key_dim + config.value_dim)) + (role == kValue ? config.key_dim : 0);
+  }
+  const size_t dim = value ? config.value_dim : config.key_dim;
+  const size_t size = SizeOf(config.kv_type);
+  return {.numbers = std::span(bank_->numbers).subspan(offset, dim),
+          .stored = std::span(bank_->stored).subspan(offset * size, dim * size)};
+}
+
+Contents::Row Contents::Key(int sequence, int position, int kv_head) const {
+  return RowAt(sequence, position, kv_head, false);
+}
+
+Contents::Row Contents::Value(int sequence, int position, int kv_head) const {
+  return RowAt(sequence, position, kv_head, true);
+}
+
+// A key on either side of each edge, where a mask that is off by one changes the whole row.
+int Contents::NeedlePosition(int sequence, int token, uint64_t choice) const {
+  const Sequence& shape = scenario_->sequences[sequence];
+  const Window& window = scenario_->config.window;
+  const int own = token + shape.kv_len - shape.q_len;
+  const int first = window.left >= 0 ? own - window.left : shape.kv_start;
+  const int last = window.right >= 0 && !scenario_->config.causal ? own + window.right : own;
+  const int anywhere = static_cast<int>((choice >> 8) % shape.kv_len);
+  const std::array positions = {first - 1,        first,    last,           last + 1,
+                                shape.kv_len - 1, anywhere, anywhere & ~63, anywhere | 63};
+  return std::clamp(positions[choice % positions.size()], 0, shape.kv_len - 1);
+}
+
+std::vector<float> Contents::Query(int sequence, int token, int head) const {
+  const AttentionConfig& config = scenario_->config;
+  std::vector<float> query(config.key_dim);
+  if (scenario_->literal) {
+    std::fill(query.begin() + (config.latent ? config.value_dim : 0), query.end(),
+              scenario_->literal->query);
+    return query;
+  }
+  const uint64_t hash = Hash(scenario_->seed, kQuery, Identity(sequence), token, head);
+  const int kv_head = head / (config.query_heads / config.kv_heads);
+  const int kv_len = scenario_->sequences[sequence].kv_len;
+  const float root_dim = std::sqrt(static_cast<float>(config.key_dim));
+  const uint64_t kind = hash % 8;
+
+  const float* direction = &bank_->numbers[(hash >> 8) % kBankOffsets];
+  float spread = kPeakedSpread;
+  if (scenario_->scores == Scores::kFlat || (scenario_->scores == Scores::kMixed && kind < 2)) {
+    spread = kFlatSpread;
+  } else if (scenario_->scores == Scores::kMixed && kind >= 4 && kv_len > 0) {
+    direction = Key(sequence, NeedlePosition(sequence, token, hash >> 8), kv_head).numbers.data();
+    // The needle weighs about as much as all other keys together, or else dwarfs them.
+    spread = (kind == 7 ? 30 : std::log(static_cast<float>(kv_len)) + 1) / root_dim;
+  }
+  const float variance = SpreadOf(config.kv_type) * SpreadOf(config.kv_type);
+  const float factor = spread / (scale_ * KeyScale(kv_head) * variance * root_dim);
+  for (int d = 0; d < config.key_dim; ++d) {
+    query[d] = RoundTo(config.query_type, factor * direction[d]);
+  }
+  return query;
+}
+
+float Contents::Fp8Scale(int kv_head, bool value) const {
+  const Scenario& scenario = *scenario_;
+  if (scenario.config.kv_type != DType::kFloat8E4M3 || scenario.fp8_scales == Sharing::kNone) {
+    return 1;
+  }
+  if (scenario.literal) return value ? scenario.literal->value_scale : scenario.literal->key_scale;
+  const int step = scenario.fp8_scales == Sharing::kShared ? 0 : kv_head % 5;
+  return (value ? 0.37F : 0.21F) + (0.06F * static_cast<float>(step));
+}
+
+float Contents::KeyScale(int kv_head) const { return Fp8Scale(kv_head, false); }
+
+float Contents::ValueScale(int kv_head) const {
+  return Fp8Scale(kv_head, !scenario_->config.latent);
+}
+
+float Contents::Sink(int head) const {
+  if (scenario_->literal) return scenario_->literal->sink;
+  return (static_cast<float>(head * 5 % 13) * 0.9F) - 2;
+}
+
+float Contents::Slope(int sequence, int head) const {
+  if (scenario_->alibi == Sharing::kNone) return 0;
+  const int shift = scenario_->alibi == Sharing::kSeparate ? Identity(sequence) : 0;
+  return std::exp2(-1.25F - static_cast<float>(((head * 3) + shift) % 8));
+}
+
+uint64_t Contents::TreeWord(int sequence, int token) const {
+  return Hash(scenario_->seed, kTree, Identity(sequence), token);
+}
+
+}  // namespace quire::conformance

@@ -1,0 +1,229 @@
+#include "backend/conformance/judge.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <cstring>
+#include <set>
+#include <span>
+#include <string>
+#include <thread>
+
+#include "backend/conformance/harness.h"
+#include "backend/conformance/random.h"
+#include "backend/reference/exact_row.h"
+
+namespace quire::conformance {
+namespace {
+
+constexpr int64_t kWorkPerThread = 12'000'000;  // Multiply-adds of the sample.
+constexpr unsigned kMostThreads = 8;
+constexpr size_t kLeastRows = 8;
+constexpr float kLiteralTolerance = 0.008;  // Relative: two roundings of bf16.
+
+struct Row {
+  int sequence;
+  int token;
+  int head;
+
+  friend auto operator<=>(const Row&, const Row&) = default;
+};
+
+unsigned Threads() { return std::clamp(std::thread::hardware_concurrency(), 1U, kMostThreads); }
+
+bool IsNear(float got, float want) {
+  return got == want ||
+         (std::isfinite(want) &&
+          std::abs(got - want) <= kLiteralTolerance * std::max(std::abs(want), 0.25F));
+}
+
+// Each check of a row returns what is wrong with it, or nothing.
+class RowJudge {
+ public:
+  RowJudge(const Scenario& scenario, const Contents& contents, const Results& results)
+      : scenario_(scenario), config_(scenario.config), contents_(contents), results_(results) {
+    for (int s = 0; s < scenario.size(); ++s) held_.push_back(scenario.HeldPositions(s));
+  }
+
+  std::string CheckCheaply(const Row& row) const {
+    const std::span<const float> output = Output(row);
+    const std::optional<float> lse = Lse(row);
+    if (!scenario_.literal) {
+      const bool finite = std::ranges::all_of(output, [](float x) { return std::isfinite(x); });
+      return finite && !std::isnan(lse.value_or(0)) ? "" : "not finite";
+    }
+    const Expected want = scenario_.literal->expected(row.sequence, row.token, row.head);
+    for (size_t d = 0; d < output.size(); ++d) {
+      if (IsNear(output[d], want.output)) continue;
+      return absl::StrFormat("element %d: got %g, want %g", d, output[d], want.output);
+    }
+    if (!lse || IsNear(*lse, want.lse)) return "";
+    return absl::StrFormat("lse: got %g, want %g", *lse, want.lse);
+  }
+
+  std::string CheckAccuracy(const Row& row) const {
+    const int kv_head = row.head / (config_.query_heads / config_.kv_heads);
+    const Sequence& sequence = scenario_.sequences[row.sequence];
+    const int own = row.token + sequence.kv_len - sequence.q_len;
+    const double slope = contents_.Slope(row.sequence, row.head);
+    std::vector<const float*> keys;
+    std::vector<const float*> values;
+    std::vector<double> biases;
+    for (const int position : held_[row.sequence]) {
+      if (!Sees(row, own, position)) continue;
+      keys.push_back(contents_.Key(row.sequence, position, kv_head).numbers.data());
+      values.push_back(contents_.Value(row.sequence, position, kv_head).numbers.data());
+      biases.push_back(-slope * std::abs(own - position));
+    }
+    const std::vector<float> query = contents_.Query(row.sequence, row.token, row.head);
+    RowProblem problem = {.query = query,
+                          .keys = keys,
+                          .values = values,
+                          .value_dim = config_.value_dim,
+                          .scale = double{contents_.scale()} * contents_.KeyScale(kv_head),
+                          .value_scale = contents_.ValueScale(kv_head),
+                          .soft_cap = scenario_.soft_cap,
+                          .biases = biases};
+    if (scenario_.sinks) problem.sink = contents_.Sink(row.head);
+    return Compare(problem, Output(row), Lse(row));
+  }
+
+ private:
+  bool Sees(const Row& row, int own, int position) const {
+    const Sequence& sequence = scenario_.sequences[row.sequence];
+    if (position < sequence.kv_start || (config_.causal && position > own)) return false;
+    if (config_.window.left >= 0 && position < own - config_.window.left) return false;
+    if (config_.window.right >= 0 && position > own + config_.window.right) return false;
+    const int bit = position - (sequence.kv_len - sequence.q_len);
+    return !scenario_.tree_mask || bit < 0 ||
+           ((contents_.TreeWord(row.sequence, row.token) >> bit) & 1) != 0;
+  }
+
+  std::string Compare(const RowProblem& problem, std::span<const float> output,
+                      std::optional<float> lse) const {
+    const bool empty = problem.keys.empty() && !problem.sink;
+    const RowVerdict verdict =
+        JudgeRow(problem, config_.query_type, output, empty ? std::nullopt : lse);
+    const double want_lse = empty ? scenario_.empty_lse : verdict.exact.lse;
+    if (verdict.ok() && (!empty || !lse || *lse == want_lse)) return "";
+    std::string text = absl::StrFormat("%d keys, ", problem.keys.size());
+    for (size_t d = 0; d < output.size(); ++d) {
+      if (std::abs(output[d] - verdict.exact.output[d]) <= verdict.tolerance) continue;
+      absl::StrAppendFormat(&text, "element %d: got %g, want %g (row's error %.2g, allowed %.2g), ",
+                            d, output[d], verdict.exact.output[d], verdict.error,
+                            verdict.tolerance);
+      break;
+    }
+    return text + (lse ? absl::StrFormat("lse: got %g, want %g", *lse, want_lse) : "no lse");
+  }
+
+  size_t Index(const Row& row) const {
+    return (static_cast<size_t>(row.token) * config_.query_heads) + row.head;
+  }
+
+  std::span<const float> Output(const Row& row) const {
+    return std::span(results_[row.sequence].output)
+        .subspan(Index(row) * config_.value_dim, config_.value_dim);
+  }
+
+  std::optional<float> Lse(const Row& row) const {
+    if (!scenario_.lse) return std::nullopt;
+    return results_[row.sequence].lse[Index(row)];
+  }
+
+  const Scenario& scenario_;
+  const AttentionConfig& config_;
+  const Contents& contents_;
+  const Results& results_;
+  std::vector<std::vector<int>> held_;
+};
+
+std::vector<Row> AllRows(const Scenario& scenario) {
+  std::vector<Row> rows;
+  for (int s = 0; s < scenario.size(); ++s) {
+    for (int token = 0; token < scenario.sequences[s].q_len; ++token) {
+      for (int head = 0; head < scenario.config.query_heads; ++head) {
+        rows.push_back({s, token, head});
+      }
+    }
+  }
+  return rows;
+}
+
+std::set<Row> SampleRows(const Scenario& scenario, std::vector<Row> rows) {
+  const AttentionConfig& config = scenario.config;
+  std::set<Row> sample;
+  int64_t budget = kWorkPerThread * Threads();
+  const auto add = [&](const Row& row) {
+    if (!sample.insert(row).second) return;
+    budget -=
+        int64_t{scenario.sequences[row.sequence].kv_len + 8} * (config.key_dim + config.value_dim);
+  };
+  for (int s = 0; s < scenario.size(); ++s) {
+    if (scenario.sequences[s].q_len == 0) continue;
+    add({s, 0, s % config.query_heads});
+    add({s, scenario.sequences[s].q_len - 1, config.query_heads - 1});
+  }
+  Random(scenario.seed).Shuffle(rows);
+  for (size_t i = 0; i < rows.size() && (budget > 0 || i < kLeastRows); ++i) add(rows[i]);
+  return sample;
+}
+
+std::vector<std::string> CheckInParallel(const RowJudge& judge, const std::vector<Row>& rows) {
+  std::vector<std::string> faults(rows.size());
+  std::atomic<size_t> next = 0;
+  std::vector<std::thread> threads(Threads());
+  for (std::thread& thread : threads) {
+    thread = std::thread([&] {
+      for (size_t i = next++; i < rows.size(); i = next++) faults[i] = judge.CheckAccuracy(rows[i]);
+    });
+  }
+  for (std::thread& thread : threads) thread.join();
+  return faults;
+}
+
+absl::Status Report(const Scenario& scenario, const Row& first, const Row& last, size_t wrong,
+                    size_t checked, const std::string& fault) {
+  const Sequence& sequence = scenario.sequences[first.sequence];
+  return Failure(
+      "%d of %d checked rows are wrong, up to (%d, %d, %d). First: sequence %d (%d:%d) token %d "
+      "head %d, %s",
+      wrong, checked, last.sequence, last.token, last.head, first.sequence, sequence.q_len,
+      sequence.kv_len, first.token, first.head, fault);
+}
+
+}  // namespace
+
+absl::Status Judge(const Scenario& scenario, const Contents& contents, const Results& results) {
+  const RowJudge judge(scenario, contents, results);
+  const std::vector<Row> all = AllRows(scenario);
+  std::vector<Row> wrong;
+  for (const Row& row : all) {
+    if (!judge.CheckCheaply(row).empty()) wrong.push_back(row);
+  }
+  if (!wrong.empty()) {
+    const Row& first = wrong.front();
+    return Report(scenario, first, wrong.back(), wrong.size(), all.size(),
+                  scenario.literal ? judge.CheckCheaply(first) : judge.CheckAccuracy(first));
+  }
+
+  const std::set<Row> sampled = SampleRows(scenario, all);
+  const std::vector<Row> sample(sampled.begin(), sampled.end());
+  const std::vector<std::string> faults = CheckInParallel(judge, sample);
+  for (size_t i = 0; i < sample.size(); ++i) {
+    if (!faults[i].empty()) wrong.push_back(sample[i]);
+  }
+  if (wrong.empty()) return absl::OkStatus();
+  return Report(scenario, wrong.front(), wrong.back(), wrong.size(), sample.size(),
+                judge.CheckAccuracy(wrong.front()));
+}
+
+bool SameBits(const SequenceResult& a, const SequenceResult& b) {
+  const auto same = [](const std::vector<float>& x, const std::vector<float>& y) {
+    return x.size() == y.size() &&
+           (x.empty() || std::memcmp(x.data(), y.data(), x.size() * sizeof(float)) == 0);
+  };
+  return same(a.output, b.output) && same(a.lse, b.lse);
+}
+
+}  // namespace quire::conformance

@@ -1,0 +1,129 @@
+#include "backend/conformance/pool.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <span>
+
+#include "backend/numeric.h"
+#include "backend/status_macros.h"
+
+namespace quire::conformance {
+namespace {
+
+constexpr int64_t kGuardBytes = 256;
+constexpr int64_t kPagePadding = 32;  // Elements.
+constexpr int64_t kDistantBytes = int64_t{1} << 32;
+
+std::vector<std::byte> Poisoned(size_t bytes, DType type, Poison poison) {
+  std::vector<std::byte> filled(bytes, poison == Poison::kZero ? std::byte{0} : kPoison);
+  if (poison != Poison::kInfinity) return filled;
+  // FP8 has no infinity, but a second NaN.
+  std::array<std::byte, 4> element = {std::byte{0x7F}};
+  if (type != DType::kFloat8E4M3) StoreElements(type, {&kInfinity, 1}, element.data());
+  for (size_t i = 0; i < bytes; ++i) filled[i] = element[i % SizeOf(type)];
+  return filled;
+}
+
+}  // namespace
+
+Pool::Pool(const Scenario& scenario, int64_t pages)
+    : config_(scenario.config),
+      pages_(pages),
+      page_size_(config_.table_form == PageTableForm::kRagged ? 1 : config_.page_size) {
+  // Only this layout keeps the K and V of a page together, so that one gap moves both.
+  const int64_t elements =
+      LayOut(scenario.distant_pages ? CacheLayout::kInterleaved : scenario.cache_layout);
+  const int64_t size = SizeOf(config_.kv_type);
+  if (scenario.distant_pages) gap_pages_ = (kDistantBytes / (keys_.strides.page_stride * size)) + 1;
+  bytes_ = Poisoned((elements * size) + (2 * kGuardBytes), config_.kv_type, scenario.poison);
+}
+
+int64_t Pool::LayOut(CacheLayout layout) {
+  const bool ragged = config_.table_form == PageTableForm::kRagged;
+  const int64_t pages = ragged ? 1 : pages_;
+  const int64_t tokens = ragged ? pages_ : page_size_;
+  const int64_t heads = config_.kv_heads;
+  const int64_t key_dim = config_.key_dim;
+  const int64_t row = key_dim + (config_.latent ? 0 : config_.value_dim);
+  if (layout == CacheLayout::kInterleaved) {
+    const int64_t page = (tokens * heads * row) + kPagePadding;
+    keys_.strides = {.page_stride = page, .token_stride = heads * row, .head_stride = row};
+    values_ = {.offset = key_dim, .strides = keys_.strides};
+    return pages * page;
+  }
+  if (layout == CacheLayout::kHeadsOutermost) {
+    keys_.strides = {
+        .page_stride = tokens * row, .token_stride = row, .head_stride = pages * tokens * row};
+    values_ = {.offset = key_dim, .strides = keys_.strides};
+  } else {
+    const bool by_token = layout == CacheLayout::kTokenMajor;
+    const auto strides = [&](int64_t dim) {
+      return CacheTensor{.page_stride = tokens * heads * dim,
+                         .token_stride = by_token ? heads * dim : dim,
+                         .head_stride = by_token ? dim : tokens * dim};
+    };
+    keys_.strides = strides(key_dim);
+    values_ = {.offset = pages * tokens * heads * key_dim, .strides = strides(config_.value_dim)};
+  }
+  return pages * tokens * heads * row;
+}
+
+std::byte* Pool::At(const View& view, int64_t slot, int64_t head) {
+  const bool ragged = config_.table_form == PageTableForm::kRagged;
+  const int64_t page = ragged ? 0 : slot / page_size_;
+  const int64_t element = view.offset + (page * view.strides.page_stride) +
+                          ((slot - (page * page_size_)) * view.strides.token_stride) +
+                          (head * view.strides.head_stride);
+  return &bytes_[kGuardBytes + (element * SizeOf(config_.kv_type))];
+}
+
+size_t Pool::GapBytes() const {
+  return gap_pages_ * keys_.strides.page_stride * SizeOf(config_.kv_type);
+}
+
+size_t Pool::BytesBeforeGap() const {
+  if (gap_pages_ == 0) return bytes_.size();
+  return kGuardBytes + (pages_ / 2 * keys_.strides.page_stride * SizeOf(config_.kv_type));
+}
+
+KvCache Pool::Upload(DeviceMemory& memory) {
+  uploaded_ = memory.Allocate(bytes_.size() + GapBytes());
+  if (uploaded_ == nullptr) return {};
+  const size_t cut = BytesBeforeGap();
+  memory.Write(uploaded_, std::span(bytes_).first(cut));
+  memory.Write(uploaded_ + cut + GapBytes(), std::span(bytes_).subspan(cut));
+  const auto tensor = [&](const View& view) {
+    CacheTensor result = view.strides;
+    result.data = uploaded_ + kGuardBytes + (view.offset * SizeOf(config_.kv_type));
+    if (config_.table_form == PageTableForm::kRagged) result.page_stride = 0;
+    return result;
+  };
+  return {.keys = tensor(keys_),
+          .values = config_.latent ? CacheTensor{} : tensor(values_),
+          .num_pages = pages_ + gap_pages_};
+}
+
+absl::Status Pool::Compare(DeviceMemory& memory) const {
+  const size_t cut = BytesBeforeGap();
+  std::vector<std::byte> got = memory.Read(uploaded_, cut);
+  const std::vector<std::byte> rest =
+      memory.Read(uploaded_ + cut + GapBytes(), bytes_.size() - cut);
+  QUIRE_RETURN_IF_ERROR(memory.Finish());
+  got.insert(got.end(), rest.begin(), rest.end());
+  if (std::memcmp(got.data(), bytes_.data(), got.size()) == 0) return absl::OkStatus();
+
+  const int64_t size = SizeOf(config_.kv_type);
+  const int64_t element = (std::ranges::mismatch(got, bytes_).in1 - got.begin()) / size;
+  float actual = 0;
+  float wanted = 0;
+  LoadElements(config_.kv_type, &got[element * size], {&actual, 1});
+  LoadElements(config_.kv_type, &bytes_[element * size], {&wanted, 1});
+  return Failure(
+      "the cache first differs at element %d (K strides %d, %d, %d; V starts at %d): got %g, want "
+      "%g",
+      element - (kGuardBytes / size), keys_.strides.page_stride, keys_.strides.token_stride,
+      keys_.strides.head_stride, values_.offset, actual, wanted);
+}
+
+}  // namespace quire::conformance

@@ -1,0 +1,286 @@
+#include "backend/conformance/trial.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "backend/status_macros.h"
+
+namespace quire::conformance {
+namespace {
+
+constexpr size_t kWorkspaceGuardBytes = 1024;
+
+template <typename Visit>
+void ForEachRow(const Scenario& scenario, int heads, Visit visit) {
+  for (int s = 0; s < scenario.size(); ++s) {
+    for (int token = 0; token < scenario.sequences[s].q_len; ++token) {
+      for (int head = 0; head < heads; ++head) visit(s, token, head);
+    }
+  }
+}
+
+template <typename ValueAt>
+const float* UploadFloats(DeviceMemory& memory, int count, ValueAt value_at) {
+  std::vector<float> values(count);
+  for (int i = 0; i < count; ++i) values[i] = value_at(i);
+  return memory.Upload(values);
+}
+
+std::vector<float> Scaled(std::span<const float> numbers, float scale) {
+  std::vector<float> scaled(numbers.begin(), numbers.end());
+  for (float& number : scaled) number *= scale;
+  return scaled;
+}
+
+absl::StatusOr<Results> RunTwice(const GuardedPlan& plan, Trial& trial, Stream stream) {
+  QUIRE_RETURN_IF_ERROR(plan.ScheduleAndAttend(trial.batch(), trial.args(), stream));
+  QUIRE_ASSIGN_OR_RETURN(Results results, trial.Verify());
+  QUIRE_RETURN_IF_ERROR(plan.plan->Attend(trial.args(), stream));
+  QUIRE_ASSIGN_OR_RETURN(const Results again, trial.TakeResults());
+  for (size_t s = 0; s < results.size(); ++s) {
+    if (SameBits(results[s], again[s])) continue;
+    return Failure("the first Attend is right, but a second gives other bits for sequence %d", s);
+  }
+  return results;
+}
+
+}  // namespace
+
+void UploadScales(const Scenario& scenario, const Contents& contents, KvCache& cache,
+                  DeviceMemory& memory) {
+  const AttentionConfig& config = scenario.config;
+  if (config.kv_type != DType::kFloat8E4M3 || scenario.fp8_scales == Sharing::kNone) return;
+  const int stride = scenario.fp8_scales == Sharing::kSeparate ? 1 : 0;
+  const int count = stride == 1 ? config.kv_heads : 1;
+  cache.key_scales = {UploadFloats(memory, count, [&](int h) { return contents.KeyScale(h); }),
+                      stride};
+  if (config.latent) return;
+  cache.value_scales = {UploadFloats(memory, count, [&](int h) { return contents.ValueScale(h); }),
+                        stride};
+}
+
+Trial::Trial(Scenario scenario, DeviceMemory& memory)
+    : scenario_(std::move(scenario)),
+      memory_(&memory),
+      contents_(scenario_),
+      tokens_(scenario_),
+      paging_(scenario_),
+      pool_(scenario_, paging_.pool_pages()),
+      output_(NewTensor("output", scenario_.config.query_type, scenario_.config.query_heads,
+                        scenario_.config.value_dim)),
+      lse_(NewTensor("lse", DType::kFloat32, scenario_.config.query_heads, 1)) {
+  UploadCache();
+  UploadBatch();
+  UploadQuery();
+  if (scenario_.append) UploadNewTokens();
+  UploadScoreOptions();
+  args_.output = output_.Upload<void>(memory);
+  const Rows<float> lse = lse_.Upload<float>(memory);
+  if (scenario_.lse) args_.lse = lse;
+  args_.empty_lse = scenario_.empty_lse;
+}
+
+RowTensor Trial::NewTensor(const std::string& name, DType type, int heads, int dim) const {
+  return {tokens_, scenario_.row_layout, type, heads, dim, scenario_.misaligned == name};
+}
+
+template <typename RowOf>
+InputRows Trial::UploadRows(const std::string& name, int heads, int first, int end, RowOf row_of) {
+  if (first == end) return {};
+  RowTensor tensor = NewTensor(name, scenario_.config.query_type, heads, end - first);
+  ForEachRow(scenario_, heads, [&](int s, int token, int head) {
+    const std::vector<float> row = row_of(s, token, head);
+    if (!row.empty()) tensor.Store(s, token, head, std::span(row).subspan(first, end - first));
+  });
+  return tensor.Upload<const void>(*memory_);
+}
+
+// Stores the tokens that the backend is to append, or else all the others.
+void Trial::FillPool(bool new_tokens) {
+  for (int s = 0; s < scenario_.size(); ++s) {
+    const Sequence& sequence = scenario_.sequences[s];
+    const std::vector<int> held = scenario_.HeldPositions(s);
+    for (int64_t key = 0; key < std::ssize(held); ++key) {
+      const int position = held[key];
+      const bool is_new = scenario_.append && position >= sequence.kv_len - sequence.q_len;
+      if (is_new != new_tokens || (!is_new && position < sequence.kv_start)) continue;
+      const int64_t slot = paging_.Slot(s, key);
+      for (int head = 0; head < scenario_.config.kv_heads && slot != Paging::kAbsent; ++head) {
+        std::ranges::copy(contents_.Key(s, position, head).stored, pool_.Key(slot, head));
+        if (scenario_.config.latent) continue;
+        std::ranges::copy(contents_.Value(s, position, head).stored, pool_.Value(slot, head));
+      }
+    }
+  }
+}
+
+void Trial::UploadCache() {
+  FillPool(/*new_tokens=*/false);
+  args_.cache = pool_.Upload(*memory_);
+  if (scenario_.append) FillPool(/*new_tokens=*/true);
+  UploadScales(scenario_, contents_, args_.cache, *memory_);
+  batch_.pages = paging_.Upload(pool_, args_.cache, *memory_);
+}
+
+void Trial::UploadBatch() {
+  std::vector<int64_t> q_lens;
+  std::vector<int64_t> kv_lens;
+  std::vector<int64_t> kv_starts;
+  std::vector<int64_t> total_lens;
+  for (int s = 0; s < scenario_.size(); ++s) {
+    q_lens.push_back(scenario_.sequences[s].q_len);
+    kv_lens.push_back(std::ssize(scenario_.HeldPositions(s)) - scenario_.kv_len_offset);
+    kv_starts.push_back(scenario_.sequences[s].kv_start);
+    total_lens.push_back(scenario_.sequences[s].kv_len);
+  }
+  const auto upload_if = [&](bool wanted, const std::vector<int64_t>& values) {
+    return wanted ? memory_->UploadIndices(values, scenario_.int64_indices) : IndexArray();
+  };
+  const QueryIndex index = scenario_.query_index;
+  batch_.num_sequences = scenario_.size();
+  batch_.num_tokens = static_cast<int32_t>(tokens_.count);
+  batch_.q_offsets =
+      upload_if(index == QueryIndex::kOffsets || index == QueryIndex::kBoth, tokens_.offsets);
+  batch_.q_lens = upload_if(index == QueryIndex::kLengths || index == QueryIndex::kBoth, q_lens);
+  batch_.kv_lens = upload_if(!scenario_.omit_kv_lens, kv_lens);
+  batch_.kv_len_offset = scenario_.kv_len_offset;
+  batch_.kv_starts = upload_if(std::ranges::max(kv_starts) > 0, kv_starts);
+  batch_.shard = scenario_.shard;
+  batch_.shard.total_lens = upload_if(scenario_.shard.world_size > 1, total_lens);
+  if (scenario_.tree_mask) {
+    std::vector<uint64_t> words(tokens_.count);
+    ForEachRow(scenario_, 1, [&](int s, int token, int /*head*/) {
+      words[tokens_.offsets[s] + token] = contents_.TreeWord(s, token);
+    });
+    batch_.tree_mask = memory_->Upload(words);
+  }
+  limits_ = scenario_.limits.value_or(BatchLimits{
+      .max_sequences = batch_.num_sequences,
+      .max_tokens = batch_.num_tokens,
+      .max_query_len = scenario_.LongestQuery(),
+      .max_kv_len = static_cast<int32_t>(std::ranges::max(kv_lens) + scenario_.kv_len_offset)});
+}
+
+void Trial::UploadQuery() {
+  const AttentionConfig& config = scenario_.config;
+  const int cut = scenario_.separate_rope ? config.value_dim : config.key_dim;
+  const auto query = [&](int s, int token, int head) { return contents_.Query(s, token, head); };
+  args_.query = UploadRows("query", config.query_heads, 0, cut, query);
+  args_.query_rope = UploadRows("query_rope", config.query_heads, cut, config.key_dim, query);
+}
+
+void Trial::UploadNewTokens() {
+  const AttentionConfig& config = scenario_.config;
+  const auto rows_of = [&](bool values) {
+    return [this, values](int s, int token, int head) -> std::vector<float> {
+      const int position = token + scenario_.sequences[s].kv_len - scenario_.sequences[s].q_len;
+      if (position < 0) return {};
+      return values ? Scaled(contents_.Value(s, position, head).numbers, contents_.ValueScale(head))
+                    : Scaled(contents_.Key(s, position, head).numbers, contents_.KeyScale(head));
+    };
+  };
+  const int cut = scenario_.separate_rope ? config.value_dim : config.key_dim;
+  const int heads = config.kv_heads;
+  NewKv& append = args_.append;
+  append.keys = UploadRows("append.keys", heads, 0, cut, rows_of(false));
+  append.key_rope = UploadRows("append.key_rope", heads, cut, config.key_dim, rows_of(false));
+  if (config.latent) return;
+  append.values = UploadRows("append.values", heads, 0, config.value_dim, rows_of(true));
+}
+
+void Trial::UploadScoreOptions() {
+  const int heads = scenario_.config.query_heads;
+  if (scenario_.scale || scenario_.config.latent) args_.scale = contents_.scale();
+  args_.soft_cap = scenario_.soft_cap;
+  if (scenario_.sinks) {
+    args_.sinks = UploadFloats(*memory_, heads, [&](int head) { return contents_.Sink(head); });
+  }
+  if (scenario_.alibi == Sharing::kNone) return;
+  const bool separate = scenario_.alibi == Sharing::kSeparate;
+  args_.alibi_sequence_stride = separate ? heads : 0;
+  args_.alibi_slopes = UploadFloats(*memory_, heads * (separate ? scenario_.size() : 1),
+                                    [&](int i) { return contents_.Slope(i / heads, i % heads); });
+}
+
+absl::StatusOr<Results> Trial::TakeResults() {
+  for (RowTensor* tensor : {&output_, &lse_}) {
+    tensor->Download(*memory_);
+    tensor->PoisonOnDevice(*memory_);
+  }
+  QUIRE_RETURN_IF_ERROR(memory_->Finish());
+
+  const size_t heads = scenario_.config.query_heads;
+  const size_t dim = scenario_.config.value_dim;
+  Results results(scenario_.size());
+  for (int s = 0; s < scenario_.size(); ++s) {
+    results[s].output.resize(scenario_.sequences[s].q_len * heads * dim);
+    if (scenario_.lse) results[s].lse.resize(scenario_.sequences[s].q_len * heads);
+  }
+  ForEachRow(scenario_, scenario_.config.query_heads, [&](int s, int token, int head) {
+    const size_t row = (token * heads) + head;
+    output_.Take(s, token, head, std::span(results[s].output).subspan(row * dim, dim));
+    if (scenario_.lse) lse_.Take(s, token, head, std::span(results[s].lse).subspan(row, 1));
+  });
+  if (!output_.HoldsOnlyPoison()) return Failure("output was written outside the sequences' rows");
+  if (!lse_.HoldsOnlyPoison()) return Failure("lse was written outside the sequences' rows");
+  return results;
+}
+
+absl::StatusOr<Results> Trial::Verify() {
+  QUIRE_ASSIGN_OR_RETURN(Results results, TakeResults());
+  if (scenario_.append) QUIRE_RETURN_IF_ERROR(pool_.Compare(*memory_));
+  QUIRE_RETURN_IF_ERROR(Judge(scenario_, contents_, results));
+  return results;
+}
+
+absl::Status Trial::Explain(const absl::Status& status, const Plan* plan) const {
+  if (status.ok() || IsSkip(status) || absl::IsUnimplemented(status)) return status;
+  return {status.code(),
+          absl::StrFormat("%s\nkernels: %s\n%s", scenario_.ToString(),
+                          plan == nullptr ? "none yet" : plan->Describe(), status.message())};
+}
+
+absl::StatusOr<GuardedPlan> GuardedPlan::Prepare(Harness& harness, const Trial& trial,
+                                                 DeviceMemory& memory) {
+  const auto prepare = [&]() -> absl::StatusOr<GuardedPlan> {
+    const AttentionConfig& config = trial.scenario().config;
+    QUIRE_ASSIGN_OR_RETURN(AttentionBackend* const backend,
+                           harness.WithSplits(trial.scenario().kv_splits));
+    QUIRE_ASSIGN_OR_RETURN(const size_t bytes, backend->WorkspaceBytes(config, trial.limits()));
+    const Workspace workspace = {memory.Allocate(bytes + kWorkspaceGuardBytes), bytes};
+    memory.Poison(workspace.data, bytes + kWorkspaceGuardBytes);
+    QUIRE_RETURN_IF_ERROR(memory.Finish());
+    QUIRE_ASSIGN_OR_RETURN(std::unique_ptr<Plan> plan,
+                           backend->Prepare(config, trial.limits(), workspace, harness.stream()));
+    return GuardedPlan{std::move(plan), workspace};
+  };
+  absl::StatusOr<GuardedPlan> prepared = prepare();
+  QUIRE_RETURN_IF_ERROR(trial.Explain(prepared.status(), nullptr));
+  return prepared;
+}
+
+absl::Status GuardedPlan::ScheduleAndAttend(const Batch& batch, const AttendArgs& args,
+                                            Stream stream) const {
+  QUIRE_RETURN_IF_ERROR(plan->Schedule(batch, stream));
+  return plan->Attend(args, stream);
+}
+
+absl::Status GuardedPlan::CheckGuard(DeviceMemory& memory) const {
+  const std::vector<std::byte> guard =
+      memory.Read(static_cast<std::byte*>(workspace.data) + workspace.bytes, kWorkspaceGuardBytes);
+  QUIRE_RETURN_IF_ERROR(memory.Finish());
+  if (std::ranges::count(guard, kPoison) == std::ssize(guard)) return absl::OkStatus();
+  return Failure("the plan wrote beyond its workspace of %d bytes", workspace.bytes);
+}
+
+absl::StatusOr<Results> Run(Harness& harness, const Scenario& scenario) {
+  DeviceMemory memory(harness);
+  Trial trial(scenario, memory);
+  QUIRE_ASSIGN_OR_RETURN(const GuardedPlan plan, GuardedPlan::Prepare(harness, trial, memory));
+  absl::StatusOr<Results> results = RunTwice(plan, trial, harness.stream());
+  QUIRE_RETURN_IF_ERROR(
+      trial.Explain(results.ok() ? plan.CheckGuard(memory) : results.status(), plan.plan.get()));
+  return results;
+}
+
+}  // namespace quire::conformance

@@ -1,0 +1,84 @@
+// A scenario's arguments on the device, and the check of what a backend made of them.
+
+#pragma once
+
+#include <memory>
+
+#include "backend/conformance/contents.h"
+#include "backend/conformance/harness.h"
+#include "backend/conformance/judge.h"
+#include "backend/conformance/paging.h"
+#include "backend/conformance/pool.h"
+#include "backend/conformance/row_tensor.h"
+
+namespace quire::conformance {
+
+class Trial {
+ public:
+  // Uploads everything. memory.Finish() says whether that worked.
+  Trial(Scenario scenario, DeviceMemory& memory);
+
+  Trial(const Trial&) = delete;
+  Trial& operator=(const Trial&) = delete;
+
+  const Scenario& scenario() const { return scenario_; }
+  const Paging& paging() const { return paging_; }
+  const BatchLimits& limits() const { return limits_; }
+  const Batch& batch() const { return batch_; }
+  const AttendArgs& args() const { return args_; }
+
+  // Waits for the results, checks that nothing around them was written, and erases them.
+  absl::StatusOr<Results> TakeResults();
+
+  // TakeResults and Judge, and that an append left exactly the right bytes in the cache.
+  absl::StatusOr<Results> Verify();
+
+  // Adds the scenario and the plan's kernels to a failure.
+  absl::Status Explain(const absl::Status& status, const Plan* plan) const;
+
+ private:
+  RowTensor NewTensor(const std::string& name, DType type, int heads, int dim) const;
+  // Uploads elements `first` to `end` of the rows that `row_of(sequence, token, head)` gives.
+  template <typename RowOf>
+  InputRows UploadRows(const std::string& name, int heads, int first, int end, RowOf row_of);
+
+  void FillPool(bool new_tokens);
+  void UploadCache();
+  void UploadBatch();
+  void UploadQuery();
+  void UploadNewTokens();
+  void UploadScoreOptions();
+
+  Scenario scenario_;
+  DeviceMemory* memory_;
+  Contents contents_;
+  TokenRows tokens_;
+  Paging paging_;
+  Pool pool_;
+  RowTensor output_;
+  RowTensor lse_;
+  BatchLimits limits_;
+  Batch batch_;
+  AttendArgs args_;
+};
+
+// A plan whose workspace has exactly the size asked for, starts dirty and is followed by a guard.
+struct GuardedPlan {
+  static absl::StatusOr<GuardedPlan> Prepare(Harness& harness, const Trial& trial,
+                                             DeviceMemory& memory);
+
+  absl::Status ScheduleAndAttend(const Batch& batch, const AttendArgs& args, Stream stream) const;
+  absl::Status CheckGuard(DeviceMemory& memory) const;
+
+  std::unique_ptr<Plan> plan;
+  Workspace workspace;
+};
+
+// Runs a scenario and verifies it, then attends again, as a second layer would, for the same bits.
+absl::StatusOr<Results> Run(Harness& harness, const Scenario& scenario);
+
+// The FP8 scales of `contents` as a cache refers to them.
+void UploadScales(const Scenario& scenario, const Contents& contents, KvCache& cache,
+                  DeviceMemory& memory);
+
+}  // namespace quire::conformance

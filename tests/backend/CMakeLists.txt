@@ -1,0 +1,1 @@
+quire_test(conformance_test SOURCES conformance_test.cc LIBRARIES quire::conformance)
