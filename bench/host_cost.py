@@ -32,7 +32,7 @@ def calls(device: str) -> dict[str, Callable[[], object]]:
     batch, heads, kv_heads, dim, keys = (
         (8, 32, 8, 128, 512) if device == "cuda" else (1, 1, 1, 8, 1)
     )
-    pages, backend = -(-keys // 16), quire.Backend(threads=1)
+    pages = -(-keys // 16)
     q = torch.randn(batch, 1, heads, dim, dtype=torch.bfloat16, device=device)
     k, v = torch.randn(2, batch * pages, 16, kv_heads, dim, dtype=q.dtype, device=device)
     new, out = q[:, 0, :kv_heads], torch.empty_like(q)
@@ -43,15 +43,14 @@ def calls(device: str) -> dict[str, Callable[[], object]]:
         quire.Config(query_heads=heads, kv_heads=kv_heads, key_dim=dim, dtype=q.dtype, causal=True),
         quire.Limits(max_sequences=batch, max_tokens=batch, max_query_len=1, max_kv_len=keys),
         device,
-        backend=backend,
     )
     return {
         "Plan.schedule": lambda: plan.schedule(page_table=table, kv_lens=lens),
         "Plan.attend with out": lambda: plan.attend(q, k, v, out=out),
         "Plan.attend, allocating": lambda: plan.attend(q, k, v),
-        "write_kv": lambda: quire.write_kv(new, new, k, v, slots, backend=backend),
+        "write_kv": lambda: quire.write_kv(new, new, k, v, slots),
         "attention": lambda: quire.attention(
-            q, k, v, page_table=table, kv_lens=lens, causal=True, backend=backend
+            q, k, v, page_table=table, kv_lens=lens, causal=True
         ),
         "flash_attn_with_kvcache": lambda: flash_attn_with_kvcache(
             q, k, v, cache_seqlens=lens, block_table=table
@@ -70,20 +69,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("device", choices=["cpu", "cuda"])
     device = parser.parse_args().device
+    torch.set_num_threads(1)
     with torch.inference_mode():
         rows = [[name, microseconds(call, device)] for name, call in calls(device).items()]
     on_gpu = device == "cuda"
     work = (
-        "The call enqueues a decode of 8 sequences of 512 keys, and the GPU is awaited between rounds."
+        "A call enqueues a decode of 8 sequences of 512 keys. The GPU is awaited between rounds."
         if on_gpu
-        else "The call also computes its attention, which is one head of 8 values over one key."
+        else "A call also computes its attention, which is one head of 8 values over one key."
     )
     table = {
         "schema": "quire.table/1",
         "title": f"Host time of a Python call on {'a GPU' if on_gpu else 'the CPU'}",
         "device": f"{torch.cuda.get_device_name()} with {processor()}" if on_gpu else processor(),
         "command": f"PYTHONPATH=build/python python bench/host_cost.py {device}",
-        "method": f"Median of {ROUNDS} rounds of {CALLS} calls, on torch {torch.__version__}. {work}",
+        "method": f"Median of {ROUNDS} rounds of {CALLS} calls, torch {torch.__version__}. {work}",
         "columns": ["Call", "us"],
         "rows": rows,
     }

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from quire import _native
 from quire._arrays import Array, device_index
-from quire._config import AUTO, Backend, Config
+from quire._config import AUTO, Backend, Config, with_torch_threads
 from quire._plan import allocate_outputs
 
 _MAX_INT32 = 2**31 - 1
@@ -81,7 +81,7 @@ class PagedKvCache:
         self.layers = tuple(layers)
         groups = list(dict.fromkeys(layers))
         self._cache = _native.Cache(
-            backend,
+            with_torch_threads(backend),
             device_index(device),
             groups,
             [groups.index(layer) for layer in layers],

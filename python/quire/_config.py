@@ -1,5 +1,6 @@
 """The plain records that describe a model, a graph and a backend."""
 
+import sys
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -12,7 +13,8 @@ class Backend(NamedTuple):
 
     Attributes:
         name: "cuda", "cpu", "reference" (float64, slow), or "auto" for that of the arrays' device.
-        threads: CPU threads; 0 is one for each core that the process may use.
+        threads: CPU threads. 0 is torch.get_num_threads() for torch tensors, and for a Plan or a
+            PagedKvCache made after importing torch; otherwise it is one for each core.
         kv_splits: Parts to cut each sequence's keys into; 0 lets the backend choose.
     """
 
@@ -22,6 +24,14 @@ class Backend(NamedTuple):
 
 
 AUTO = Backend()
+
+
+def with_torch_threads(backend: Backend) -> Backend:
+    """Lets torch.set_num_threads and OMP_NUM_THREADS govern Quire as they do the rest of a model."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(backend, Backend) or backend.threads != 0:
+        return backend
+    return Backend(backend.name, torch.get_num_threads(), backend.kv_splits)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ import weakref
 
 from quire import _native
 from quire._arrays import HOST, Array, Arrays, Numbers, device_index, in_place_framework_of
-from quire._config import AUTO, Backend, Config, Limits, Shard, shard_numbers
+from quire._config import AUTO, Backend, Config, Limits, Shard, shard_numbers, with_torch_threads
 
 # A compiled graph can hold only numbers and tensors, so it finds its plan here.
 live_plans: weakref.WeakValueDictionary[int, _native.Plan] = weakref.WeakValueDictionary()
@@ -38,7 +38,7 @@ class Plan:
         backend: Backend = AUTO,
         workspace: Array | None = None,
     ) -> None:
-        index = device_index(device)
+        index, backend = device_index(device), with_torch_threads(backend)
         if workspace is None:
             workspace = _allocate(_native.workspace_bytes(backend, index, config, limits), index)
         elif device_index(getattr(workspace, "device", "cpu")) != index:
@@ -58,7 +58,7 @@ class Plan:
         config: Config, limits: Limits, device: object = "cpu", *, backend: Backend = AUTO
     ) -> int:
         """The scratch memory that such a plan needs."""
-        return _native.workspace_bytes(backend, device_index(device), config, limits)
+        return _native.workspace_bytes(with_torch_threads(backend), device_index(device), config, limits)
 
     def schedule(
         self,

@@ -10,14 +10,15 @@ import torch
 
 from quire import _eager
 from quire._arrays import Array, Arrays, Numbers
-from quire._config import AUTO, Backend
+from quire._config import AUTO, Backend, with_torch_threads
 from quire._plan import live_plans
 
 IN_PLACE = True
 
 
 def empty(like: Array, shape: tuple[int, ...], float32: bool = False) -> Array:
-    return like.new_empty(shape, dtype=torch.float32) if float32 else like.new_empty(shape)
+    sizes = shape or (shape,)  # torch parses separate sizes a microsecond sooner than a tuple.
+    return like.new_empty(*sizes, dtype=torch.float32) if float32 else like.new_empty(*sizes)
 
 
 def steps(like: Array, count: int, first: int, step: int) -> Array:
@@ -59,8 +60,11 @@ def _run_now(
     function: str, arrays: Arrays, numbers: Numbers, backend: Backend, keep_plan: bool
 ) -> None:
     first = next(iter(arrays.values()))
-    # A graph must own its workspace and replay its set-up, so it shares no plan with eager calls.
-    keep_plan = keep_plan and not (first.is_cuda and torch.cuda.is_current_stream_capturing())
+    if not first.is_cuda:
+        backend = with_torch_threads(backend)
+    elif keep_plan and function == "attention":
+        # A graph must own its workspace and replay its set-up, so it shares no plan.
+        keep_plan = not torch.cuda.is_current_stream_capturing()
     _eager.run(
         function,
         arrays,

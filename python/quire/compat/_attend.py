@@ -40,7 +40,7 @@ def attend(
     """The output and the LSE, which has heads before tokens and is None if not wanted."""
     lse = None
     if return_lse:
-        lse = q.new_empty((*q.shape[:-3], q.shape[-2], q.shape[-3]), dtype=torch.float32)
+        lse = q.new_empty(*q.shape[:-3], q.shape[-2], q.shape[-3], dtype=torch.float32)
         options["lse"] = lse.transpose(-1, -2)
     try:
         out = quire.attention(readable(q), k, v, **options)
