@@ -49,9 +49,7 @@ def calls(device: str) -> dict[str, Callable[[], object]]:
         "Plan.attend with out": lambda: plan.attend(q, k, v, out=out),
         "Plan.attend, allocating": lambda: plan.attend(q, k, v),
         "write_kv": lambda: quire.write_kv(new, new, k, v, slots),
-        "attention": lambda: quire.attention(
-            q, k, v, page_table=table, kv_lens=lens, causal=True
-        ),
+        "attention": lambda: quire.attention(q, k, v, page_table=table, kv_lens=lens, causal=True),
         "flash_attn_with_kvcache": lambda: flash_attn_with_kvcache(
             q, k, v, cache_seqlens=lens, block_table=table
         ),

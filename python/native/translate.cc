@@ -122,7 +122,7 @@ quire_pages ToPages(const Tensor& cache, const quire_config& config, int64_t num
   }
   RequireContiguousLastAxis(cache);
   if (written) RequireWritable(cache);
-  return {.data = full.data,
+  return {.data = num_pages > 0 ? full.data : nullptr,  // The stand-in address is not the GPU's.
           .page_stride = full.strides[0],
           .token_stride = full.strides[1],
           .head_stride = full.strides[2]};

@@ -27,7 +27,7 @@ AUTO = Backend()
 
 
 def with_torch_threads(backend: Backend) -> Backend:
-    """Lets torch.set_num_threads and OMP_NUM_THREADS govern Quire as they do the rest of a model."""
+    """Lets torch.set_num_threads and OMP_NUM_THREADS govern Quire like the rest of a model."""
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(backend, Backend) or backend.threads != 0:
         return backend

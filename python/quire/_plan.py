@@ -58,7 +58,9 @@ class Plan:
         config: Config, limits: Limits, device: object = "cpu", *, backend: Backend = AUTO
     ) -> int:
         """The scratch memory that such a plan needs."""
-        return _native.workspace_bytes(with_torch_threads(backend), device_index(device), config, limits)
+        return _native.workspace_bytes(
+            with_torch_threads(backend), device_index(device), config, limits
+        )
 
     def schedule(
         self,

@@ -1,5 +1,8 @@
 """A real model generates the same greedy tokens through Quire as through sdpa, in float32."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 import transformers as hf
@@ -62,3 +65,9 @@ def test_continuous_batching_with_chunked_prefill(loaded, expected):
     generated = {tuple(result.prompt_ids): result.generated_tokens for result in results.values()}
     assert [generated[tuple(prompt)] for prompt in prompts] == expected
     assert quire.call_count() > calls
+
+
+def test_the_examples_of_the_manual(loaded, capsys):
+    page = (Path(__file__).parents[2] / "docs/python.md").read_text()
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
+    assert "One, two, three, four" in capsys.readouterr().out
