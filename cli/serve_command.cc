@@ -88,6 +88,13 @@ class ServeCommand final : public Command {
     if (flags.Given("--cache-size") && shape_.cache_size == 0) {
       return InvalidArgument("--cache-size is 0; give a size such as 8GiB");
     }
+    // An unset shell variable must not turn authentication off.
+    for (const auto& [flag, path] : {std::pair{"--token-file", &token_file_},
+                                     {"--tls-cert", &certificate_file_},
+                                     {"--tls-client-ca", &client_ca_file_}}) {
+      if (flags.Given(flag) && path->empty())
+        return InvalidArgument("%s is empty; name a file", flag);
+    }
     const StopSignals signals;
     StartLog();
     QUIRE_ASSIGN_OR_RETURN(const ServerOptions server_options, ReadServerOptions());

@@ -15,6 +15,7 @@
 #include "absl/strings/str_format.h"
 #include "backend/errors.h"
 #include "backend/status_macros.h"
+#include "grpc/health/v1/health.grpc.pb.h"
 #include "proto/address.h"
 #include "proto/convert.h"
 #include "quire/v1/attention.grpc.pb.h"
@@ -30,6 +31,7 @@ using Deadline = std::chrono::system_clock::time_point;
 // What a client and its sessions share.
 struct Connection {
   ClientOptions options;
+  std::shared_ptr<grpc::Channel> channel;
   std::unique_ptr<v1::AttentionService::Stub> stub;
   v1::GetInfoResponse info = {};
 
@@ -222,11 +224,13 @@ class GrpcSession final : public ClientSession {
 
 template <typename Response, typename Request, typename Method>
 absl::StatusOr<Response> CallUnary(const Connection& connection, Method method,
-                                   const Request& request) {
+                                   const Request& request,
+                                   std::optional<std::chrono::milliseconds> timeout = {}) {
   QUIRE_RETURN_IF_ERROR(connection.CheckSize(request));
   grpc::ClientContext context;
   connection.Authorize(context);
-  context.set_deadline(connection.deadline());
+  context.set_deadline(timeout ? std::chrono::system_clock::now() + *timeout
+                               : connection.deadline());
   Response response;
   QUIRE_RETURN_IF_ERROR(FromGrpc((*connection.stub.*method)(&context, request, &response)));
   return response;
@@ -245,15 +249,28 @@ class GrpcClient final : public Client {
                                            v1::GetStatsRequest());
   }
 
+  absl::Status CheckHealth() override {
+    using Response = grpc::health::v1::HealthCheckResponse;
+    grpc::ClientContext context;
+    context.set_deadline(connection_->deadline());
+    Response response;
+    QUIRE_RETURN_IF_ERROR(FromGrpc(
+        grpc::health::v1::Health::NewStub(connection_->channel)->Check(&context, {}, &response)));
+    if (response.status() == Response::SERVING) return absl::OkStatus();
+    return absl::UnavailableError(
+        absl::StrCat("the server is ", Response::ServingStatus_Name(response.status())));
+  }
+
   absl::StatusOr<std::unique_ptr<ClientSession>> OpenSession() override {
     auto session = std::make_unique<GrpcSession>(connection_);
     QUIRE_RETURN_IF_ERROR(session->Open());
     return session;
   }
 
-  absl::StatusOr<v1::AttendResponse> Attend(const v1::AttendRequest& request) override {
-    return CallUnary<v1::AttendResponse>(*connection_, &v1::AttentionService::Stub::Attend,
-                                         request);
+  absl::StatusOr<v1::AttendResponse> Attend(
+      const v1::AttendRequest& request, std::optional<std::chrono::milliseconds> timeout) override {
+    return CallUnary<v1::AttendResponse>(*connection_, &v1::AttentionService::Stub::Attend, request,
+                                         timeout);
   }
 
   absl::Status Benchmark(
@@ -304,8 +321,8 @@ absl::StatusOr<std::shared_ptr<grpc::Channel>> OpenChannel(const ClientOptions& 
 
 absl::StatusOr<std::unique_ptr<Client>> Client::Connect(const ClientOptions& options) {
   QUIRE_ASSIGN_OR_RETURN(const auto channel, OpenChannel(options));
-  auto connection =
-      std::make_shared<Connection>(Connection{options, v1::AttentionService::NewStub(channel)});
+  auto connection = std::make_shared<Connection>(
+      Connection{options, channel, v1::AttentionService::NewStub(channel)});
   absl::StatusOr<v1::GetInfoResponse> info = CallUnary<v1::GetInfoResponse>(
       *connection, &v1::AttentionService::Stub::GetInfo, v1::GetInfoRequest());
   if (!info.ok()) {

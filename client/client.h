@@ -5,6 +5,7 @@
 #include <chrono>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "absl/status/status.h"
@@ -39,10 +40,15 @@ class Client {
 
   virtual absl::StatusOr<v1::GetStatsResponse> GetStats() = 0;
 
+  // gRPC's standard health check. Unavailable unless the answer is SERVING.
+  virtual absl::Status CheckHealth() = 0;
+
   // Returns once the server has accepted the session, or with its reason for refusing.
   virtual absl::StatusOr<std::unique_ptr<ClientSession>> OpenSession() = 0;
 
-  virtual absl::StatusOr<v1::AttendResponse> Attend(const v1::AttendRequest& request) = 0;
+  // Without `timeout`, that of the options.
+  virtual absl::StatusOr<v1::AttendResponse> Attend(
+      const v1::AttendRequest& request, std::optional<std::chrono::milliseconds> timeout = {}) = 0;
 
   // Calls `on_result` as each case ends. If that returns false, the run is cancelled.
   virtual absl::Status Benchmark(

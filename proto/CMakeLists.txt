@@ -13,9 +13,11 @@ set(health grpc/health/v1/health)
 add_custom_command(
   OUTPUT ${out}/${attention}.pb.cc ${out}/${attention}.pb.h ${out}/${attention}.grpc.pb.cc
          ${out}/${attention}.grpc.pb.h ${out}/${health}.pb.cc ${out}/${health}.pb.h
+         ${out}/${health}.grpc.pb.cc ${out}/${health}.grpc.pb.h
   COMMAND protobuf::protoc -I. --cpp_out=${out} ${attention}.proto ${health}.proto
   COMMAND protobuf::protoc -I. --grpc_out=${out}
           --plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin> ${attention}.proto
+          ${health}.proto
   WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
   DEPENDS ${attention}.proto ${health}.proto
   VERBATIM)
@@ -27,7 +29,7 @@ quire_library(proto
 target_include_directories(quire_proto SYSTEM PUBLIC $<BUILD_INTERFACE:${out}>)
 
 quire_library(rpc
-  SOURCES ${out}/${attention}.grpc.pb.cc ${out}/${health}.pb.cc
+  SOURCES ${out}/${attention}.grpc.pb.cc ${out}/${health}.grpc.pb.cc ${out}/${health}.pb.cc
   PUBLIC quire::proto gRPC::grpc++)
 # The stubs are templates that take long to optimise and are not where a call's time goes.
 target_compile_options(quire_rpc PRIVATE -O1)

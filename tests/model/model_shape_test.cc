@@ -1,0 +1,104 @@
+#include "model/model_shape.h"
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+#include <unistd.h>
+
+#include <cmath>
+#include <filesystem>
+#include <fstream>
+
+namespace quire {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+constexpr char kClean[] =
+    R"({"num_hidden_layers": 2, "num_attention_heads": 8, "num_key_value_heads": 2,
+        "hidden_size": 1024})";
+
+std::vector<ModelGroup> Parse(const std::string& text) {
+  return ParseModelConfig(text, "config.json").value().groups;
+}
+
+TEST(ModelShapeTest, EveryPresetLoads) {
+  for (const std::string& name : ModelPresets()) EXPECT_GT(LoadModel(name).value().num_layers(), 1);
+  EXPECT_THAT(LoadModel("no-such-model").status().ToString(), HasSubstr("llama-3-8b"));
+}
+
+TEST(ModelShapeTest, DeepSeekIsLatentWithItsOwnScale) {
+  const ModelGroup group = LoadModel("deepseek-v3", {.tensor_parallel = 8}).value().groups.at(0);
+  EXPECT_EQ(
+      group.config,
+      (AttentionConfig{
+          .query_heads = 16, .kv_heads = 1, .key_dim = 576, .value_dim = 512, .latent = true}));
+  EXPECT_NEAR(group.scale, 0.135234, 1e-6);
+}
+
+TEST(ModelShapeTest, HybridModelsHaveAGroupForEachWindow) {
+  const ModelShape gemma = LoadModel("gemma-3", {.layers = 7}).value();
+  EXPECT_THAT(gemma.GroupOf(0).layers, ElementsAre(0, 1, 2, 3, 4, 6));
+  EXPECT_EQ(gemma.GroupOf(0).config.window.left, 1023);
+  EXPECT_EQ(gemma.GroupOf(5).config.window.left, -1);
+  EXPECT_FLOAT_EQ(gemma.GroupOf(5).scale, 1 / std::sqrt(168.0F));
+
+  const ModelShape oss = LoadModel("gpt-oss", {.layers = 4}).value();
+  EXPECT_THAT(oss.GroupOf(0).layers, ElementsAre(0, 2));
+  EXPECT_EQ(oss.GroupOf(0).config.window.left, 127);
+  EXPECT_TRUE(oss.GroupOf(1).has_sinks);
+}
+
+TEST(ModelShapeTest, RanksShareOrCopyKvHeads) {
+  const auto config = [](int32_t ranks) {
+    return LoadModel("llama-3-8b", {.tensor_parallel = ranks}).value().groups.at(0).config;
+  };
+  EXPECT_EQ(config(4).kv_heads, 2);
+  EXPECT_EQ(config(16).kv_heads, 1);
+  EXPECT_EQ(config(16).query_heads, 2);
+  EXPECT_FALSE(LoadModel("llama-3-8b", {.tensor_parallel = 3}).ok());
+  EXPECT_FALSE(LoadModel("llama-3-8b", {.layers = 33}).ok());
+}
+
+TEST(ModelShapeTest, OtherSpellingsReadLikeTheCleanFile) {
+  ASSERT_EQ(Parse(kClean).at(0).config.key_dim, 128);
+  for (const char* text : {
+           R"({"Num_Hidden_Layers": "2", " NUM_ATTENTION_HEADS ": 8.0, "num_key_value_heads": 2,
+               /* Edited. */ "hidden_size": 1024, "head_dim": null})",
+           R"({"vision_config": {"num_attention_heads": 3}, "text_config": {"n_layer": 2,
+               "n_head": 8, "num_kv_heads": 2, "head_dim": 128}})",
+           R"({"model_type": "qwen2", "sliding_window": 4096, "num_hidden_layers": 2,
+               "num_attention_heads": 8, "num_key_value_heads": 2, "hidden_size": 1024})",
+       }) {
+    EXPECT_EQ(Parse(text), Parse(kClean)) << text;
+  }
+}
+
+TEST(ModelShapeTest, ReadsAFolderWhoseFileWindowsSaved) {
+  const std::filesystem::path folder = testing::TempDir() + "model" + std::to_string(getpid());
+  std::filesystem::create_directory(folder);
+  std::ofstream(folder / "config.json") << "\xEF\xBB\xBF\r\n" << kClean << "\r\n\r\n";
+  EXPECT_EQ(LoadModel(folder).value().groups, Parse(kClean));
+  std::filesystem::remove_all(folder);
+}
+
+TEST(ModelShapeTest, AnErrorNamesItsCause) {
+  const std::string start = R"({"num_hidden_layers": 2, "num_attention_heads": 8, )";
+  const std::pair<std::string, const char*> files[] = {
+      {"", "line 1"},
+      {"[]", "one object"},
+      {"{\n\"a\": 1;\n}", "line 2"},
+      {R"({"a": 1})", "num_attention_heads is missing"},
+      {start + R"("hidden_size": "4.096"})", "hidden_size is \"4.096\""},
+      {start + R"("head_dim": 64, "HEAD_DIM": 128})", "head_dim is given twice"},
+      {start + R"("head_dim": 64, "num_key_value_heads": 3})", "num_key_value_heads, which is 3"},
+      {start + R"("head_dim": 64, "layer_types": ["full_attention", "mamba"]})", "layer_types[1]"},
+      {start + R"("head_dim": 64, "index_topk": 2048})", "sparse attention"},
+  };
+  for (const auto& [text, names] : files) {
+    EXPECT_THAT(ParseModelConfig(text, "config.json").status().ToString(), HasSubstr(names));
+  }
+}
+
+}  // namespace
+}  // namespace quire

@@ -1,0 +1,1 @@
+quire_test(proto_test SOURCES address_test.cc LIBRARIES quire::proto)

@@ -1,0 +1,27 @@
+// Without gRPC, so that the thread sanitizer can run it. tests/client has the same over gRPC.
+
+#include "server/log.h"
+#include "tests/server/fixture.h"
+#include "tests/server/unruly_clients.h"
+
+namespace quire {
+namespace {
+
+TEST(SoakTest, H36UnrulyClientsLeaveNothingBehind) {
+  ConfigureLog(LogLevel::kError, LogFormat::kText);
+  for (const TestDevice device : {TestDevice::kHost, TestDevice::kSimulatedGpu}) {
+    const auto backend = MakeTestBackend(device, SlowKernel).value();
+    const auto service = Service::Create(*backend, CrowdedOptions()).value();
+    const Connector connector = {
+        .open_session = [&] { return OpenLocalSession(*service); },
+        .attend =
+            [&](const v1::AttendRequest& request, std::chrono::milliseconds deadline) {
+              v1::AttendResponse response;
+              return service->Attend({.deadline = Clock::now() + deadline}, request, response);
+            }};
+    RunUnrulyClients(*service, connector);
+  }
+}
+
+}  // namespace
+}  // namespace quire
