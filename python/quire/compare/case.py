@@ -1,0 +1,124 @@
+"""The shape of one attention call, and the built-in suites of them."""
+
+import json
+from dataclasses import dataclass, field, replace
+from importlib import resources
+from typing import Any
+
+ELEMENT_BYTES = {"fp16": 2, "bf16": 2, "fp32": 4, "fp8_e4m3": 1}
+OPTIONS = ("kv_dtype", "window", "soft_cap", "sinks", "append", "batch_invariant")
+
+_QUICK_KEYS = 256
+_QUICK_QUERIES = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    """Has the fields of a `quire bench` workload, with one length for each sequence."""
+
+    name: str
+    labels: dict[str, Any] = field(default_factory=dict)  # Repeated in the case's result.
+    layout: str
+    heads_q: int
+    heads_kv: int
+    dim_qk: int
+    dim_v: int
+    dtype: str
+    causal: bool
+    q_lens: tuple[int, ...]
+    kv_lens: tuple[int, ...]
+    page: int = 16
+    table: str = "table"
+    shared_prefix: int = 0
+    kv_dtype: str | None = None
+    window: tuple[int, int] | None = None
+    soft_cap: float = 0
+    sinks: bool = False
+    append: bool = False
+    batch_invariant: bool = False
+    projected_dim: int = 0  # If not 0, each head's output is then projected to this many values.
+
+    @property
+    def latent(self) -> bool:
+        return self.layout == "latent"
+
+    @property
+    def uniform(self) -> bool:
+        return len(set(self.q_lens)) == 1 and len(set(self.kv_lens)) == 1
+
+    @property
+    def scale(self) -> float:
+        return self.dim_qk**-0.5
+
+    def visible_keys(self, sequence: int, query: int) -> range:
+        length = self.kv_lens[sequence]
+        position = query + length - self.q_lens[sequence]
+        left, right = self.window or (-1, -1)
+        right = 0 if self.causal else right
+        first = 0 if left < 0 else max(position - left, 0)
+        return range(first, length if right < 0 else min(position + right + 1, length))
+
+    @property
+    def token_bytes(self) -> int:
+        """Of one token's keys and values."""
+        dims = self.dim_qk + (0 if self.latent else self.dim_v)
+        return self.heads_kv * dims * ELEMENT_BYTES[self.kv_dtype or self.dtype]
+
+    def cache_bytes_read(self) -> int:
+        """Counts a shared prefix once, and nothing that lies behind the window."""
+        firsts = [self.visible_keys(s, 0).start for s in range(len(self.kv_lens))]
+        prefix = self.shared_prefix
+        own = sum(n - max(first, prefix) for n, first in zip(self.kv_lens, firsts, strict=True))
+        return (own + max(prefix - min(firsts), 0)) * self.token_bytes
+
+    def flops(self) -> int:
+        pairs = sum(
+            len(self.visible_keys(sequence, query))
+            for sequence, count in enumerate(self.q_lens)
+            for query in range(count)
+        )
+        projection = sum(self.q_lens) * self.dim_v * self.projected_dim
+        return 2 * self.heads_q * (pairs * (self.dim_qk + self.dim_v) + projection)
+
+    def reduced(self) -> "Case":
+        """A small case of the same kind. The last sequence stays, so a mixed batch remains one."""
+        kept = sorted({0, len(self.q_lens) - 1})
+        kv_lens = tuple(min(self.kv_lens[s], _QUICK_KEYS) for s in kept)
+        q_lens = tuple(
+            min(
+                self.q_lens[s], _QUICK_KEYS if self.q_lens[s] == self.kv_lens[s] else _QUICK_QUERIES
+            )
+            for s in kept
+        )
+        return replace(
+            self,
+            name=f"{self.name}-reduced",
+            q_lens=q_lens,
+            kv_lens=kv_lens,
+            shared_prefix=min(self.shared_prefix, _QUICK_KEYS // 2),
+            window=self.window and (min(self.window[0], _QUICK_KEYS // 2), self.window[1]),
+        )
+
+
+def built_in_cases() -> list[Case]:
+    folder = resources.files("quire") / "_workloads"
+    return [
+        _read_case(workload)
+        for name in ("scored.json", "extra.json")
+        for workload in json.loads((folder / name).read_text(encoding="utf-8"))
+    ]
+
+
+def suite(name: str) -> list[Case]:
+    return [case for case in built_in_cases() if case.labels["suite"] == name]
+
+
+def _read_case(fields: dict[str, Any]) -> Case:
+    batch = fields.pop("batch")
+    for key in ("q_len", "kv_len"):
+        lengths = fields.pop(key)
+        fields[f"{key}s"] = tuple(lengths) if isinstance(lengths, list) else (lengths,) * batch
+    if "window" in fields:
+        fields["window"] = tuple(fields["window"])
+    fields.pop("baseline", None)
+    return Case(labels={"suite": fields.pop("suite")}, **fields)

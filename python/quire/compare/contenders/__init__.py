@@ -1,0 +1,1 @@
+"""Each function here takes a Problem and returns an Entry, or raises Skip."""

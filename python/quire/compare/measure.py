@@ -1,0 +1,125 @@
+"""Measures the time and the memory of entries."""
+
+import functools
+import itertools
+import os
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+
+from quire.compare.entry import Entry
+from quire.compare.machine import Machine
+
+_ROTATED_BYTES = 256 << 20
+_MAX_COPIES = 512
+_MAX_REPEATS = 16
+_ROUND_US = 4000
+# Lets a GPU cool, and the threads of one CPU library stop spinning before another's start.
+_REST_S = 0.02
+
+Round = Callable[[], float]  # Returns microseconds per call.
+
+
+@dataclass(frozen=True)
+class Method:
+    rounds: int
+    rotate: bool  # Through copies of the cache, so that no hardware cache holds it.
+    graph: bool  # Replay a CUDA graph, which leaves out the host's time.
+
+    def describe(self) -> str:
+        calls = "replayed in a CUDA graph" if self.graph else "made back to back from Python"
+        copies = f", rotating through {_ROTATED_BYTES >> 20} MiB of caches" if self.rotate else ""
+        return f"The median of {self.rounds} alternating rounds of calls {calls}{copies}."
+
+
+def prepare_round(entry: Entry, machine: Machine, method: Method) -> Round:
+    caches = [entry.cache]
+    if method.rotate:
+        copies = min(-(-_ROTATED_BYTES // sum(part.nbytes for part in entry.cache)), _MAX_COPIES)
+        caches += [tuple(part.clone() for part in entry.cache) for _ in range(copies - 1)]
+
+    def repeat(times: int) -> Round:
+        def calls() -> None:
+            for cache in caches * times:
+                output = None  # Its memory can serve the next call.
+                output = entry.call(entry.query, *cache)
+            entry.wait(output)
+
+        count = len(caches) * times
+        return _graph_round(calls, count) if method.graph else _eager_round(calls, count, machine)
+
+    once = repeat(1)
+    repeats = min(int(_ROUND_US / (once() * len(caches))), _MAX_REPEATS)
+    return repeat(repeats) if repeats > 1 else once
+
+
+def _eager_round(calls: Callable[[], None], count: int, machine: Machine) -> Round:
+    def run() -> float:
+        machine.synchronize()
+        start = time.perf_counter()
+        calls()
+        machine.synchronize()
+        return (time.perf_counter() - start) * 1e6 / count
+
+    return run
+
+
+def _graph_round(calls: Callable[[], None], count: int) -> Round:
+    graph = torch.cuda.CUDAGraph()
+    # torch.cuda.graph would empty the allocator's cache, which takes longer than a whole case.
+    torch.cuda.synchronize()
+    with torch.cuda.stream(_capture_stream()):
+        graph.capture_begin()
+        try:
+            calls()
+        finally:
+            graph.capture_end()
+
+    def run(_inputs: object = calls) -> float:  # A graph does not keep its inputs alive.
+        start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        graph.replay()  # Warms up, and hides the cost of launching the second.
+        start.record()
+        graph.replay()
+        stop.record()
+        stop.synchronize()
+        return start.elapsed_time(stop) * 1e3 / count
+
+    return run
+
+
+@functools.cache
+def _capture_stream() -> torch.cuda.Stream:
+    """One for all graphs, because cuBLAS keeps a workspace for each stream that it meets."""
+    return torch.cuda.Stream()
+
+
+def median_times(rounds: Mapping[str, Round], machine: Machine, method: Method) -> dict[str, float]:
+    """Implementations take turns, so that a change in the machine's speed reaches them all."""
+    times: dict[str, list[float]] = {name: [] for name in rounds}
+    for _ in range(method.rounds):
+        for turn, (name, run) in enumerate(rounds.items()):
+            if turn == 0 or not machine.is_gpu:
+                time.sleep(_REST_S)
+            times[name].append(run())
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def peak_bytes(entry: Entry, machine: Machine) -> int:
+    """The inputs in the entry's layout, its workspace, and the most that a call allocates."""
+    held = sum(array.nbytes for array in (entry.query, *entry.cache)) + (entry.workspace_bytes or 0)
+    if entry.allocated_bytes is not None:
+        return held + entry.allocated_bytes
+    if machine.is_gpu:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+        entry.run()
+        return held + torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # It would report that there is no GPU.
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        entry.run()
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    changes = (event.nbytes() for event in events if event.name() == "[memory]")
+    return held + max(itertools.accumulate(changes, initial=0))

@@ -1,0 +1,117 @@
+"""A case's random inputs, in the layouts that implementations take."""
+
+import itertools
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from quire.compare.case import Case
+from quire.compare.machine import Machine
+
+DTYPES = {
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+    "fp32": torch.float32,
+    "fp8_e4m3": torch.float8_e4m3fn,
+}
+
+
+class Pages(NamedTuple):
+    cache: tuple[Tensor, ...]  # K, and V unless latent: [pages, page_size, kv_heads, dim].
+    table: Tensor
+
+
+class Problem:
+    """Standard normal q, k and v, each [tokens, heads, dim] with its sequences end to end.
+
+    `sharpness` multiplies the queries: by 8, a few keys take most of a row's weight.
+    """
+
+    def __init__(self, case: Case, machine: Machine, sharpness: float = 1) -> None:
+        self.case = case
+        self.machine = machine
+        self.q_starts = [0, *itertools.accumulate(case.q_lens)]
+        self.kv_starts = [0, *itertools.accumulate(case.kv_lens)]
+        self._random = torch.Generator(machine.device).manual_seed(0)
+        self.q = self._normal(case.dtype, self.q_starts[-1], case.heads_q, case.dim_qk) * sharpness
+        self.k = self._stored(case.dim_qk)
+        self.v = self.k[..., : case.dim_v] if case.latent else self._stored(case.dim_v)
+        self.sinks = self._normal("fp32", case.heads_q) if case.sinks else None
+        self.projection = None
+        if case.projected_dim:
+            weights = self._normal(case.dtype, case.heads_q, case.dim_v, case.projected_dim)
+            self.projection = weights * case.dim_v**-0.5
+
+    def _normal(self, dtype: str, *shape: int) -> Tensor:
+        return torch.randn(
+            shape, dtype=DTYPES[dtype], device=self.machine.device, generator=self._random
+        )
+
+    def _stored(self, dim: int) -> Tensor:
+        case = self.case
+        rows = self._normal(case.dtype, self.kv_starts[-1], case.heads_kv, dim)
+        for start in self.kv_starts[1:-1] if case.shared_prefix else ():
+            rows[start : start + case.shared_prefix] = rows[: case.shared_prefix]
+        return rows.to(DTYPES[case.kv_dtype or case.dtype])
+
+    def indices(self, values: Sequence[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=self.machine.device)
+
+    @property
+    def cache(self) -> tuple[Tensor, ...]:
+        """K, and V unless it is a part of K."""
+        return (self.k,) if self.case.latent else (self.k, self.v)
+
+    def batched(self, rows: Tensor) -> Tensor:
+        """[sequences, tokens, heads, dim], where all sequences have one length."""
+        return rows.unflatten(0, (len(self.case.q_lens), -1))
+
+    def padded(self, rows: Tensor) -> Tensor:
+        """The same for self-attention over any lengths. Matrix kernels like a multiple of 8."""
+        length = -(-max(self.case.q_lens) // 8) * 8
+        padded = rows.new_zeros(len(self.case.q_lens), length, *rows.shape[1:])
+        for sequence, part in zip(padded, rows.split(list(self.case.q_lens)), strict=True):
+            sequence[: len(part)] = part
+        return padded
+
+    def unpadded(self, padded: Tensor) -> Tensor:
+        return torch.cat([rows[:n] for rows, n in zip(padded, self.case.q_lens, strict=True)])
+
+    def newest(self, rows: Tensor) -> Tensor:
+        """Those rows of k or v that belong to the queries' own tokens."""
+        ends = zip(self.kv_starts[1:], self.case.q_lens, strict=True)
+        return torch.cat([rows[end - count : end] for end, count in ends]).to(self.q.dtype)
+
+    def project(self, output: Tensor) -> Tensor:
+        """Applies the case's projection, if it has one, to [tokens, heads, dim]."""
+        if self.projection is None:
+            return output
+        return torch.bmm(output.transpose(0, 1), self.projection).transpose(0, 1)
+
+    def shuffled_table(self, size: int) -> tuple[Tensor, Tensor, int]:
+        """A table of such pages, each key's slot, and the pages in all. A prefix's are shared."""
+        case = self.case
+        counts = [-(-length // size) for length in case.kv_lens]
+        shared = case.shared_prefix // size
+        free = torch.randperm(sum(counts), generator=torch.Generator().manual_seed(0))
+        table = torch.nn.utils.rnn.pad_sequence(list(free.split(counts)), batch_first=True)
+        table[1:, :shared] = table[0, :shared]
+        slots = table[:, :, None] * size + torch.arange(size)
+        used = torch.cat([row.flatten()[:n] for row, n in zip(slots, case.kv_lens, strict=True)])
+        return table.to(self.machine.device, torch.int32), used.to(self.machine.device), len(free)
+
+    @cached_property
+    def pages(self) -> Pages:
+        size = self.case.page
+        table, slots, count = self.shuffled_table(size)
+
+        def scatter(rows: Tensor) -> Tensor:
+            raw = rows.view(torch.uint8)  # Not every device can index FP8.
+            pool = raw.new_zeros(count * size, *raw.shape[1:])
+            pool[slots] = raw
+            return pool.view(rows.dtype).unflatten(0, (-1, size))
+
+        return Pages(tuple(map(scatter, self.cache)), table)

@@ -1,0 +1,81 @@
+"""Judges an output against float64, by the accuracy rule of docs/semantics.md."""
+
+import bisect
+import random
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from quire.compare.problem import Problem
+
+SAMPLED_ROWS = 64
+_BLOCK_ROWS = 96
+
+# One rounding's relative error. In fp32 the sums' own errors count too.
+_ROUNDING = {"fp16": 2**-11, "bf16": 2**-8, "fp32": 2**-16}
+_FP16_STEP = 2**-24
+
+
+class Verdict(NamedTuple):
+    error: float  # The largest difference from float64.
+    ok: bool
+
+
+class Reference:
+    """A sample of a problem's output rows, with the error that each may have."""
+
+    def __init__(self, problem: Problem) -> None:
+        self._problem = problem
+        heads = problem.case.heads_q
+        count = len(problem.q) * heads
+        self._rows = random.Random(0).sample(range(count), min(SAMPLED_ROWS, count))
+        solved = [self._solve(*divmod(row, heads)) for row in self._rows]
+        self._exact, plain, terms = map(torch.stack, zip(*solved, strict=True))
+        floor = _ROUNDING[problem.case.dtype] * (self._exact.abs().amax(1) + terms.amax(1))
+        self._tolerance = 2 * ((plain - self._exact).abs().amax(1) + floor) + _FP16_STEP
+
+    def judge(self, output: Tensor) -> Verdict:
+        """`output` is [tokens, heads, dim]."""
+        errors = (output.flatten(0, 1)[self._rows] - self._exact).abs().amax(1)
+        return Verdict(errors.max().item(), bool((errors <= self._tolerance).all()))
+
+    @cached_property
+    def whole_prefill(self) -> Tensor:
+        """Every row, where the problem is plain causal self-attention over one sequence."""
+        problem = self._problem
+        q, k, v = (rows.double().transpose(0, 1) for rows in (problem.q, problem.k, problem.v))
+        blocks = []
+        for first in range(0, len(problem.q), _BLOCK_ROWS):
+            end = first + _BLOCK_ROWS
+            scores = q[:, first:end] @ k[:, :end].mT * problem.case.scale
+            hidden = scores.new_ones(scores.shape[1:], dtype=torch.bool).triu(first + 1)
+            blocks.append(scores.masked_fill(hidden, -torch.inf).softmax(-1) @ v[:, :end])
+        return torch.cat(blocks, 1).transpose(0, 1)
+
+    def _solve(self, token: int, head: int) -> tuple[Tensor, Tensor, Tensor]:
+        """The exact row, plain attention's in the output type, and the size of the row's terms."""
+        problem, case = self._problem, self._problem.case
+        sequence = bisect.bisect_right(problem.q_starts, token) - 1
+        seen = case.visible_keys(sequence, token - problem.q_starts[sequence])
+        start, kv_head = problem.kv_starts[sequence], head * case.heads_kv // case.heads_q
+        keys = problem.k[start + seen.start : start + seen.stop, kv_head].double()
+        values = problem.v[start + seen.start : start + seen.stop, kv_head].double()
+        scores = keys @ problem.q[token, head].double() * case.scale
+        if case.soft_cap:
+            scores = case.soft_cap * torch.tanh(scores / case.soft_cap)
+        if problem.sinks is not None:
+            scores = torch.cat([scores, problem.sinks[head, None]])
+
+        def rounded(tensor: Tensor) -> Tensor:
+            return tensor.to(problem.q.dtype).double()
+
+        weights = scores.softmax(0)[: len(seen)]
+        exact = weights @ values
+        plain = rounded(rounded(rounded(scores).softmax(0)[: len(seen)]) @ values)
+        terms = (weights.square() @ values.square()).sqrt()
+        if problem.projection is not None:
+            matrix = problem.projection[head].double()
+            exact, plain = exact @ matrix, rounded(plain @ matrix)
+        return exact, plain, terms

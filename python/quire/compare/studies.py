@@ -1,0 +1,171 @@
+"""What each study compares, on which cases, and by which rules."""
+
+import itertools
+import re
+from argparse import Namespace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from quire.compare.case import Case, built_in_cases, suite
+from quire.compare.contenders import libraries, ours, pytorch, under_jax
+from quire.compare.entry import Contender
+
+
+@dataclass(frozen=True)
+class Study:
+    cases: list[Case]
+    contenders: dict[str, Contender]  # Quire's names start with "quire", and come first.
+    note: str
+    eager: bool = False  # Timed from Python on the same inputs, even on a GPU.
+    rules: dict[str, Any] = field(default_factory=dict)  # Fields of contest.Rules.
+
+
+def _sized(cases: list[Case], flags: Namespace) -> list[Case]:
+    return [case.reduced() for case in cases] if flags.quick else cases
+
+
+def varlen(flags: Namespace) -> Study:
+    if flags.min_length > flags.max_length:
+        raise ValueError(f"--min-length is {flags.min_length}; it must be at most --max-length")
+    random = np.random.default_rng(flags.seed)
+    lengths = tuple(random.integers(flags.min_length, flags.max_length + 1, flags.batch).tolist())
+    case = Case(
+        name=f"varlen-b{flags.batch}",
+        labels={"lengths": lengths},
+        layout="ragged",
+        heads_q=flags.heads,
+        heads_kv=flags.heads,
+        dim_qk=flags.dim,
+        dim_v=flags.dim,
+        dtype=flags.dtype,
+        causal=True,
+        q_lens=lengths,
+        kv_lens=lengths,
+    )
+    contenders: dict[str, Contender] = {
+        "quire": ours.step,
+        "quire-jax": under_jax.ours,
+        "torch-naive": pytorch.naive,
+        "torch-sdpa-padded": pytorch.padded_sdpa,
+        "torch-nested": pytorch.nested,
+        "torch-flex": pytorch.flex,
+        "torch-varlen": pytorch.varlen,
+        "jax-naive": under_jax.naive,
+        "jax-xla": under_jax.xla,
+        "jax-cudnn": under_jax.cudnn,
+    }
+    note = (
+        "Quire schedules in every call; the rivals' padding and masks are made beforehand. Peak "
+        "memory is inputs, output, temporaries and workspace. FLOPs leave out padding."
+    )
+    return Study([case], contenders, note, eager=True, rules={"measure_memory": True})
+
+
+def mla_decode(flags: Namespace) -> Study:
+    cases = [replace(case, dtype=flags.dtype) for case in suite("mla-decode")]
+    contenders: dict[str, Contender] = {"quire": ours.dense_decode}
+    if not flags.no_baseline:
+        contenders["torch-eager"] = pytorch.eager_mla
+    rules = {"max_error": 0.02, "check_peaked": True} if flags.check else {}
+    note = "Quire's row is dense_decode_fwd without a schedule, so each call makes its own."
+    return Study(_sized(cases, flags), contenders, note, rules=rules)
+
+
+def mla_prefill(flags: Namespace) -> Study:
+    shape = replace(suite("mla-prefill")[0], dtype=flags.dtype)
+    cases = [
+        replace(shape, name=f"mla-prefill-s{length}", q_lens=(length,), kv_lens=(length,))
+        for length in flags.lengths
+    ]
+    contenders: dict[str, Contender] = {
+        "quire": ours.flash_attention,
+        "torch-sdpa": pytorch.sdpa,
+        "cudnn": pytorch.cudnn,
+    }
+    note = "Quire's row is flash_attn_func. Every output is within atol and rtol 2e-2 of float64."
+    return Study(cases, contenders, note, rules={"whole_output_within": 2e-2})
+
+
+def roofline(flags: Namespace) -> Study:
+    shapes = [("mha", heads) for heads in flags.mha_heads if heads]
+    shapes += [("mla", heads) for heads in flags.mla_heads if heads]
+    if not shapes:
+        raise ValueError("--mha-heads and --mla-heads are both 0; give one a count")
+    cases = []
+    for (kind, heads), length, block in itertools.product(shapes, flags.lengths, flags.blocks):
+        latent = kind == "mla"
+        case = Case(
+            name=f"{kind}-h{heads}-q{block}-k{length}",
+            labels={"shape": f"{kind}-h{heads}", "length": length, "block": block},
+            layout="latent" if latent else "paged",
+            heads_q=heads,
+            heads_kv=1 if latent else heads,
+            dim_qk=576 if latent else 128,
+            dim_v=512 if latent else 128,
+            projected_dim=128 if latent else 0,
+            dtype="fp16",
+            causal=False,
+            page=64,
+            q_lens=(block,),
+            kv_lens=(length,),
+        )
+        cases.append(case)
+    note = "MLA's times include the value up-projection, by the same torch.bmm on both sides."
+    return Study(cases, {"quire": ours.layer, "torch-sdpa": pytorch.sdpa}, note)
+
+
+def suites(flags: Namespace) -> Study:
+    cases = built_in_cases()
+    known = list(dict.fromkeys(case.labels["suite"] for case in cases))
+    for name in flags.suite:
+        if name not in known:
+            raise ValueError(f"--suite is {name!r}; the suites are {', '.join(known)}")
+    cases = [case for case in cases if case.labels["suite"] in (flags.suite or known)]
+    cases = [case for case in cases if re.search(flags.filter, case.name)]
+    if not cases:
+        raise ValueError(
+            f"--filter {flags.filter!r} matches no case; `quire bench --list` names them"
+        )
+    contenders: dict[str, Contender] = {
+        "quire": ours.layer,
+        "cudnn": pytorch.cudnn,
+        "torch-flash": pytorch.flash,
+        "flash-attn-2": libraries.flash_attention_2,
+        "flash-attn-3": libraries.flash_attention_3,
+        "flash-mla": libraries.flash_mla,
+        "flashinfer": libraries.flashinfer,
+    }
+    note = "Scheduling is left out. Quire reads shuffled pages, and PyTorch contiguous keys."
+    return Study(_sized(cases, flags), contenders, note)
+
+
+def cpu(flags: Namespace) -> Study:
+    prefill = next(case for case in suite("prefill") if case.name == "prefill-s2048")
+    cases = [
+        replace(case, name=f"{case.name}-{dtype}", dtype=dtype)
+        for dtype in ("bf16", "fp32")
+        for case in (*suite("gqa-latency"), prefill)
+    ]
+    contenders: dict[str, Contender] = {
+        "quire": ours.step,
+        "torch-sdpa": pytorch.sdpa,
+        "vllm": libraries.vllm_on_cpu,
+    }
+    note = (
+        "All rows have the same number of threads. Quire schedules in every call and decodes from "
+        "shuffled pages; PyTorch has contiguous keys and enable_gqa, and vLLM its own page layout."
+    )
+    return Study(_sized(cases, flags), contenders, note)
+
+
+STUDIES: dict[str, Callable[[Namespace], Study]] = {
+    "varlen": varlen,
+    "mla-decode": mla_decode,
+    "mla-prefill": mla_prefill,
+    "roofline": roofline,
+    "suites": suites,
+    "cpu": cpu,
+}
