@@ -33,6 +33,11 @@ quire_example_test(c_decode ${examples}/c_decode decode)
 set_tests_properties(example_c_decode PROPERTIES PASS_REGULAR_EXPRESSION
   "klm: 32 of 40 tokens cached.*012 -> 3456789abcde\n.*klm -> nopqrstuvwxy\n")
 
+quire_example_test(custom_backend ${examples}/custom_backend plain_backend_test --gtest_brief=1)
+# A backend that refused everything would have no failure either.
+set_tests_properties(example_custom_backend PROPERTIES
+  PASS_REGULAR_EXPRESSION "PASSED  . [0-9][0-9][0-9]+ tests" FAIL_REGULAR_EXPRESSION "FAILED")
+
 find_program(QUIRE_GO go)
 # Go links through the pkg-config file, and its build cache would not notice a change to quire.h.
 add_test(NAME example_go WORKING_DIRECTORY ${examples}/go
