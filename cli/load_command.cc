@@ -10,6 +10,7 @@
 #include <limits>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
 #include "backend/errors.h"
 #include "backend/status_macros.h"
 #include "bench/load/cache_replay.h"
@@ -122,6 +123,7 @@ class LoadCommand final : public Command {
     std::vector<std::string> command = {std::filesystem::read_symlink("/proc/self/exe"), "serve",
                                         "--listen=127.0.0.1:0", "--log-level=warning"};
     for (std::string& argument : server.ToArguments()) command.push_back(std::move(argument));
+    command.push_back(absl::StrCat("--max-sessions=", flags_.clients));
     if (transport != load::Transport::kInline) command.push_back("--allow-" + flags_.transport);
     QUIRE_ASSIGN_OR_RETURN(child, load::ChildServer::Start(std::move(command)));
     return load::OpenRemoteTarget({.target = child->address()}, transport);

@@ -11,14 +11,15 @@ namespace {
 
 std::vector<std::string> Formats(bool day_first) {
   std::vector<const char*> dates = {"%E4Y-%m-%d", "%E4Y/%m/%d", "%E4Y.%m.%d",  "%d.%m.%E4Y",
-                                    "%d %b %E4Y", "%d-%b-%E4Y", "%b %d, %E4Y", "%b %d %E4Y"};
+                                    "%d %b %E4Y", "%d-%b-%E4Y", "%b %d, %E4Y", "%b %d %E4Y", "%d.%m.%y", "%d-%b-%y", "%a, %d %b %E4Y"};
   dates.push_back(day_first ? "%d/%m/%E4Y" : "%m/%d/%E4Y");
+  dates.push_back(day_first ? "%d/%m/%y" : "%m/%d/%y");
   dates.push_back(day_first ? "%d-%m-%E4Y" : "%m-%d-%E4Y");
   std::vector<std::string> formats;
   for (const char* date : dates) {
     for (const char* joint : {" ", "T", ", "}) {
       for (const char* time : {"%H:%M:%E*S", "%H:%M", "%I:%M:%E*S %p", "%I:%M %p"}) {
-        for (const char* zone : {"", " %Ez", " UTC"}) {
+        for (const char* zone : {"", " %Ez", " UTC", " GMT"}) {
           formats.push_back(absl::StrCat(date, joint, time, zone));
         }
       }
