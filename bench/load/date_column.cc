@@ -10,8 +10,9 @@ namespace quire::load {
 namespace {
 
 std::vector<std::string> Formats(bool day_first) {
-  std::vector<const char*> dates = {"%E4Y-%m-%d", "%E4Y/%m/%d", "%E4Y.%m.%d",  "%d.%m.%E4Y",
-                                    "%d %b %E4Y", "%d-%b-%E4Y", "%b %d, %E4Y", "%b %d %E4Y", "%d.%m.%y", "%d-%b-%y", "%a, %d %b %E4Y"};
+  std::vector<const char*> dates = {"%E4Y-%m-%d", "%E4Y/%m/%d", "%E4Y.%m.%d",    "%d.%m.%E4Y",
+                                    "%d %b %E4Y", "%d-%b-%E4Y", "%b %d, %E4Y",   "%b %d %E4Y",
+                                    "%d.%m.%y",   "%d-%b-%y",   "%a, %d %b %E4Y"};
   dates.push_back(day_first ? "%d/%m/%E4Y" : "%m/%d/%E4Y");
   dates.push_back(day_first ? "%d/%m/%y" : "%m/%d/%y");
   dates.push_back(day_first ? "%d-%m-%E4Y" : "%m-%d-%E4Y");

@@ -27,7 +27,7 @@ Engine::Engine(const StandInModel& model, Connection& connection, RequestPool& p
       budget_(options_.token_budget) {}
 
 void Engine::Run() {
-  while (connection_.health().ok() && !(options_.interrupted && *options_.interrupted)) {
+  while (connection_.health().ok() && !interrupted()) {
     FormBatch();
     if (!chunks_.empty()) {
       Step();
@@ -37,7 +37,7 @@ void Engine::Run() {
       if (options_.concurrency == 0) pool_.Sleep(std::min(*arrival - pool_.Now(), kLongestSleep));
     }
   }
-  for (const Sequence& sequence : running_) connection_.Free(sequence.index);
+  for (const Sequence& sequence : running_) Free(sequence);
 }
 
 int32_t Engine::KnownTokens(const Sequence& sequence) const {
@@ -87,6 +87,7 @@ bool Engine::AdmitNext() {
     sequence->length = *cached;
     sequence->stepped = false;
     running_.push_back(*sequence);
+    pool_.NoteHeld(1);
     return true;
   }
   return false;
@@ -94,13 +95,23 @@ bool Engine::AdmitNext() {
 
 void Engine::Defer(const Sequence& sequence, const absl::Status& refusal) {
   if (running_.empty()) {
-    // Only another client can make room. The pause is random so that two do not keep colliding.
+    // Only another client can make room. Trying again before one of its requests ends would take
+    // the pages that it needs to get there. The pause is random so that two do not keep colliding.
     const double since = std::max(pool_.last_progress(), *pool_.outcome(sequence.index).scheduled);
-    if (pool_.Now() - since >= options_.patience) return End(sequence, refusal);
-    pool_.Sleep(std::uniform_real_distribution(0.0, kLongestBackoff)(random_));
+    if (pool_.held() == 0 && pool_.Now() - since >= options_.patience)
+      return End(sequence, refusal);
+    const int64_t ended = pool_.ended();
+    do {
+      pool_.Sleep(std::uniform_real_distribution(0.0, kLongestBackoff)(random_));
+    } while (pool_.held() > 0 && pool_.ended() == ended);
   }
   waiting_.push_front(sequence);
   full_ = true;
+}
+
+void Engine::Free(const Sequence& sequence) {
+  connection_.Free(sequence.index);
+  pool_.NoteHeld(-1);
 }
 
 void Engine::End(const Sequence& sequence, absl::Status status) {
@@ -161,7 +172,7 @@ void Engine::Advance() {
     if (sequence.length == request.input_tokens) pool_.outcome(sequence.index).first_token = now;
     if (sequence.length == request.length()) {
       End(sequence, absl::OkStatus());
-      connection_.Free(sequence.index);
+      Free(sequence);
     }
   }
   if (progress) pool_.NoteProgress();
@@ -171,7 +182,7 @@ void Engine::Advance() {
 }
 
 void Engine::MakeRoom(const absl::Status& refusal) {
-  if (running_.size() == 1 && chunks_[0].count > 1) {
+  if (running_.size() == 1 && pool_.held() == 1 && chunks_[0].count > 1) {
     // A windowed group gives pages back after each step, so a shorter chunk may fit.
     budget_ = chunks_[0].count / 2;
     full_ = true;
@@ -180,7 +191,7 @@ void Engine::MakeRoom(const absl::Status& refusal) {
   budget_ = options_.token_budget;
   const Sequence newest = running_.back();
   running_.pop_back();
-  connection_.Free(newest.index);
+  Free(newest);
   if (newest.stepped) ++pool_.outcome(newest.index).preemptions;
   Defer(newest, refusal);
 }
@@ -188,7 +199,7 @@ void Engine::MakeRoom(const absl::Status& refusal) {
 void Engine::FailBatch(const absl::Status& status) {
   for (size_t slot = 0; slot < chunks_.size(); ++slot) {
     End(running_[slot], status);
-    connection_.Free(running_[slot].index);
+    Free(running_[slot]);
   }
   running_.erase(running_.begin(), running_.begin() + std::ssize(chunks_));
 }

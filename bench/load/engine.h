@@ -24,7 +24,8 @@ struct EngineOptions {
   int32_t token_budget = 2048;  // Of one step.
   int32_t max_batch = 256;      // Sequences admitted at once.
   double step_overhead = 0;     // Seconds that the rest of the model adds to each step.
-  // A request that finds no room on its own fails once no client has advanced for this long.
+  // A request that finds no room while the run holds nothing fails once no client has advanced
+  // for this long.
   double patience = 10;
   bool check = false;
   std::string salt = {};
@@ -55,6 +56,7 @@ class Engine {
     bool stepped = false;  // Since it was last admitted.
   };
 
+  bool interrupted() const { return options_.interrupted != nullptr && *options_.interrupted; }
   // Tokens that exist: the prompt, and the output so far.
   int32_t KnownTokens(const Sequence& sequence) const;
 
@@ -66,6 +68,7 @@ class Engine {
   void MakeRoom(const absl::Status& refusal);
   // Puts a sequence that the target does not hold back in line, or gives up on it.
   void Defer(const Sequence& sequence, const absl::Status& refusal);
+  void Free(const Sequence& sequence);
   void FailBatch(const absl::Status& status);
   void End(const Sequence& sequence, absl::Status status);
   void ChooseSamples();

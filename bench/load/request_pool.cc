@@ -5,7 +5,7 @@
 namespace quire::load {
 
 RequestPool::RequestPool(std::span<const Request> requests, std::span<Outcome> outcomes,
-                         Clock& clock, std::function<void()> on_end)
+                         Clock& clock, std::function<void(int64_t)> on_end)
     : requests_(requests),
       outcomes_(outcomes),
       clock_(clock),
@@ -34,7 +34,8 @@ void RequestPool::End(size_t index, absl::Status status) {
   outcome.fate = status.ok() ? Fate::kSucceeded : Fate::kFailed;
   outcome.reason = std::move(status);
   outcome.finished = Now();
-  if (on_end_) on_end_();
+  const int64_t ended = ++ended_;
+  if (on_end_) on_end_(ended);
 }
 
 }  // namespace quire::load

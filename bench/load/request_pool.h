@@ -34,9 +34,9 @@ struct Outcome {
 class RequestPool {
  public:
   // Starts the run's time. Requests whose outcome is already settled are never handed out.
-  // `on_end` is called after each request, from any thread. The arguments outlive the pool.
+  // `on_end` gets ended() after each request, on any thread. The arguments outlive the pool.
   RequestPool(std::span<const Request> requests, std::span<Outcome> outcomes, Clock& clock,
-              std::function<void()> on_end);
+              std::function<void(int64_t)> on_end);
 
   double Now() const { return clock_.Now() - origin_; }
   void Sleep(double seconds) { clock_.Sleep(seconds); }
@@ -51,6 +51,12 @@ class RequestPool {
 
   void End(size_t index, absl::Status status);
 
+  int64_t ended() const { return ended_; }
+
+  // Sequences that the target holds for all clients together.
+  int64_t held() const { return held_; }
+  void NoteHeld(int change) { held_ += change; }
+
   // When any client last computed a token for the first time.
   double last_progress() const { return last_progress_.load(std::memory_order_relaxed); }
   void NoteProgress() { last_progress_.store(Now(), std::memory_order_relaxed); }
@@ -62,8 +68,10 @@ class RequestPool {
   const std::span<const Request> requests_;
   const std::span<Outcome> outcomes_;
   Clock& clock_;
-  const std::function<void()> on_end_;
+  const std::function<void(int64_t)> on_end_;
   const double origin_;
+  std::atomic<int64_t> ended_ = 0;
+  std::atomic<int64_t> held_ = 0;
   std::atomic<double> last_progress_ = 0;
   std::mutex mutex_;
   size_t next_ = 0;

@@ -1,7 +1,6 @@
 #include "bench/load/runner.h"
 
 #include <algorithm>
-#include <atomic>
 #include <deque>
 #include <iterator>
 #include <random>
@@ -129,8 +128,7 @@ Summary Runner::Run(std::span<const Request> requests, RunOptions options) {
   std::vector<Outcome> outcomes = SkipWhatCannotFit(requests);
   ProgressBar progress("load", std::ranges::count(outcomes, Fate::kUnfinished, &Outcome::fate));
   progress.Update(0);
-  std::atomic<int64_t> ended = 0;
-  RequestPool pool(requests, outcomes, *clock_, [&] { progress.Update(++ended); });
+  RequestPool pool(requests, outcomes, *clock_, [&](int64_t ended) { progress.Update(ended); });
   std::deque<Engine> engines;
   {
     std::vector<std::jthread> threads;
