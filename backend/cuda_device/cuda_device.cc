@@ -10,6 +10,7 @@
 #include "absl/strings/str_format.h"
 #include "backend/cuda_device/driver.h"
 #include "backend/cuda_device/runtime.h"
+#include "backend/cuda_device/scatter.h"
 #include "backend/errors.h"
 #include "backend/status_macros.h"
 #include "kernels/cuda/probes.h"
@@ -160,6 +161,14 @@ class GpuDevice final : public Device {
     const ScopedDevice scope(info_.index);
     return CudaStatus(cudaMemsetAsync(destination, byte, bytes, CudaStream(stream)),
                       "filling memory");
+  }
+
+  absl::Status Scatter(int32_t* destination, const int32_t* indices, const int32_t* values,
+                       int32_t count, Stream stream) override {
+    if (count <= 0) return absl::OkStatus();
+    const ScopedDevice scope(info_.index);
+    return CudaStatus(LaunchScatter(destination, indices, values, count, CudaStream(stream)),
+                      "launching a scatter");
   }
 
   bool CanAccess(const void* pointer) const override {
