@@ -92,7 +92,7 @@ require_python() {
   [[ ! ${QUIRE_PYTHON:-} ]] || return 0
   export QUIRE_PYTHON=$PWD/.deps/venv/bin/python
   cmp -s scripts/requirements.txt .deps/venv/requirements.txt && return
-  say "Installing Python packages into .deps/venv. With PyTorch they take about 7 GB."
+  say "Installing Python packages into .deps/venv. With PyTorch they take about 6 GB."
   [[ -x .deps/venv/bin/pip ]] || python3 -m venv .deps/venv
   "$QUIRE_PYTHON" -m pip install --quiet --disable-pip-version-check -r scripts/requirements.txt
   cp scripts/requirements.txt .deps/venv/
