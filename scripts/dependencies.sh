@@ -86,6 +86,16 @@ require() {
   esac
 }
 
+# Debian and Ubuntu have no grpcurl. Without a conda client either, its tests say that they skipped.
+require_grpcurl() {
+  local client
+  client=$(command -v micromamba mamba conda | head -1) || true
+  if [[ ${QUIRE_DEPS:-} == none || ! $client || -x .deps/grpcurl/bin/grpcurl ]]; then return; fi
+  command -v grpcurl >/dev/null || CONDA_PKGS_DIRS=$PWD/.deps/packages "$client" create --yes --quiet \
+    --prefix "$PWD/.deps/grpcurl" --override-channels --channel conda-forge grpcurl >/dev/null ||
+    say "grpcurl did not install, so its tests will be skipped."
+}
+
 # Sets QUIRE_PYTHON to an interpreter that has the packages of scripts/requirements.txt. One that
 # the caller names is used as it is.
 require_python() {

@@ -1,0 +1,163 @@
+"""Runs 16 client processes against `quire serve`, and kills and freezes them at random.
+
+The clients check every row, and themselves cancel, go silent and disconnect. At the end half of
+them are frozen for good, so that only keepalive can free their pages. The run passes if no row was
+wrong, nothing is held at the end, and the server's memory was flat.
+"""
+
+import collections
+import contextlib
+import itertools
+import pathlib
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+
+import numpy
+from serving import eventually, serve
+
+from quire.client import Client
+
+CLIENTS = 16
+STEP_TIMEOUT = 1.0
+MAX_GROWTH = 1.1
+SERVER_FLAGS = [
+    "--dtype=fp32",
+    "--keepalive=10",
+    "--max-session-pages=96",
+    f"--step-timeout={STEP_TIMEOUT}",
+]
+
+
+def values_of(tokens, layer):
+    """One number for each token, which depends on all the tokens up to it."""
+    hashes = itertools.accumulate(tokens, lambda state, token: (state * 31 + token + layer) % 1009)
+    return numpy.fromiter(hashes, numpy.float32) / 1009
+
+
+def step(session, held, batch, pause=0.0):
+    """With Q of zero, a row is the mean of the values so far."""
+    count = sum(map(len, batch.values()))
+    q, k = (numpy.zeros((count, heads, 64), numpy.float32) for heads in (4, 2))
+    with session.begin_step(batch) as open_step:
+        for layer in range(2):
+            new, means = [], []
+            for sequence, tokens in batch.items():
+                values = values_of(held[sequence] + tokens, layer)
+                new += list(values[-len(tokens) :])
+                means += list((values.cumsum() / numpy.arange(1, len(values) + 1))[-len(tokens) :])
+            out = open_step.attend(layer, q, k, k + numpy.array(new)[:, None, None])
+            assert abs(out - numpy.array(means)[:, None, None]).max() < 1e-3, "a row is wrong"
+            time.sleep(pause)
+    for sequence, tokens in batch.items():
+        held[sequence] += tokens
+
+
+def take_turn(session, held, rng):
+    choice = rng.random()
+    if not held or choice < 0.1:
+        prompt = list(range(rng.randrange(8), rng.randrange(20, 300)))
+        sequence, cached = session.admit(prompt)
+        held[sequence] = prompt[:cached]
+        step(session, held, {sequence: prompt[cached:]})
+        return "prefills"
+    sequence = rng.choice(list(held))
+    if choice < 0.15:
+        held[session.fork(sequence)] = list(held[sequence])
+        return "forks"
+    if choice < 0.25:
+        del held[sequence]
+        session.free(sequence)
+        return "frees"
+    pause = 1.5 * STEP_TIMEOUT if choice < 0.255 else 0
+    step(session, held, {name: [rng.randrange(100)] for name in held}, pause)
+    return "decodes"
+
+
+def run_client(target, seed):
+    """Prints a word for each thing that happens."""
+    rng = random.Random(seed)
+    while True:
+        with contextlib.suppress(ConnectionError, TimeoutError), Client(target) as client:
+            session, held = client.session(), {}
+            for _ in range(rng.randrange(1, 200)):
+                try:
+                    print(take_turn(session, held, rng), flush=True)
+                except MemoryError:
+                    print("refusals", flush=True)
+                    session.free(held.popitem()[0])
+                except LookupError:
+                    print("expiries", flush=True)
+                time.sleep(0.05 * rng.random())
+            if rng.random() < 0.5:
+                session.close()
+            else:  # Closing the connection cancels the stream, with a step open.
+                with contextlib.suppress(MemoryError):
+                    session.begin_step({session.admit()[0]: [1]})
+                print("disconnections", flush=True)
+
+
+def resident_mib(process):
+    pages = int(pathlib.Path(f"/proc/{process.pid}/statm").read_text().split()[1])
+    return pages * 4096 / 2**20
+
+
+def soak(server, seconds, events, clients):
+    """Returns the server's resident memory at each second."""
+    rng, seeds, frozen, memory = random.Random(0), itertools.count(), {}, []
+
+    def start():
+        command = [sys.executable, __file__, server.target, str(next(seeds))]
+        return subprocess.Popen(command, stdout=events)
+
+    clients += [start() for _ in range(CLIENTS)]
+    for second in range(seconds):
+        time.sleep(1)
+        assert all(process.poll() is None for process in [server.process, *clients]), server.log()
+        memory.append(resident_mib(server.process))
+        index, choice = rng.randrange(CLIENTS), rng.random()
+        if choice < 0.3:
+            clients[index].kill()
+            clients[index].wait()
+            clients[index] = start()
+            print("kills", file=events, flush=True)
+        elif choice < 0.45:
+            clients[index].send_signal(signal.SIGSTOP)
+            frozen[index] = second + rng.choice([2, 5, 30])
+            print("freezes", file=events, flush=True)
+        for index in [index for index, until in frozen.items() if until == second]:
+            clients[index].send_signal(signal.SIGCONT)
+    for index, client in enumerate(clients):
+        client.send_signal(signal.SIGSTOP if index % 2 else signal.SIGKILL)
+    return memory
+
+
+def main(seconds=600):
+    clients = []
+    with serve(*SERVER_FLAGS, pages=512) as server, tempfile.TemporaryFile("a+") as events:
+        try:
+            memory = soak(server, int(seconds), events, clients)
+            with Client(server.target) as client:
+                eventually(lambda: client.stats().sessions == 0, seconds=60)
+                stats = client.stats()
+        finally:
+            for process in clients:
+                process.kill()
+                process.wait()
+        events.seek(0)
+        counts = collections.Counter(events.read().split())
+
+    peaks = [max(quarter) for quarter in numpy.array_split(memory, 4)]
+    print(", ".join(f"{count} {event}" for event, count in counts.most_common()))
+    print("Peak resident MiB in each quarter:", *(f"{peak:.1f}" for peak in peaks))
+    print(f"At the end: {stats.pages_in_use} pages in use, {stats.sessions} sessions")
+    assert counts["decodes"] > 0
+    assert (stats.pages_in_use, stats.sequences, stats.sessions, stats.queued_calls) == (0, 0, 0, 0)
+    assert peaks[3] <= MAX_GROWTH * peaks[1], "the server's memory grows"
+
+
+if __name__ == "__main__":
+    (run_client if len(sys.argv) == 3 else main)(*sys.argv[1:])
