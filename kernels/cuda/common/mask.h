@@ -1,0 +1,49 @@
+// Which keys a query sees. A position counts in the whole sequence, and a key in the cache; they
+// differ only in a context shard.
+
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/cuda/params.h"
+
+namespace quire::cuda {
+
+struct KeyRange {
+  int32_t begin;
+  int32_t end;
+
+  QUIRE_PORTABLE bool Contains(int32_t key) const { return key >= begin && key < end; }
+
+  // How many tiles of `keys` keys, aligned to multiples of that, hold the range.
+  QUIRE_PORTABLE int32_t Tiles(int32_t keys) const {
+    return end > begin ? ((end - 1) / keys) - (begin / keys) + 1 : 0;
+  }
+};
+
+QUIRE_PORTABLE KeyRange Intersect(KeyRange a, KeyRange b) {
+  return {Max(a.begin, b.begin), Min(a.end, b.end)};
+}
+
+QUIRE_PORTABLE KeyRange KeysOf(const Piece& piece) { return {piece.key_begin, piece.key_end}; }
+
+QUIRE_PORTABLE int32_t KeysBelow(const Mask& mask, int32_t position) {
+  if (position <= 0) return 0;
+  if (mask.period.value() == 1) return position;
+  const int32_t periods = mask.period.Divide(position);
+  const int32_t rest = position - (periods * mask.period.value());
+  return (periods * mask.run.value()) + Clamp(rest - mask.offset, 0, mask.run.value());
+}
+
+QUIRE_PORTABLE int32_t PositionOf(const Mask& mask, int32_t key) {
+  return key + mask.offset + (mask.run.Divide(key) * (mask.period.value() - mask.run.value()));
+}
+
+// The keys of `within` that some query from `first_position` to `last_position` sees.
+QUIRE_PORTABLE KeyRange VisibleKeys(const Mask& mask, int32_t first_position, int32_t last_position,
+                                    KeyRange within) {
+  return Intersect(within, {KeysBelow(mask, first_position - mask.left),
+                            KeysBelow(mask, last_position + mask.right + 1)});
+}
+
+}  // namespace quire::cuda

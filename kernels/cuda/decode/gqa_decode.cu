@@ -1,0 +1,229 @@
+// Decode of up to 16 rows per KV head, on every card. See docs/kernels/decode.md.
+//
+// Each warp streams its own tiles through its own ring, and meets the others only at the end of a
+// piece. Rows that several blocks share are merged by the last of them to finish.
+
+#include <cstdint>
+
+#include "kernels/cuda/common/results.cuh"
+#include "kernels/cuda/common/row_copy.cuh"
+#include "kernels/cuda/decode/query.cuh"
+#include "kernels/cuda/decode/rows.cuh"
+#include "kernels/cuda/decode/span.cuh"
+#include "kernels/cuda/kernels.h"
+#include "kernels/cuda/tiles.h"
+
+namespace quire::cuda {
+namespace {
+
+template <Element kKvType, int kHeadDim, int kMaxRows, bool kFloatQuery = false>
+struct GqaDecodeConfig {
+  static constexpr int kDim = kHeadDim;
+  static constexpr int kSteps = kDim / 16;
+  static constexpr int kKeys = GqaDecodeTile{kDim, kKvType}.keys();
+  static constexpr int kStageBytes = GqaDecodeTile{kDim, kKvType}.stage_bytes();
+  // A row of a stage is a key, then its value.
+  static constexpr int kRowChunks = kDim * BytesOf(kKvType) / kChunkBytes;
+  using Math = DecodeMath<kKvType, kKeys, kMaxRows, kFloatQuery>;
+
+  static_assert(kMaxRows * kDim * sizeof(float) <= kStageBytes,
+                "A warp hands in its output through a free stage.");
+};
+
+struct GqaDecodeControl {
+  RowTotal totals[GqaDecodeTile::kMaxWarps][kNarrowRows];
+  int scratch_offsets[GqaDecodeTile::kMaxWarps];
+  bool merges;
+};
+static_assert(sizeof(GqaDecodeControl) <= GqaDecodeTile::kControlBytes);
+
+// One warp's stages. Between calls of Next, every stage but the one it returned is being filled.
+template <typename Config>
+class WarpRing {
+ public:
+  QUIRE_DEVICE WarpRing(const AttendParams& params, const Span& span, uint32_t memory, int warp,
+                        int warps)
+      : cache_(params.cache),
+        cursor_(span, warp, warps),
+        stages_(params.stages),
+        begin_(memory + (warp * stages_ * Config::kStageBytes)),
+        free_(begin_) {
+    ReadEntries();
+#pragma unroll 1
+    for (int stage = 1; stage < stages_; ++stage) Refill();
+  }
+
+  QUIRE_DEVICE uint32_t Next() {
+    __syncwarp();
+    Refill();
+    WaitForCopies(stages_ - 1);
+    __syncwarp();
+    return free_;
+  }
+
+  QUIRE_DEVICE uint32_t free_stage() const { return free_; }
+
+ private:
+  static constexpr int kKeys = Config::kKeys;
+
+  QUIRE_DEVICE void ReadEntries() {
+    key_entry_ = cursor_.Entry(cache_, cache_.keys, Lane() % kKeys);
+    value_entry_ = cursor_.Entry(cache_, cache_.values, Lane() % kKeys);
+  }
+
+  QUIRE_DEVICE void Start(const PagedTensor& tensor, uint64_t entry, int first_chunk) const {
+    RowCopy<kKeys, kKeys, Config::kRowChunks>::template StartStored<Config::Math::kKvType>(
+        cache_, free_, cursor_.Row(cache_, tensor, entry, Lane() % kKeys), tensor.row_bytes,
+        first_chunk);
+  }
+
+  QUIRE_DEVICE void Refill() {
+    if (!cursor_.tile().done()) {
+      Start(cache_.keys, key_entry_, 0);
+      Start(cache_.values, value_entry_, Config::kRowChunks);
+      cursor_.Advance();
+      ReadEntries();
+    }
+    CommitCopies();
+    free_ += Config::kStageBytes;
+    if (free_ == begin_ + (stages_ * Config::kStageBytes)) free_ = begin_;
+  }
+
+  const Cache& cache_;
+  SpanCursor<kKeys> cursor_;
+  int stages_;
+  uint32_t begin_;
+  uint32_t free_;
+  uint64_t key_entry_;
+  uint64_t value_entry_;
+};
+
+// Calls visit(head within the piece, row, column) for every four columns of a piece's output.
+template <int kDim, typename Visit>
+QUIRE_DEVICE void ForEachOutput(const AttendParams& params, const Piece& piece, Visit visit) {
+  constexpr int kRuns = kDim / 4;
+  const int column = (Thread() % kRuns) * 4;
+  if (column >= params.shape.value_dim) return;
+#pragma unroll 1
+  for (int i = Thread() / kRuns; i < piece.rows << piece.head_shift; i += blockDim.x / kRuns) {
+    visit(i & ((1 << piece.head_shift) - 1), i >> piece.head_shift, column);
+  }
+}
+
+// Sums the warps' results and stores them, as output or as a partial result.
+template <int kDim>
+QUIRE_DEVICE void CombineWarps(const AttendParams& params, const Piece& piece, char* memory,
+                               const GqaDecodeControl& control, int warps) {
+  ForEachOutput<kDim>(params, piece, [&](int head, int row, int column) {
+    Partial sum;
+#pragma unroll 4
+    for (int warp = head; warp < warps; warp += 1 << piece.head_shift) {
+      const OutputScratch<kDim> scratch(memory + control.scratch_offsets[warp]);
+      sum.Add({control.totals[warp][row], scratch.Four(row, column)});
+    }
+    StoreResult(params, piece, head, row, column, sum);
+  });
+}
+
+template <int kDim>
+QUIRE_DEVICE void MergeIfLast(const AttendParams& params, const Piece& piece,
+                              GqaDecodeControl& control) {
+  if (Thread() == 0) {
+    const uint32_t parts = piece.parts;
+    control.merges = CountArrival(params.work.arrivals + piece.first_span, parts) == parts - 1;
+  }
+  __syncthreads();
+  if (!control.merges) return;
+  const PartList parts = SpanParts(piece.first_span, piece.parts, params.work.slot_rows);
+  ForEachOutput<kDim>(params, piece, [&](int head, int row, int column) {
+    Partial sum[1];
+    AddParts<16>(params, parts, 0, 1, (head * piece.rows) + row, 1, column, sum);
+    StoreOutput(params, piece, head, row, column, sum[0]);
+  });
+}
+
+template <typename Config>
+__global__ void __launch_bounds__(GqaDecodeTile::kMaxWarps* kWarpSize, 1)
+    GqaDecode(const __grid_constant__ AttendParams params) {
+  using Math = typename Config::Math;
+  extern __shared__ __align__(kTileAlignment) char memory[];
+  const int warp = Warp();
+  const int warps = static_cast<int>(blockDim.x) / kWarpSize;
+  auto& control =
+      *reinterpret_cast<GqaDecodeControl*>(memory + (warps * params.stages * Config::kStageBytes));
+
+  const Span span(params.work);
+  if (span.empty()) return;
+  span.Append(params);
+  WarpRing<Config> ring(params, span, SharedAddress(memory), warp, warps);
+
+  Piece piece = span.front();
+#pragma unroll 1
+  for (int next = 1;; ++next) {
+    TileCursor<Config::kKeys> tile(piece, warp, warps);
+    const DecodeQuery<Math, Config::kSteps> query(
+        params, piece, tile.head, [&](const QueryRow& row, int step, int dim) -> const char* {
+          dim += 16 * step;
+          if (dim >= params.shape.key_dim) return nullptr;
+          return AddressOf(params.query, row) + (dim * (Math::kFloatQuery ? 4 : 2));
+        });
+    DecodeRows<Math, Config::kSteps> rows(params, piece, tile.head);
+#pragma unroll 1
+    for (; !tile.done(); tile.Advance()) {
+      const uint32_t stage = ring.Next();
+      typename Math::Scores scores = {};
+#pragma unroll
+      for (int step = 0; step < Config::kSteps; ++step) {
+        Math::AddToScores(stage, step * Math::kChunksPerStep, query[step], scores);
+      }
+      query.Scale(scores);
+      rows.Add(scores, tile.first_key, stage, Config::kRowChunks);
+    }
+
+    __syncwarp();
+    const int scratch_offset = static_cast<int>(ring.free_stage() - SharedAddress(memory));
+    const OutputScratch<Config::kDim> scratch(memory + scratch_offset);
+    if (Lane() == 0) control.scratch_offsets[warp] = scratch_offset;
+#pragma unroll
+    for (int r = 0; r < Math::kRowTiles; ++r) {
+      const int first = r * kRowsPerMma;
+      rows.Export(
+          r, [&](int row, RowTotal total) { control.totals[warp][first + row] = total; },
+          [&](int row, int dim, float value) { scratch.At(first + row, dim) = value; });
+    }
+    __syncthreads();
+    CombineWarps<Config::kDim>(params, piece, memory, control, warps);
+    __syncthreads();
+    if (piece.parts > 1) MergeIfLast<Config::kDim>(params, piece, control);
+
+    if (next == span.size()) break;
+    piece = span[next];
+  }
+}
+
+template <Element kKvType, int kMaxRows, bool kFloatQuery = false>
+Kernel ForDim(int dim) {
+  if (dim == 64) return AsKernel(GqaDecode<GqaDecodeConfig<kKvType, 64, kMaxRows, kFloatQuery>>);
+  if (dim == 128) return AsKernel(GqaDecode<GqaDecodeConfig<kKvType, 128, kMaxRows, kFloatQuery>>);
+  return AsKernel(GqaDecode<GqaDecodeConfig<kKvType, 256, kMaxRows, kFloatQuery>>);
+}
+
+template <Element kKvType>
+Kernel ForRows(int dim, int rows) {
+  return rows <= kRowsPerMma ? ForDim<kKvType, kRowsPerMma>(dim)
+                             : ForDim<kKvType, kNarrowRows>(dim);
+}
+
+}  // namespace
+
+Kernel GqaDecodeKernel(const Shape& shape, int rows) {
+  const int dim = GqaDecodeTileFor(shape).dim;
+  if (shape.query_type == Element::kFloat) {
+    return ForDim<Element::kHalf, kRowsPerMma, true>(dim);
+  }
+  if (shape.kv_type == Element::kFp8) return ForRows<Element::kFp8>(dim, rows);
+  return shape.kv_type == Element::kHalf ? ForRows<Element::kHalf>(dim, rows)
+                                         : ForRows<Element::kBFloat16>(dim, rows);
+}
+
+}  // namespace quire::cuda

@@ -1,0 +1,100 @@
+// A narrow piece's queries, held in a warp's registers.
+
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "kernels/cuda/common/query_rows.h"
+#include "kernels/cuda/common/scoring.cuh"
+#include "kernels/cuda/decode/products.cuh"
+
+namespace quire::cuda {
+
+// Holds kSteps steps of 16 dims.
+template <typename Math, int kSteps>
+class DecodeQuery {
+ public:
+  // locate(row, step, dim) is the address of element `dim` of that step, or null for zeros.
+  template <typename Locate>
+  QUIRE_DEVICE DecodeQuery(const AttendParams& params, const Piece& piece, int kv_head,
+                           Locate locate) {
+    const float factor = ScoreFactor(params, kv_head);
+#pragma unroll
+    for (int r = 0; r < Math::kRowTiles; ++r) {
+      const int index = (kRowsPerMma * r) + (Lane() / 4);
+      const QueryRow row = RowOf(params.shape, piece.sequence, kv_head, piece.first_row + index);
+      Pair pairs[kSteps][2] = {};
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          const char* address = locate(row, step, Math::QueryDim(half));
+          if (index < piece.rows && address != nullptr) {
+            pairs[step][half] = *reinterpret_cast<const Pair*>(address);
+          }
+        }
+      }
+      const float unit = Keep(params.shape.query_type, r, pairs);
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        factors_[r][i] = kConverts ? factor * FromLane(unit, 4 * Math::Row(0, i)) : factor;
+      }
+    }
+  }
+
+  QUIRE_DEVICE const typename Math::Operand& operator[](int step) const { return steps_[step]; }
+
+  // Turns products with these queries into scores.
+  QUIRE_DEVICE void Scale(typename Math::Scores& scores) const {
+#pragma unroll
+    for (auto& block : scores) {
+#pragma unroll
+      for (int r = 0; r < Math::kRowTiles; ++r) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) block[r][i] *= factors_[r][i % 2];
+      }
+    }
+  }
+
+ private:
+  static constexpr bool kConverts = Math::kFp8 || Math::kFloatQuery;
+  using Pair = std::conditional_t<Math::kFloatQuery, float2, uint32_t>;
+
+  static QUIRE_DEVICE float2 Widen(Element /*type*/, float2 pair) { return pair; }
+  static QUIRE_DEVICE float2 Widen(Element type, uint32_t pair) { return Unpack(type, pair); }
+
+  // Keeps row tile r, and returns what 1 stands for in the lane's row. A row that becomes fp16 is
+  // first scaled by the power of two that puts its largest element near 2^14, which loses nothing
+  // that matters.
+  QUIRE_DEVICE float Keep(Element type, int r, const Pair (&pairs)[kSteps][2]) {
+    if constexpr (kConverts) {
+      float largest = 0x1p-100F;
+#pragma unroll
+      for (int i = 0; i < 2 * kSteps; ++i) {
+        const float2 pair = Widen(type, pairs[i / 2][i % 2]);
+        largest = fmaxf(largest, fmaxf(fabsf(pair.x), fabsf(pair.y)));
+      }
+      const int exponent = (__float_as_int(MaxOverLanes<1, 4>(largest)) >> 23) - 14;
+      const float scale = __int_as_float((254 - exponent) << 23);
+#pragma unroll
+      for (int i = 0; i < 2 * kSteps; ++i) {
+        const float2 pair = Widen(type, pairs[i / 2][i % 2]);
+        uint32_t terms[Math::kTerms];
+        Math::PackTerms(pair.x * scale, pair.y * scale, terms);
+#pragma unroll
+        for (int term = 0; term < Math::kTerms; ++term) steps_[i / 2][r][term][i % 2] = terms[term];
+      }
+      return __int_as_float(exponent << 23);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 2 * kSteps; ++i) steps_[i / 2][r][0][i % 2] = pairs[i / 2][i % 2];
+      return 1;
+    }
+  }
+
+  typename Math::Operand steps_[kSteps];
+  float factors_[Math::kRowTiles][2];
+};
+
+}  // namespace quire::cuda

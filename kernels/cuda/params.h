@@ -1,0 +1,167 @@
+// The kernels' arguments. Strides count bytes.
+
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/cuda/portable.h"
+#include "kernels/cuda/work.h"
+
+namespace quire::cuda {
+
+enum class Element : uint8_t { kHalf, kBFloat16, kFloat, kFp8 };
+
+QUIRE_PORTABLE constexpr int BytesOf(Element type) {
+  if (type == Element::kFloat) return 4;
+  return type == Element::kFp8 ? 1 : 2;
+}
+
+inline constexpr int kLatentKeyDim = 576;
+inline constexpr int kLatentValueDim = 512;
+
+// No length exceeds it, so that a position plus a window fits 32 bits.
+inline constexpr int32_t kUnbounded = (1 << 30) - 1;
+
+struct Indices {
+  const void* data;
+  bool is_int64;
+
+  QUIRE_PORTABLE explicit operator bool() const { return data != nullptr; }
+  QUIRE_PORTABLE int64_t operator[](int64_t index) const {
+    return is_int64 ? static_cast<const int64_t*>(data)[index]
+                    : static_cast<const int32_t*>(data)[index];
+  }
+};
+
+struct Shape {
+  int32_t kv_heads;
+  Divisor group;  // Query heads per KV head.
+  int32_t key_dim;
+  int32_t value_dim;
+  Element query_type;
+  Element kv_type;
+  bool latent;
+};
+
+// A causal mask is a window with right = 0.
+struct Mask {
+  int32_t left = kUnbounded;
+  int32_t right = kUnbounded;
+  // A context shard holds `run` positions of every `period`, starting at `offset`.
+  Divisor run;
+  Divisor period;
+  int32_t offset = 0;
+};
+
+// [tokens, heads, ...], or [sequences, tokens, heads, ...] if sequence_stride is not 0.
+struct RowTensor {
+  char* data;
+  int64_t token_stride;
+  int64_t head_stride;
+  int64_t sequence_stride;
+};
+
+// How the entries of a page table become page numbers. A pointer is a page number with a page
+// stride of one byte, and a ragged tensor has pages of one token and no table.
+struct Paging {
+  Divisor page_size;
+  int32_t entry_step;  // Table entries per page.
+  bool holds_slots;
+  uint64_t first_page;  // Pages outside [first_page, first_page + page_count) are never followed.
+  uint64_t page_count;
+};
+
+struct PagedTensor {
+  Indices entries;
+  char* data;
+  int64_t page_stride;
+  int64_t token_stride;
+  int64_t head_stride;
+  int32_t row_bytes;
+  int32_t scale_stride;
+  const float* scales;
+};
+
+struct Cache {
+  Paging paging;
+  PagedTensor keys;
+  PagedTensor values;  // The keys again, if latent.
+  bool half_aligned;   // Rows are aligned to 8 bytes and not 16, which only FP8 may be.
+};
+
+struct NewTokens {
+  RowTensor keys;
+  RowTensor values;  // If latent, each key's elements from value_dim on.
+};
+
+// What happens to q.k besides the mask.
+struct Scoring {
+  float scale;  // These three are in log2 units.
+  float cap;    // 0 for none.
+  float inverse_cap;
+  bool has_bias;  // There are slopes or a tree mask.
+  const float* slopes;
+  int64_t slopes_stride;
+  const uint64_t* tree_mask;
+  const float* sinks;
+};
+
+struct AttendParams {
+  Work work;
+  Shape shape;
+  Cache cache;
+  RowTensor query;
+  RowTensor query_rope;  // If latent, each query's elements from value_dim on.
+  Mask mask;
+  Scoring scoring;
+  RowTensor output;
+  RowTensor lse;
+  float empty_lse;
+  NewTokens append;
+  int32_t stages;  // Of a narrow kernel's ring.
+  // The narrow kernel was launched first and has already waited for this call's inputs.
+  bool follows_narrow;
+};
+
+// Descriptors for Hopper's tensor copies, over (dim, token in page, head, page).
+struct TensorMaps {
+  struct alignas(64) Map {
+    uint64_t opaque[16];  // NOLINT(modernize-avoid-c-arrays): device code has no std::array.
+  };
+  Map keys;
+  Map values;
+  int32_t box_tokens;  // Tokens per copy; 0 if this cache has no maps.
+};
+
+struct WriteParams {
+  Shape shape;
+  Cache cache;
+  NewTokens source;
+  Indices slots;
+  int32_t tokens;
+};
+
+struct CopyParams {
+  Shape shape;
+  Cache cache;
+  Indices sources;
+  Indices destinations;
+  int32_t count;
+};
+
+struct MergePairParams {
+  struct Result {
+    RowTensor output;
+    RowTensor lse;
+  };
+  Result first;
+  Result second;
+  Result merged;
+  int32_t tokens;
+  int32_t heads;
+  int32_t dim;
+  Element type;
+  float empty_lse;
+};
+
+}  // namespace quire::cuda

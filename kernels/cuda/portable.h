@@ -1,0 +1,71 @@
+// Integer helpers that compile for the host and the device, so that index maps test anywhere.
+
+#pragma once
+
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define QUIRE_PORTABLE __host__ __device__ __forceinline__
+#define QUIRE_DEVICE __device__ __forceinline__
+#else
+#define QUIRE_PORTABLE inline
+#endif
+
+namespace quire::cuda {
+
+inline constexpr int kWarpSize = 32;
+inline constexpr int kWarpgroupSize = 128;
+
+template <typename T>
+QUIRE_PORTABLE constexpr T Min(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <typename T>
+QUIRE_PORTABLE constexpr T Max(T a, T b) {
+  return a < b ? b : a;
+}
+
+// `low` wins if the bounds cross.
+template <typename T>
+QUIRE_PORTABLE constexpr T Clamp(T value, T low, T high) {
+  return Max(Min(value, high), low);
+}
+
+template <typename T>
+QUIRE_PORTABLE constexpr T CeilDiv(T value, T divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+template <typename T>
+QUIRE_PORTABLE constexpr T RoundUp(T value, T multiple) {
+  return CeilDiv(value, multiple) * multiple;
+}
+
+// Division by a run-time constant, as a multiplication and a shift.
+class Divisor {
+ public:
+  constexpr Divisor() = default;
+  constexpr explicit Divisor(int32_t value) : value_(value) {
+    while ((int64_t{1} << shift_) < value) ++shift_;
+    multiplier_ = static_cast<uint32_t>(((((uint64_t{1} << shift_) - value) << 32) / value) + 1);
+  }
+
+  QUIRE_PORTABLE int32_t value() const { return value_; }
+
+  // REQUIRES: n >= 0.
+  QUIRE_PORTABLE int32_t Divide(int32_t n) const {
+    const auto bits = static_cast<uint32_t>(n);
+    const auto high = static_cast<uint32_t>((uint64_t{bits} * multiplier_) >> 32);
+    return static_cast<int32_t>((high + bits) >> shift_);
+  }
+
+  QUIRE_PORTABLE int32_t Remainder(int32_t n) const { return n - (Divide(n) * value_); }
+
+ private:
+  int32_t value_ = 1;
+  uint32_t multiplier_ = 1;
+  uint32_t shift_ = 0;
+};
+
+}  // namespace quire::cuda

@@ -1,0 +1,85 @@
+// A thread's place in its block, exchanges within a warp, and the order between kernels.
+
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/cuda/portable.h"
+
+namespace quire::cuda {
+
+inline constexpr uint32_t kAllLanes = 0xFFFFFFFF;
+
+QUIRE_DEVICE int Thread() { return static_cast<int>(threadIdx.x); }
+QUIRE_DEVICE int Lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
+
+// The shuffle tells the compiler that the value is uniform, so it can live in a uniform register.
+QUIRE_DEVICE int Uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+QUIRE_DEVICE int Warp() { return Uniform(static_cast<int>(threadIdx.x / kWarpSize)); }
+
+template <typename T>
+QUIRE_DEVICE T FromLane(T value, int lane) {
+  return __shfl_sync(kAllLanes, value, lane);
+}
+
+QUIRE_DEVICE const char* FromLane(const char* pointer, int lane) {
+  return reinterpret_cast<const char*>(FromLane(reinterpret_cast<uint64_t>(pointer), lane));
+}
+
+template <typename T>
+QUIRE_DEVICE T FromLaneXor(T value, int mask) {
+  return __shfl_xor_sync(kAllLanes, value, mask);
+}
+
+QUIRE_DEVICE bool AnyLane(bool predicate) { return __any_sync(kAllLanes, predicate) != 0; }
+
+// Over the lanes whose numbers differ only in the bits from kFirst up to, but not including, kEnd.
+template <int kFirst, int kEnd>
+QUIRE_DEVICE float MaxOverLanes(float value) {
+#pragma unroll
+  for (int mask = kFirst; mask < kEnd; mask *= 2) value = fmaxf(value, FromLaneXor(value, mask));
+  return value;
+}
+
+template <int kFirst, int kEnd>
+QUIRE_DEVICE float SumOverLanes(float value) {
+#pragma unroll
+  for (int mask = kFirst; mask < kEnd; mask *= 2) value += FromLaneXor(value, mask);
+  return value;
+}
+
+// Named barriers. Barrier 0 belongs to __syncthreads.
+QUIRE_DEVICE void SyncAt(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+QUIRE_DEVICE void ArriveAt(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// Programmatic dependent launch: a kernel may start before the one ahead of it in the stream ends.
+// Before Hopper, it cannot, and these do nothing.
+QUIRE_DEVICE void WaitForPreviousKernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+QUIRE_DEVICE void LetNextKernelStart() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// Returns how many arrived earlier. The counter is zero again after `total` arrivals. What the
+// block wrote before a barrier and this call is visible to whoever arrives later.
+QUIRE_DEVICE uint32_t CountArrival(uint32_t* counter, uint32_t total) {
+  uint32_t earlier;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(earlier)
+               : "l"(counter), "r"(total - 1)
+               : "memory");
+  return earlier;
+}
+
+}  // namespace quire::cuda

@@ -1,0 +1,116 @@
+// Each kernel's tile and shared-memory budget, where the host can read them without a device.
+
+#pragma once
+
+#include "kernels/cuda/params.h"
+#include "kernels/cuda/portable.h"
+
+namespace quire::cuda {
+
+// Shared tiles are stored as panels of 128-byte rows, and start on a multiple of eight rows.
+inline constexpr int kPanelBytes = 128;
+inline constexpr int kTileAlignment = 1024;
+
+// ---- Narrow kernels ----
+
+inline constexpr int kNarrowRows = 16;
+inline constexpr int kRowsPerMma = 8;
+
+struct GqaDecodeTile {
+  static constexpr int kMaxWarps = 8;
+  static constexpr int kControlBytes = 1280;
+
+  int dim;
+  Element kv_type;
+
+  QUIRE_PORTABLE constexpr int keys() const {
+    return dim == 64 || kv_type == Element::kFp8 ? 32 : 16;
+  }
+  QUIRE_PORTABLE constexpr int stage_bytes() const { return keys() * 2 * dim * BytesOf(kv_type); }
+  constexpr int shared_bytes(int warps, int stages) const {
+    return (warps * stages * stage_bytes()) + kControlBytes;
+  }
+};
+
+constexpr GqaDecodeTile GqaDecodeTileFor(const Shape& shape) {
+  const int dim = Max(shape.key_dim, shape.value_dim);
+  if (dim <= 64) return {64, shape.kv_type};
+  return {dim <= 128 ? 128 : 256, shape.kv_type};
+}
+
+struct LatentDecodeTile {
+  static constexpr int kKeys = 32;
+  static constexpr int kWarps = 4;
+  static constexpr int kExchangeBytes = kWarps * kNarrowRows * kKeys * 4;
+
+  Element kv_type;
+
+  QUIRE_PORTABLE constexpr int stage_bytes() const {
+    return kKeys * RoundUp(kLatentKeyDim * BytesOf(kv_type), kPanelBytes);
+  }
+  constexpr int shared_bytes(int stages) const { return (stages * stage_bytes()) + kExchangeBytes; }
+};
+
+// ---- Wide kernels ----
+
+struct WideTile {
+  static constexpr int kControlBytes = 2048;
+
+  int key_dim;
+  int value_dim;
+  int rows;
+  int keys;
+  int query_buffers = 1;
+  int stages = 1;
+  bool latent = false;
+
+  QUIRE_PORTABLE constexpr int query_bytes() const { return rows * key_dim * 2; }
+  QUIRE_PORTABLE constexpr int key_bytes() const { return keys * key_dim * 2; }
+  QUIRE_PORTABLE constexpr int value_bytes() const { return latent ? 0 : keys * value_dim * 2; }
+  QUIRE_PORTABLE constexpr int shared_bytes() const {
+    return (query_buffers * query_bytes()) + (stages * (key_bytes() + value_bytes())) +
+           kControlBytes;
+  }
+};
+
+// The head dims that prefill is compiled for. Others are rounded up and filled with zeros.
+enum class PrefillDims : uint8_t { k64, k128, k192By128, k256 };
+
+constexpr PrefillDims PrefillDimsFor(const Shape& shape) {
+  if (shape.key_dim <= 64 && shape.value_dim <= 64) return PrefillDims::k64;
+  if (shape.key_dim > 192 || shape.value_dim > 128) return PrefillDims::k256;
+  return shape.key_dim <= 128 ? PrefillDims::k128 : PrefillDims::k192By128;
+}
+
+QUIRE_PORTABLE constexpr WideTile Sm80PrefillTile(PrefillDims dims) {
+  if (dims == PrefillDims::k64) return {.key_dim = 64, .value_dim = 64, .rows = 128, .keys = 128};
+  if (dims == PrefillDims::k256) return {.key_dim = 256, .value_dim = 256, .rows = 64, .keys = 64};
+  const int key_dim = dims == PrefillDims::k128 ? 128 : 192;
+  return {.key_dim = key_dim, .value_dim = 128, .rows = 128, .keys = 64};
+}
+
+QUIRE_PORTABLE constexpr WideTile Sm90PrefillTile(PrefillDims dims) {
+  WideTile tile = {.key_dim = 128, .value_dim = 128, .rows = 128, .keys = 128, .stages = 2};
+  if (dims == PrefillDims::k64) {
+    tile.key_dim = tile.value_dim = 64;
+    tile.rows = 192;
+  } else if (dims == PrefillDims::k192By128) {
+    tile.key_dim = 192;
+  } else if (dims == PrefillDims::k256) {
+    tile.key_dim = tile.value_dim = 256;
+    tile.keys = 80;
+  }
+  tile.query_buffers = tile.key_dim <= 128 ? 2 : 1;
+  return tile;
+}
+
+QUIRE_PORTABLE constexpr WideTile Sm90LatentTile() {
+  return {.key_dim = kLatentKeyDim,
+          .value_dim = kLatentValueDim,
+          .rows = 64,
+          .keys = 64,
+          .stages = 2,
+          .latent = true};
+}
+
+}  // namespace quire::cuda
