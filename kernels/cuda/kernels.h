@@ -31,7 +31,7 @@ cudaError_t Enqueue(const Launch& launch, std::initializer_list<const void*> arg
                     cudaStream_t stream);
 
 inline constexpr int kPlannerThreads = 512;
-Kernel PlannerKernel();  // PlannerParams; one block.
+Kernel PlannerKernel(bool entries_are_shared);  // PlannerParams; one block.
 
 // AttendParams; one block per span.
 Kernel GqaDecodeKernel(const Shape& shape, int rows);

@@ -121,6 +121,7 @@ struct AttendParams {
   int32_t stages;  // Of a narrow kernel's ring.
   // The narrow kernel was launched first and has already waited for this call's inputs.
   bool follows_narrow;
+  int32_t tune;
 };
 
 // Descriptors for Hopper's tensor copies, over (dim, token in page, head, page).

@@ -42,6 +42,19 @@ QUIRE_PORTABLE constexpr T RoundUp(T value, T multiple) {
   return CeilDiv(value, multiple) * multiple;
 }
 
+// The last index below `count` at which start(index) <= target.
+// REQUIRES: start ascends, and start(0) <= target.
+template <typename T, typename Start>
+QUIRE_PORTABLE int32_t FindLastAtMost(int32_t count, T target, Start start) {
+  int32_t low = 0;
+  while (count > 1) {
+    const int32_t half = count / 2;
+    if (start(low + half) <= target) low += half;
+    count -= half;
+  }
+  return low;
+}
+
 // Division by a run-time constant, as a multiplication and a shift.
 class Divisor {
  public:

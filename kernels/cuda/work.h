@@ -92,6 +92,7 @@ struct alignas(16) WorkCounts {
   int32_t merge_tasks;
   int32_t most_parts;  // Of any merge task.
   int32_t sequences;
+  int32_t tokens;
 };
 
 // The softmax of a partial result, whose output is not yet divided by `sum`.

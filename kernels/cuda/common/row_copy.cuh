@@ -15,7 +15,8 @@ namespace quire::cuda {
 
 // Fills kChunks chunks of kRows rows, in a tile of kTileRows rows. Lane r gives the source of row
 // r. A null source, and whatever lies past `row_bytes`, becomes zeros: 0 * NaN would be NaN.
-template <int kTileRows, int kRows, int kChunks>
+// kUnroll trades registers for speed.
+template <int kTileRows, int kRows, int kChunks, int kUnroll = kWarpSize>
 struct RowCopy {
   // Eight lanes read one row together, so that a request is a whole cache line.
   static constexpr int kLanes = Min(kChunks, kPanelChunks);
@@ -28,7 +29,7 @@ struct RowCopy {
   static QUIRE_DEVICE void Start(uint32_t rows, const char* source, int row_bytes,
                                  int first_chunk = 0) {
     const int chunk = Lane() % kLanes;
-#pragma unroll
+#pragma unroll kUnroll
     for (int first = 0; first < kRows; first += kRowsAtOnce) {
       const int row = first + (Lane() / kLanes);
       const char* from = FromLane(source, row);
@@ -92,7 +93,7 @@ struct RowCopy {
 template <Element kType, int kTileRows, int kRows, int kPanels>
 QUIRE_DEVICE void GatherKeys(const AttendParams& params, const PagedTensor& tensor,
                              const Piece& piece, int first_key, int first_dim, uint32_t rows) {
-  using Copy = RowCopy<kTileRows, kRows, kPanels * kPanelChunks>;
+  using Copy = RowCopy<kTileRows, kRows, kPanels * kPanelChunks, 1>;
   const bool widens = params.shape.kv_type == Element::kFp8;
   const int skipped_bytes = widens ? first_dim : 2 * first_dim;
   const int key = first_key + (Lane() % kRows);
@@ -119,7 +120,7 @@ QUIRE_DEVICE void GatherQueries(const AttendParams& params, const RowTensor& ten
                                 const Piece& piece, int first_row, uint32_t tile) {
   const int row = first_row + (Lane() % 16);
   const char* source = AddressOf(tensor, WideRowOf(params, piece, row));
-  RowCopy<kTileRows, 16, kPanels * kPanelChunks>::Start(
+  RowCopy<kTileRows, 16, kPanels * kPanelChunks, 1>::Start(
       tile + (first_row * kPanelBytes), row < piece.rows ? source : nullptr, 2 * dim);
 }
 

@@ -48,6 +48,16 @@ QUIRE_DEVICE float SumOverLanes(float value) {
   return value;
 }
 
+// The grid's threads share the calls of visit(i) for each i < count.
+template <typename Visit>
+QUIRE_DEVICE void ForEachInGrid(int64_t count, Visit visit) {
+  const int64_t threads = int64_t{gridDim.x} * blockDim.x;
+#pragma unroll 1
+  for (int64_t i = (int64_t{blockIdx.x} * blockDim.x) + threadIdx.x; i < count; i += threads) {
+    visit(i);
+  }
+}
+
 // Named barriers. Barrier 0 belongs to __syncthreads.
 QUIRE_DEVICE void SyncAt(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");

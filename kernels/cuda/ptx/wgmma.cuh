@@ -43,13 +43,13 @@ class SharedOperand {
 template <int kCount>
 QUIRE_DEVICE void Pin(float (&registers)[kCount]) {
 #pragma unroll
-  for (float& value : registers) asm volatile("" : "+f"(value)::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(registers[i])::"memory");
 }
 
 template <int kCount>
 QUIRE_DEVICE void Pin(uint32_t (&registers)[kCount]) {
 #pragma unroll
-  for (uint32_t& value : registers) asm volatile("" : "+r"(value)::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(registers[i])::"memory");
 }
 
 QUIRE_DEVICE void BeginWgmmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

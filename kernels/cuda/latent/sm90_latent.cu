@@ -1,0 +1,304 @@
+// Absorbed MLA, 64 rows at a time, with wgmma. See docs/kernels/mla.md.
+//
+// The output fills half the register file, so each of two consumer warpgroups keeps half its
+// columns. They score alternate tiles and pass each other the weights. Consumer c scores the tiles
+// in stage c, which is refilled in two parts: the columns that c itself weighs, and the rest.
+
+#include <cstdint>
+
+#include "kernels/cuda/kernels.h"
+#include "kernels/cuda/ptx/mma.cuh"
+#include "kernels/cuda/ptx/wgmma.cuh"
+#include "kernels/cuda/tiles.h"
+#include "kernels/cuda/wide/pipeline.cuh"
+#include "kernels/cuda/wide/tile_output.cuh"
+#include "kernels/cuda/wide/tile_rows.cuh"
+
+namespace quire::cuda {
+namespace {
+
+constexpr int kRows = Sm90LatentTile().rows;
+constexpr int kKeys = Sm90LatentTile().keys;
+constexpr int kPanelStride = kKeys * kPanelBytes;
+constexpr int kHalfColumns = kLatentValueDim / 2;
+constexpr int kHalfPanels = kHalfColumns / 64;
+// No value lies in it, so once a tile is scored this panel carries the tile's weights.
+constexpr int kRotaryPanel = 2 * kHalfPanels;
+constexpr int kThreads = 3 * kWarpgroupSize;
+constexpr int kLoaderRegisters = 40;
+constexpr int kConsumerRegisters = 232;
+
+enum Part : uint8_t { kOwn, kRest };
+
+// Named barriers. The first two are followed by the second consumer's.
+enum NamedBarrier : uint8_t { kScored = 1, kWeightsReady = 3, kFirstHasStarted = 5, kSumsReady };
+
+struct Shared {
+  char queries[Sm90LatentTile().query_bytes()];
+  char tiles[2][Sm90LatentTile().key_bytes()];
+  float maxima[2][kRows];
+  float sums[2][kRows];
+  PieceChannel pieces;
+  Handoff query_handoff;
+  Handoff handoffs[2][2];  // [stage][part]
+};
+static_assert(sizeof(Shared) <= Sm90LatentTile().shared_bytes());
+
+// Each loader warp keeps one part of one stage full, and brings a quarter of Q.
+template <Element kType>
+QUIRE_DEVICE void Load(const AttendParams& params, const TensorMaps& maps, Shared& shared,
+                       int warp) {
+  const int stage = warp / 2;
+  const int part = warp % 2;
+  const TileBuffer buffer = {.tensor = params.cache.keys,
+                             .map = maps.keys,
+                             .tile = SharedAddress(shared.tiles[stage]),
+                             .handoff = shared.handoffs[stage][part],
+                             .first_panel = (stage ^ part) * kHalfPanels,
+                             .extra_panel = part == kRest ? kRotaryPanel : kNone};
+  int use = 0;
+#pragma unroll 1
+  for (int number = 0;; ++number) {
+    if (warp == 0) shared.pieces.Fetch(params, number);
+    const Piece* piece = shared.pieces.Acquire(number);
+    if (piece == nullptr) break;
+
+    const uint32_t queries = SharedAddress(shared.queries);
+    shared.query_handoff.WaitUntilEmpty(number);
+    GatherQueries<kRows, kRotaryPanel>(params, params.query, kLatentValueDim, *piece, 16 * warp,
+                                       queries);
+    GatherQueries<kRows, 1>(params, params.query_rope, kLatentKeyDim - kLatentValueDim, *piece,
+                            16 * warp, queries + (kRotaryPanel * kPanelStride));
+    shared.query_handoff.full.ArriveAfterCopies();
+
+    const int tiles = Uniform(KeysOf(*piece).Tiles(kKeys));
+#pragma unroll 1
+    for (int tile = stage; tile < tiles; tile += 2) {
+      TileLoader<kType, kKeys, kHalfPanels>::Load(params, maps.box_tokens, buffer, use++, *piece,
+                                                  LastTileKey<kKeys>(*piece) - (tile * kKeys));
+    }
+    shared.pieces.Release(number);
+  }
+}
+
+// One consumer's work on one piece.
+template <Element kType, int kSelf>
+class Consumer {
+ public:
+  // `uses` counts the tiles that each stage has held.
+  QUIRE_DEVICE Consumer(const AttendParams& params, Shared& shared, const Piece& piece, int warp,
+                        int (&uses)[2])
+      : params_(params),
+        shared_(shared),
+        piece_(piece),
+        warp_(warp),
+        uses_(uses),
+        rows_(params, piece, 16 * warp),
+        first_key_(Uniform(LastTileKey<kKeys>(piece)) - (kSelf * kKeys)) {}
+
+  QUIRE_DEVICE void Run(int number) {
+    int tiles = Uniform(KeysOf(piece_).Tiles(kKeys));
+    shared_.query_handoff.WaitUntilFull(number);
+    FenceAsyncProxy();
+    if (tiles <= kSelf) shared_.query_handoff.Release();
+    // The second consumer starts scoring after the first, so that the first's softmax runs under
+    // those products, and its own under both consumers' products with the first tile's values.
+    if constexpr (kSelf == 0) {
+#pragma unroll 1
+      for (; tiles > 0; tiles -= 2) {
+        StartScores();
+        if (tiles > 1 && !(params_.tune & 1)) ArriveAt(kFirstHasStarted, 2 * kWarpgroupSize);
+        WaitForWgmmas<0>();
+        Weigh(tiles <= 2);
+        AddOwnTile();
+        if (tiles == 1) break;
+        StartOtherTile();
+        FinishOtherTile();
+      }
+    } else {
+#pragma unroll 1
+      for (; tiles > 1; tiles -= 2) {
+        if (!(params_.tune & 1)) SyncAt(kFirstHasStarted, 2 * kWarpgroupSize);
+        StartScores();
+        StartOtherTile();
+        WaitForWgmmas<1>();
+        Weigh(tiles <= 3);
+        FinishOtherTile();
+        AddOwnTile();
+      }
+      if (tiles == 1) {
+        StartOtherTile();
+        FinishOtherTile();
+      }
+    }
+    AddOtherSums();
+    StoreTile<kType>(params_, piece_, rows_, output_, kSelf * kHalfColumns);
+  }
+
+ private:
+  static constexpr int kOther = 1 - kSelf;
+
+  QUIRE_DEVICE uint32_t Panel(int stage, int panel) const {
+    return SharedAddress(shared_.tiles[stage]) + (panel * kPanelStride);
+  }
+
+  template <int kFirstPanel, int kPanels, bool kAdds>
+  QUIRE_DEVICE void ScorePanels() {
+    const SharedOperand<kRows> queries(SharedAddress(shared_.queries));
+    const SharedOperand<kKeys> keys(Panel(kSelf, 0));
+    constexpr int kFirst = 4 * kFirstPanel;
+    Wgmma<kType, SumOver::kColumns, kAdds>(queries.Columns(kFirst), keys.Columns(kFirst), scores_);
+#pragma unroll
+    for (int step = kFirst + 1; step < kFirst + (4 * kPanels); ++step) {
+      Wgmma<kType, SumOver::kColumns, true>(queries.Columns(step), keys.Columns(step), scores_);
+    }
+  }
+
+  QUIRE_DEVICE void StartScores() {
+    shared_.handoffs[kSelf][kOwn].WaitUntilFull(uses_[kSelf]);
+    BeginWgmmas();
+    ScorePanels<kSelf * kHalfPanels, kHalfPanels, false>();
+    CommitWgmmas();
+    shared_.handoffs[kSelf][kRest].WaitUntilFull(uses_[kSelf]++);
+    BeginWgmmas();
+    ScorePanels<kRotaryPanel, 1, true>();
+    ScorePanels<kOther * kHalfPanels, kHalfPanels, true>();
+    CommitWgmmas();
+  }
+
+  // Turns the scores into weights, and hands those and the new maxima to the other consumer.
+  QUIRE_DEVICE void Weigh(bool is_last) {
+    Pin(scores_);
+    if (is_last) shared_.query_handoff.Release();
+    rows_.Weigh(scores_, first_key_);
+    first_key_ -= 2 * kKeys;
+    PackWeights<kType>(scores_, weights_);
+    SyncAt(kScored + kSelf, kWarpgroupSize);  // No warp still reads the rotary panel.
+    const uint32_t to =
+        Panel(kSelf, kRotaryPanel) + (16 * warp_ * kPanelBytes) + BlockDownward<kRows>(Lane());
+#pragma unroll
+    for (int step = 0; step < kKeys / 16; ++step) {
+      StoreMatrices(ChunkAfter<kRows>(to, 0, 2 * step), &weights_[4 * step]);
+    }
+    if (Lane() % 4 == 0) {
+#pragma unroll
+      for (int r = 0; r < 2; ++r) shared_.maxima[kSelf][rows_.row(r)] = rows_.total(r).max;
+    }
+    FenceAsyncProxy();
+    ArriveAt(kWeightsReady + kSelf, 2 * kWarpgroupSize);
+  }
+
+  QUIRE_DEVICE void AddOwnTile() {
+    const SharedOperand<kKeys> values(Panel(kSelf, kSelf * kHalfPanels));
+    rows_.Rescale(output_);
+    Pin(weights_);
+    Pin(output_);
+    BeginWgmmas();
+#pragma unroll
+    for (int step = 0; step < kKeys / 16; ++step) {
+      Wgmma<kType, SumOver::kRows, true>(&weights_[4 * step], values.Rows(step), output_);
+    }
+    CommitWgmmas();
+    WaitForWgmmas<0>();
+    Pin(weights_);
+    Pin(output_);
+    shared_.handoffs[kSelf][kOwn].Release();
+  }
+
+  QUIRE_DEVICE void StartOtherTile() {
+    const SharedOperand<kRows> weights(Panel(kOther, kRotaryPanel));
+    const SharedOperand<kKeys> values(Panel(kOther, kSelf * kHalfPanels));
+    shared_.handoffs[kOther][kRest].WaitUntilFull(uses_[kOther]++);
+    SyncAt(kWeightsReady + kOther, 2 * kWarpgroupSize);
+#pragma unroll
+    for (int r = 0; r < 2; ++r) rows_.Raise(r, shared_.maxima[kOther][rows_.row(r)]);
+    rows_.Rescale(output_);
+    Pin(output_);
+    BeginWgmmas();
+#pragma unroll
+    for (int step = 0; step < kKeys / 16; ++step) {
+      Wgmma<kType, SumOver::kRows, true>(weights.Columns(step), values.Rows(step), output_);
+    }
+    CommitWgmmas();
+  }
+
+  QUIRE_DEVICE void FinishOtherTile() {
+    WaitForWgmmas<0>();
+    Pin(output_);
+    shared_.handoffs[kOther][kRest].Release();
+  }
+
+  // Each consumer has summed only the weights of the tiles that it scored.
+  QUIRE_DEVICE void AddOtherSums() {
+    rows_.FinishSums();
+    if (Lane() % 4 == 0) {
+#pragma unroll
+      for (int r = 0; r < 2; ++r) shared_.sums[kSelf][rows_.row(r)] = rows_.total(r).sum;
+    }
+    SyncAt(kSumsReady, 2 * kWarpgroupSize);
+#pragma unroll
+    for (int r = 0; r < 2; ++r) rows_.total(r).sum += shared_.sums[kOther][rows_.row(r)];
+    SyncAt(kSumsReady, 2 * kWarpgroupSize);
+  }
+
+  const AttendParams& params_;
+  Shared& shared_;
+  const Piece& piece_;
+  int warp_;
+  int (&uses_)[2];
+  TileRows rows_;
+  int first_key_;  // Of the next tile to score.
+  float scores_[kKeys / 2];
+  uint32_t weights_[kKeys / 4];
+  float output_[kHalfColumns / 2] = {};
+};
+
+template <Element kType, int kSelf>
+QUIRE_DEVICE void Consume(const AttendParams& params, Shared& shared, int warp) {
+  int uses[2] = {};
+#pragma unroll 1
+  for (int number = 0;; ++number) {
+    const Piece* piece = shared.pieces.Acquire(number);
+    if (piece == nullptr) break;
+    Consumer<kType, kSelf>(params, shared, *piece, warp, uses).Run(number);
+    shared.pieces.Release(number);
+  }
+}
+
+template <Element kType>
+__global__ void __launch_bounds__(kThreads, 1)
+    Sm90Latent(const __grid_constant__ AttendParams params,
+               const __grid_constant__ TensorMaps maps) {
+  extern __shared__ __align__(kTileAlignment) char memory[];
+  auto& shared = *reinterpret_cast<Shared*>(memory);
+  BeginPipeline(params, maps, [&] {
+    constexpr int kWarps = kWarpgroupSize / kWarpSize;
+    shared.pieces.Initialize(3 * kWarps);
+    shared.query_handoff.Initialize(kWarpgroupSize, 2 * kWarps);
+    for (auto& stage : shared.handoffs) {
+      for (Handoff& handoff : stage) handoff.Initialize(1, kWarps);
+    }
+  });
+  const int warp = Warp();
+  if (warp < kLoaderWarps) {
+    LowerRegisterLimit<kLoaderRegisters>();
+    Load<kType>(params, maps, shared, warp);
+    EndWideKernel(params);
+  } else {
+    RaiseRegisterLimit<kConsumerRegisters>();
+    if (warp < 2 * kLoaderWarps) {
+      Consume<kType, 0>(params, shared, warp % 4);
+    } else {
+      Consume<kType, 1>(params, shared, warp % 4);
+    }
+  }
+}
+
+}  // namespace
+
+Kernel Sm90LatentKernel(Element type) {
+  return type == Element::kHalf ? AsKernel(Sm90Latent<Element::kHalf>)
+                                : AsKernel(Sm90Latent<Element::kBFloat16>);
+}
+
+}  // namespace quire::cuda

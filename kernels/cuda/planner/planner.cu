@@ -1,0 +1,123 @@
+// The planner on one block of a GPU.
+
+#include <cstdint>
+#include <cstring>
+
+#include "kernels/cuda/kernels.h"
+#include "kernels/cuda/planner/planner.h"
+#include "kernels/cuda/ptx/grid.cuh"
+
+namespace quire::cuda {
+namespace {
+
+constexpr int kWarps = kPlannerThreads / kWarpSize;
+
+// Applies a shuffle to each word of a struct.
+template <typename T, typename Shuffle>
+QUIRE_DEVICE T ShuffleWords(T value, Shuffle shuffle) {
+  uint32_t words[sizeof(T) / sizeof(uint32_t)];
+  memcpy(words, &value, sizeof(T));
+#pragma unroll
+  for (uint32_t& word : words) word = shuffle(word);
+  memcpy(&value, words, sizeof(T));
+  return value;
+}
+
+// The sum of `value` over this lane and those below it, among the first kLanes.
+template <int kLanes, typename T>
+QUIRE_DEVICE T ScanLanes(T value) {
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2) {
+    const T below = ShuffleWords(
+        value, [distance](uint32_t word) { return __shfl_up_sync(kAllLanes, word, distance); });
+    if (Lane() >= distance) value = below + value;
+  }
+  return value;
+}
+
+// The value of the given lane, or zero for lane -1.
+template <typename T>
+QUIRE_DEVICE T OfLane(T value, int lane) {
+  value = ShuffleWords(value, [lane](uint32_t word) { return FromLane(word, lane); });
+  return lane < 0 ? T{} : value;
+}
+
+struct WarpSums {
+  alignas(16) char bytes[kWarps * 64];
+};
+
+// The Block of planner/state.h.
+class DeviceBlock {
+ public:
+  QUIRE_DEVICE explicit DeviceBlock(WarpSums& sums) : sums_(sums) {}
+
+  template <typename Visit>
+  QUIRE_DEVICE void ForEach(int32_t count, Visit visit) const {
+#pragma unroll 1
+    for (int32_t i = Thread(); i < count; i += kPlannerThreads) visit(i);
+    __syncthreads();
+  }
+
+  template <typename Value>
+  QUIRE_DEVICE auto Sum(int32_t count, Value value) const {
+    return Scan(count, value, [](int32_t, const auto&) {});
+  }
+
+  template <typename Value, typename Store>
+  QUIRE_DEVICE auto Scan(int32_t count, Value value, Store store) const {
+    using T = decltype(value(0));
+    static_assert(kWarps * sizeof(T) <= sizeof(WarpSums));
+    T* sums = reinterpret_cast<T*>(sums_.bytes);
+    const int warp = Warp();
+    T total = {};
+#pragma unroll 1
+    for (int32_t first = 0; first < count; first += kPlannerThreads) {
+      const int32_t i = first + Thread();
+      const int warps = Min(CeilDiv(count - first, kWarpSize), kWarps);
+      T through = {};
+      if (warp < warps) {
+        through = ScanLanes<kWarpSize>(i < count ? value(i) : T{});
+        if (Lane() == kWarpSize - 1) sums[warp] = through;
+      }
+      __syncthreads();
+      T warp_sums = sums[Min(Lane(), warps - 1)];
+      if (warps > 1) warp_sums = ScanLanes<kWarps>(warp_sums);
+      const T before = total + OfLane(warp_sums, warp - 1) + OfLane(through, Lane() - 1);
+      if (i < count) store(i, before);
+      total = total + OfLane(warp_sums, warps - 1);
+      __syncthreads();
+    }
+    return total;
+  }
+
+  static QUIRE_DEVICE int32_t Add(int32_t* target, int32_t value) { return atomicAdd(target, value); }
+  static QUIRE_DEVICE int32_t Lower(int32_t* target, int32_t value) { return atomicMin(target, value); }
+  static QUIRE_DEVICE int32_t Raise(int32_t* target, int32_t value) { return atomicMax(target, value); }
+  static QUIRE_DEVICE int32_t CompareAndSwap(int32_t* target, int32_t expected, int32_t value) {
+    return atomicCAS(target, expected, value);
+  }
+
+ private:
+  WarpSums& sums_;
+};
+
+template <bool kEntriesAreShared>
+__global__ void __launch_bounds__(kPlannerThreads, 1)
+    Planner(const __grid_constant__ PlannerParams params) {
+  extern __shared__ __align__(16) char memory[];
+  __shared__ PlannerScratch scratch;
+  __shared__ WarpSums sums;
+  WaitForPreviousKernel();
+  LetNextKernelStart();
+  DeviceBlock block(sums);
+  PlanStep(params, block, scratch,
+           kEntriesAreShared ? reinterpret_cast<Entry*>(memory) : params.entries);
+}
+
+}  // namespace
+
+Kernel PlannerKernel(bool entries_are_shared) {
+  return entries_are_shared ? AsKernel(Planner<true>) : AsKernel(Planner<false>);
+}
+
+}  // namespace quire::cuda

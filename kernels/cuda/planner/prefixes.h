@@ -1,0 +1,129 @@
+// Finds narrow sequences whose page tables begin alike. Their queries then form one wide job over
+// the common pages, and each keeps only the rest of its keys.
+
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/cuda/common/page_walk.h"
+#include "kernels/cuda/common/query_rows.h"
+#include "kernels/cuda/planner/sequences.h"
+#include "kernels/cuda/planner/state.h"
+
+namespace quire::cuda {
+
+// Sequences are grouped by the page that holds this key, so a prefix must reach past it.
+inline constexpr int32_t kProbeKey = 511;
+// A group must save reading this many keys, to pay for the extra merge.
+inline constexpr int32_t kMinSavedKeys = 4096;
+
+// Only keys that are in the cache before this step can be shared: every query sees them.
+QUIRE_PORTABLE int32_t SharableKeys(const Entry& entry) {
+  const Sequence& sequence = entry.sequence;
+  const bool can_share = !entry.is_wide && sequence.q_len > 0 && sequence.first_key == 0;
+  return can_share ? sequence.position : 0;
+}
+
+QUIRE_PORTABLE uint64_t ReadProbe(const BatchView& batch, const Entry& entry) {
+  if (SharableKeys(entry) <= kProbeKey) return kNoPage;
+  return ReadEntry(batch.paging, batch.key_entries, entry.sequence.table, kProbeKey);
+}
+
+template <typename Block>
+class PrefixFinder {
+ public:
+  QUIRE_PORTABLE explicit PrefixFinder(const PlannerState<Block>& state) : state_(state) {}
+
+  // REQUIRES: the entries' probes are read, and the probe slots hold kNone.
+  QUIRE_PORTABLE void Run() const {
+    Block& block = state_.block;
+    block.ForEach(state_.count, [&](int32_t s) { ClaimSlot(s); });
+    if (state_.scratch.has_groups == 0) return;
+    block.ForEach(state_.count, [&](int32_t s) { Join(s); });
+    block.ForEach(state_.count * kWarpSize,
+                  [&](int32_t i) { Compare(i / kWarpSize, i % kWarpSize); });
+    block.Scan(
+        state_.count, [&](int32_t s) { return Settle(state_.entries[s]); },
+        [&](int32_t s, int32_t before) { state_.entries[s].first_shared_query = before; });
+    block.ForEach(state_.count, [&](int32_t s) { TakeOffPrefix(state_.entries[s]); });
+  }
+
+ private:
+  // Leaves each slot holding the first sequence with its probe, and returns some such sequence.
+  QUIRE_PORTABLE int32_t ClaimSlot(int32_t s) const {
+    const uint64_t probe = state_.entries[s].probe;
+    if (probe == kNoPage) return kNone;
+    for (auto hash = static_cast<uint32_t>((probe * 0x9E3779B97F4A7C15) >> 40);; ++hash) {
+      int32_t* slot = &state_.scratch.probe_slots[hash % kProbeSlots];
+      const int32_t holder = Block::CompareAndSwap(slot, kNone, s);
+      if (holder == kNone) return s;
+      if (state_.entries[holder].probe != probe) continue;
+      Block::Raise(&state_.scratch.has_groups, 1);
+      return Min(s, Block::Lower(slot, s));
+    }
+  }
+
+  QUIRE_PORTABLE void Join(int32_t s) const {
+    Entry& entry = state_.entries[s];
+    entry.leader = ClaimSlot(s);
+    if (entry.leader == kNone) return;
+    Entry& leader = state_.entries[entry.leader];
+    Block::Add(&leader.members, 1);
+    entry.first_query = Block::Add(&leader.queries, entry.sequence.q_len);
+    Block::Lower(&leader.prefix, SharableKeys(entry));
+  }
+
+  // One lane's share of the comparison of a member's table with its leader's.
+  QUIRE_PORTABLE void Compare(int32_t s, int32_t lane) const {
+    constexpr int kBatch = 8;
+    const Entry& entry = state_.entries[s];
+    if (entry.leader == kNone || entry.leader == s) return;
+    Entry& leader = state_.entries[entry.leader];
+    const BatchView& batch = state_.params.batch;
+    const int64_t page_size = batch.paging.page_size.value();
+    const int32_t end = Min(SharableKeys(entry), SharableKeys(leader));
+    const auto differs = [&](const Indices& entries, int32_t key) {
+      return ReadEntry(batch.paging, entries, entry.sequence.table, key) !=
+             ReadEntry(batch.paging, entries, leader.sequence.table, key);
+    };
+    int32_t mismatch = end;
+    for (int64_t first = lane * page_size; first < end && mismatch == end;
+         first += page_size * kBatch * kWarpSize) {
+      for (int i = 0; i < kBatch; ++i) {
+        const int64_t key = first + (page_size * i * kWarpSize);
+        const int32_t read = ClampLength(key, end - 1);
+        // Both are read whatever the first says, so that no load waits for another.
+        const bool keys_differ = differs(batch.key_entries, read);
+        const bool values_differ = differs(batch.value_entries, read);
+        if (keys_differ || values_differ) mismatch = Min(mismatch, ClampLength(key, end));
+      }
+    }
+    if (mismatch < end) Block::Lower(&leader.prefix, mismatch);
+  }
+
+  // Keeps or drops the group that `entry` leads, and returns how many queries it has.
+  QUIRE_PORTABLE int32_t Settle(Entry& entry) const {
+    entry.prefix -= entry.prefix % state_.params.wide.tile_keys;
+    if (int64_t{entry.members - 1} * entry.prefix < kMinSavedKeys) entry.queries = 0;
+    return entry.queries;
+  }
+
+  QUIRE_PORTABLE void TakeOffPrefix(Entry& entry) const {
+    if (entry.leader == kNone) return;
+    const Entry& leader = state_.entries[entry.leader];
+    if (leader.queries == 0) {
+      entry.leader = kNone;
+      return;
+    }
+    entry.keys.begin = leader.prefix;
+    if (&entry == &leader) entry.job_tiles = leader.prefix / state_.params.wide.tile_keys;
+    Query* queries = state_.params.work.shared_queries + leader.first_shared_query;
+    for (int32_t i = 0; i < entry.sequence.q_len; ++i) {
+      queries[entry.first_query + i] = QueryOf(entry.sequence, i);
+    }
+  }
+
+  const PlannerState<Block>& state_;
+};
+
+}  // namespace quire::cuda

@@ -1,0 +1,160 @@
+// Prefill with mma.sync, for every card. See docs/kernels/prefill.md.
+//
+// Each warp owns 16 rows. There is one buffer for K and one for V, and each is filled while the
+// other is multiplied.
+
+#include <cstdint>
+
+#include "kernels/cuda/common/row_copy.cuh"
+#include "kernels/cuda/kernels.h"
+#include "kernels/cuda/prefill/select.h"
+#include "kernels/cuda/ptx/mma.cuh"
+#include "kernels/cuda/tiles.h"
+#include "kernels/cuda/wide/queue.cuh"
+#include "kernels/cuda/wide/tile_output.cuh"
+#include "kernels/cuda/wide/tile_rows.cuh"
+
+namespace quire::cuda {
+namespace {
+
+template <PrefillDims kDims, Element kQueryType>
+struct Sm80Config {
+  static constexpr Element kType = kQueryType;
+  static constexpr int kKeyDim = Sm80PrefillTile(kDims).key_dim;
+  static constexpr int kValueDim = Sm80PrefillTile(kDims).value_dim;
+  static constexpr int kRows = Sm80PrefillTile(kDims).rows;
+  static constexpr int kKeys = Sm80PrefillTile(kDims).keys;
+  static constexpr int kWarps = kRows / 16;
+
+  struct Shared {
+    char queries[kRows * kKeyDim * 2];
+    char keys[kKeys * kKeyDim * 2];
+    char values[kKeys * kValueDim * 2];
+    Piece piece;
+  };
+  static_assert(sizeof(Shared) <= Sm80PrefillTile(kDims).shared_bytes());
+};
+
+// Each warp starts its share of a tile's rows.
+template <typename Config, int kDim>
+QUIRE_DEVICE void StartTile(const AttendParams& params, const PagedTensor& tensor,
+                            const Piece& piece, int first_key, int warp, const char* tile) {
+  constexpr int kWarpKeys = Config::kKeys / Config::kWarps;
+  GatherKeys<Config::kType, Config::kKeys, kWarpKeys, kDim / 64>(
+      params, tensor, piece, first_key + (warp * kWarpKeys), 0,
+      SharedAddress(tile) + (warp * kWarpKeys * kPanelBytes));
+}
+
+QUIRE_DEVICE void WaitForTile() {
+  CommitCopies();
+  WaitForCopies<0>();
+  __syncthreads();
+}
+
+template <typename Config>
+QUIRE_DEVICE void Score(const typename Config::Shared& shared, int warp,
+                        float (&scores)[Config::kKeys / 2]) {
+  const uint32_t queries = SharedAddress(shared.queries) + (warp * 16 * kPanelBytes) +
+                           BlockDownward<Config::kRows>(Lane());
+  const uint32_t keys = SharedAddress(shared.keys) + BlockAcross<Config::kKeys>(Lane());
+#pragma unroll
+  for (int step = 0; step < Config::kKeyDim / 16; ++step) {
+    uint32_t a[4];
+    LoadMatrices(ChunkAfter<Config::kRows>(queries, 0, 2 * step), a);
+#pragma unroll
+    for (int key = 0; key < Config::kKeys; key += 16) {
+      uint32_t b[4];
+      LoadMatrices(ChunkAfter<Config::kKeys>(keys, key, 2 * step), b);
+      Mma<Config::kType>(a, b[0], b[1], &scores[key / 2]);
+      Mma<Config::kType>(a, b[2], b[3], &scores[(key / 2) + 4]);
+    }
+  }
+}
+
+template <typename Config>
+QUIRE_DEVICE void AddValues(const typename Config::Shared& shared,
+                            const uint32_t (&weights)[Config::kKeys / 4],
+                            float (&output)[Config::kValueDim / 2]) {
+  const uint32_t values = SharedAddress(shared.values) + BlockDownward<Config::kKeys>(Lane());
+#pragma unroll
+  for (int key = 0; key < Config::kKeys; key += 16) {
+#pragma unroll
+    for (int dim = 0; dim < Config::kValueDim; dim += 16) {
+      uint32_t b[4];
+      LoadMatricesTransposed(ChunkAfter<Config::kKeys>(values, key, dim / 8), b);
+      Mma<Config::kType>(&weights[key / 4], b[0], b[1], &output[dim / 2]);
+      Mma<Config::kType>(&weights[key / 4], b[2], b[3], &output[(dim / 2) + 4]);
+    }
+  }
+}
+
+template <typename Config>
+QUIRE_DEVICE void AttendToPiece(const AttendParams& params, typename Config::Shared& shared,
+                                int warp) {
+  constexpr int kKeys = Config::kKeys;
+  const Piece& piece = shared.piece;
+  const Cache& cache = params.cache;
+  int tiles = KeysOf(piece).Tiles(kKeys);
+  int first_key = LastTileKey<kKeys>(piece);
+  if (tiles > 0) {
+    GatherQueries<Config::kRows, Config::kKeyDim / 64>(params, params.query, params.shape.key_dim,
+                                                       piece, 16 * warp,
+                                                       SharedAddress(shared.queries));
+    StartTile<Config, Config::kKeyDim>(params, cache.keys, piece, first_key, warp, shared.keys);
+  }
+  TileRows rows(params, piece, 16 * warp);
+  float output[Config::kValueDim / 2] = {};
+#pragma unroll 1
+  for (; tiles > 0; --tiles) {
+    WaitForTile();
+    StartTile<Config, Config::kValueDim>(params, cache.values, piece, first_key, warp,
+                                         shared.values);
+    float scores[kKeys / 2] = {};
+    Score<Config>(shared, warp, scores);
+    rows.Weigh(scores, first_key);
+    rows.Rescale(output);
+    uint32_t weights[kKeys / 4];
+    PackWeights<Config::kType>(scores, weights);
+
+    WaitForTile();
+    first_key -= kKeys;
+    if (tiles > 1) {
+      StartTile<Config, Config::kKeyDim>(params, cache.keys, piece, first_key, warp, shared.keys);
+    }
+    AddValues<Config>(shared, weights, output);
+  }
+  rows.FinishSums();
+  StoreTile<Config::kType>(params, piece, rows, output);
+}
+
+template <typename Config>
+__global__ void __launch_bounds__(Config::kWarps* kWarpSize, 1)
+    Sm80Prefill(const __grid_constant__ AttendParams params,
+                const __grid_constant__ TensorMaps /*maps*/) {
+  extern __shared__ __align__(kTileAlignment) char memory[];
+  auto& shared = *reinterpret_cast<typename Config::Shared*>(memory);
+  const int warp = Warp();
+  BeginWideKernel(params);
+#pragma unroll 1
+  for (bool is_first = true;; is_first = false) {
+    if (warp == 0) TakePiece(params, is_first, shared.piece);
+    __syncthreads();
+    if (shared.piece.rows == 0) break;
+    AttendToPiece<Config>(params, shared, warp);
+    __syncthreads();
+  }
+  EndWideKernel(params);
+}
+
+template <PrefillDims kDims, Element kType>
+struct Instance {
+  static Kernel kernel() { return AsKernel(Sm80Prefill<Sm80Config<kDims, kType>>); }
+};
+
+}  // namespace
+
+Kernel Sm80PrefillKernel(PrefillDims dims, Element type) {
+  return SelectPrefill<Instance>(dims, type);
+}
+
+}  // namespace quire::cuda

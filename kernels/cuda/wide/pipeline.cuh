@@ -1,0 +1,163 @@
+// How a Hopper block's loader warps hand pieces and tiles to its consumer warpgroups.
+
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/cuda/common/page_walk.h"
+#include "kernels/cuda/common/row_copy.cuh"
+#include "kernels/cuda/ptx/barrier.cuh"
+#include "kernels/cuda/ptx/grid.cuh"
+#include "kernels/cuda/wide/queue.cuh"
+
+namespace quire::cuda {
+
+inline constexpr int kLoaderWarps = kWarpgroupSize / kWarpSize;
+
+// Guards one buffer. Both sides count its uses from 0.
+struct Handoff {
+  Barrier full;
+  Barrier empty;
+
+  QUIRE_DEVICE void Initialize(int writers, int reader_warps) {
+    full.Initialize(writers);
+    empty.Initialize(reader_warps);
+  }
+  QUIRE_DEVICE void WaitUntilEmpty(int use) { empty.Wait(use - 1); }
+  QUIRE_DEVICE void WaitUntilFull(int use) { full.Wait(use); }
+
+  // By each reading warp.
+  QUIRE_DEVICE void Release() {
+    __syncwarp();
+    if (Lane() == 0) empty.Arrive();
+  }
+};
+
+// The block's pieces, which every warp reads in turn. The next arrives while one is in use.
+class PieceChannel {
+ public:
+  QUIRE_DEVICE void Initialize(int warps) {
+    for (Handoff& handoff : handoffs_) handoff.Initialize(1, warps);
+  }
+
+  // By one warp.
+  QUIRE_DEVICE void Fetch(const AttendParams& params, int number) {
+    Handoff& handoff = handoffs_[number % 2];
+    handoff.WaitUntilEmpty(number / 2);
+    TakePiece(params, number == 0, pieces_[number % 2]);
+    if (Lane() == 0) handoff.full.Arrive();
+  }
+
+  // Null after the last.
+  QUIRE_DEVICE const Piece* Acquire(int number) {
+    handoffs_[number % 2].WaitUntilFull(number / 2);
+    const Piece& piece = pieces_[number % 2];
+    return Uniform(piece.rows) == 0 ? nullptr : &piece;
+  }
+
+  QUIRE_DEVICE void Release(int number) { handoffs_[number % 2].Release(); }
+
+ private:
+  Piece pieces_[2];
+  Handoff handoffs_[2];
+};
+
+// The part of a tile of K or V that one loader warp fills.
+struct TileBuffer {
+  const PagedTensor& tensor;
+  const TensorMaps::Map& map;
+  uint32_t tile;
+  Handoff& handoff;  // With one writer.
+  int first_panel = 0;
+  int extra_panel = kNone;  // One more, anywhere in the tile.
+};
+
+// A warp fills kPanels panels of a buffer with the kKeys keys from `first_key` on.
+template <Element kType, int kKeys, int kPanels>
+class TileLoader {
+ public:
+  // Tensor copies take whole boxes, so a tile that reaches outside the sequence is gathered: what
+  // lies there may be NaN, or on a page that does not exist.
+  static QUIRE_DEVICE void Load(const AttendParams& params, int box_tokens, const TileBuffer& buffer,
+                                int use, const Piece& piece, int first_key) {
+    const Sequence& sequence = piece.sequence;
+    if (box_tokens > 0 && first_key >= sequence.first_key && first_key + kKeys <= sequence.kv_len) {
+      CopyBoxes(params.cache.paging, box_tokens, buffer, use, piece, first_key);
+    } else {
+      Gather(params, buffer, use, piece, first_key);
+    }
+  }
+
+ private:
+  static constexpr int kPanelStride = kKeys * kPanelBytes;
+  static constexpr int kPanelDims = kPanelBytes / 2;
+
+  static QUIRE_DEVICE void CopyBoxes(const Paging& paging, int box_tokens, const TileBuffer& buffer,
+                                     int use, const Piece& piece, int first_key) {
+    const int row = Lane() * box_tokens;
+    int page = 0;
+    int token = 0;
+    if (row < kKeys) {
+      const Indices entries = buffer.tensor.entries;
+      const uint64_t entry = ReadEntry(paging, entries, piece.sequence.table, first_key + row);
+      // kNoPage becomes -1, which is outside the map. A ragged tensor is mapped as one long page.
+      const int number = static_cast<int>(PageOf(paging, entry));
+      page = entries ? number : 0;
+      token = entries ? paging.page_size.Remainder(first_key + row) : static_cast<int>(entry);
+    }
+    const int head = piece.kv_head;
+    const bool has_extra = buffer.extra_panel != kNone;
+    buffer.handoff.WaitUntilEmpty(use);
+    if (Lane() == 0) buffer.handoff.full.ArriveExpecting((kPanels + int{has_extra}) * kPanelStride);
+    __syncwarp();
+    if (row < kKeys) {
+      const auto copy = [&](int panel) {
+        CopyBox(buffer.tile + (panel * kPanelStride) + (row * kPanelBytes), buffer.map,
+                panel * kPanelDims, token, head, page, buffer.handoff.full);
+      };
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) copy(buffer.first_panel + panel);
+      if (has_extra) copy(buffer.extra_panel);
+    }
+    __syncwarp();
+  }
+
+  static QUIRE_DEVICE void Gather(const AttendParams& params, const TileBuffer& buffer, int use,
+                                  const Piece& piece, int first_key) {
+    constexpr int kRows = kKeys % kWarpSize == 0 ? kWarpSize : 16;
+    buffer.handoff.WaitUntilEmpty(use);
+#pragma unroll 1
+    for (int row = 0; row < kKeys; row += kRows) {
+      const uint32_t rows = buffer.tile + (row * kPanelBytes);
+      GatherKeys<kType, kKeys, kRows, kPanels>(params, buffer.tensor, piece, first_key + row,
+                                               buffer.first_panel * kPanelDims,
+                                               rows + (buffer.first_panel * kPanelStride));
+      if (buffer.extra_panel == kNone) continue;
+      GatherKeys<kType, kKeys, kRows, 1>(params, buffer.tensor, piece, first_key + row,
+                                         buffer.extra_panel * kPanelDims,
+                                         rows + (buffer.extra_panel * kPanelStride));
+    }
+    CommitCopies();
+    WaitForCopies<0>();
+    FenceAsyncProxy();
+    __syncwarp();
+    if (Lane() == 0) buffer.handoff.full.Arrive();
+  }
+};
+
+// Returns once the inputs are ready, and the barriers that one thread sets up with initialize().
+template <typename Initialize>
+QUIRE_DEVICE void BeginPipeline(const AttendParams& params, const TensorMaps& maps,
+                                Initialize initialize) {
+  if (Thread() == 0) {
+    initialize();
+    FenceAsyncProxy();
+  } else if (Thread() == kWarpSize && maps.box_tokens > 0) {
+    PrefetchTensorMap(maps.keys);
+    PrefetchTensorMap(maps.values);
+  }
+  __syncthreads();
+  BeginWideKernel(params);
+}
+
+}  // namespace quire::cuda

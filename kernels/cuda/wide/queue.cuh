@@ -1,0 +1,57 @@
+// How a wide kernel's block starts, gets its pieces and ends.
+
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/cuda/params.h"
+#include "kernels/cuda/ptx/grid.cuh"
+
+namespace quire::cuda {
+
+// After a narrow kernel there is nothing to wait for, and the two run side by side.
+QUIRE_DEVICE void BeginWideKernel(const AttendParams& params) {
+  if (!params.follows_narrow) WaitForPreviousKernel();
+  LetNextKernelStart();
+}
+
+// Whoever waits for this kernel must find the narrow one finished too.
+QUIRE_DEVICE void EndWideKernel(const AttendParams& params) {
+  if (params.follows_narrow && blockIdx.x == 0) WaitForPreviousKernel();
+}
+
+// A warp copies the block's next piece into `slot`, or one of no rows if none is left.
+QUIRE_DEVICE void TakePiece(const AttendParams& params, bool is_first, Piece& slot) {
+  constexpr int kWords = sizeof(Piece) / sizeof(uint4);
+  const Work& work = params.work;
+  const int blocks = static_cast<int>(gridDim.x);
+  const auto read = [&](int index) {
+    return __ldcg(reinterpret_cast<const uint4*>(work.wide_pieces + index) + (Lane() % kWords));
+  };
+  // Read beside the counts and not after them, in case it is the one.
+  int index = static_cast<int>(blockIdx.x);
+  uint4 word = is_first ? read(index) : uint4{};
+  const int pieces = __ldcg(&work.counts->wide_pieces);
+  const int dealt = __ldcg(&work.counts->wide_alone) != 0 ? blocks : 0;
+  if (!is_first || dealt == 0) {
+    index = pieces;
+    if (pieces > dealt && Lane() == 0) {
+      // Every block draws exactly one ticket too many, and the last one resets the queue.
+      index = dealt + static_cast<int>(atomicInc(work.tickets, pieces - dealt + blocks - 1));
+    }
+    index = FromLane(index, 0);
+    if (index < pieces) word = read(index);
+  }
+  // Stands in for the wait, which would have dropped what L1 holds of an earlier step.
+  if (is_first && params.follows_narrow && index < pieces) __threadfence();
+  if (Lane() < kWords) reinterpret_cast<uint4*>(&slot)[Lane()] = index < pieces ? word : uint4{};
+  __syncwarp();
+}
+
+// Wide kernels walk a piece's keys backwards, so that the causal edge comes first.
+template <int kKeys>
+QUIRE_DEVICE int LastTileKey(const Piece& piece) {
+  return (piece.key_end - 1) / kKeys * kKeys;
+}
+
+}  // namespace quire::cuda

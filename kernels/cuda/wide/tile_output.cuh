@@ -1,0 +1,80 @@
+// Stores a warp's 16 rows of a wide piece straight from registers. The four lanes of a row first
+// trade columns, so that each store writes 16 bytes.
+
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/cuda/common/results.cuh"
+#include "kernels/cuda/wide/tile_rows.cuh"
+
+namespace quire::cuda {
+
+// Of two lanes that differ in bit kMask, the lower ends with both `first`s, and the other with both
+// `second`s.
+template <int kMask, typename T>
+QUIRE_DEVICE void Trade(T& first, T& second) {
+  const bool upper = (Lane() & kMask) != 0;
+  const T received = FromLaneXor(upper ? first : second, kMask);
+  first = upper ? received : first;
+  second = upper ? second : received;
+}
+
+template <int kCount>
+QUIRE_DEVICE void StorePartialRow(const AttendParams& params, const Piece& piece, TileRows& rows,
+                                  int r, const float (&output)[kCount], int first_column) {
+  const int columns = rows.row(r) < piece.rows ? params.shape.value_dim : 0;
+  const int column = first_column + (8 * (Lane() % 2)) + (2 * (Lane() & 2));
+  const int partial_row = piece.partial_row + rows.row(r);
+  if (column == 0 && columns > 0) params.work.partial_totals[partial_row] = rows.total(r);
+  float* to = PartialOutput(params, partial_row) + column;
+#pragma unroll
+  for (int i = 0; i < kCount; i += 8) {
+    const float* own = &output[i + (2 * r)];
+    float4 four = {own[0], own[1], own[4], own[5]};
+    Trade<1>(four.x, four.z);
+    Trade<1>(four.y, four.w);
+    if (column + (2 * i) < columns) *reinterpret_cast<float4*>(to + (2 * i)) = four;
+  }
+}
+
+template <Element kType, int kCount>
+QUIRE_DEVICE void StoreFinalRow(const AttendParams& params, const Piece& piece, TileRows& rows,
+                                int r, const float (&output)[kCount], int first_column) {
+  const int columns = rows.row(r) < piece.rows ? params.shape.value_dim : 0;
+  const int column = first_column + (8 * (Lane() % 4));
+  const QueryRow row = WideRowOf(params, piece, rows.row(r));
+  const float factor =
+      FinishRow(params, row, piece.kv_head, rows.total(r), column == 0 && columns > 0);
+  char* to = AddressOf(params.output, row) + (2 * column);
+#pragma unroll
+  for (int i = 0; i < kCount; i += 16) {
+    const auto pair = [&](int j) {
+      const float* own = &output[i + (4 * j) + (2 * r)];
+      return Pack<kType>(own[0] * factor, own[1] * factor);
+    };
+    uint4 eight = {pair(0), pair(1), pair(2), pair(3)};
+    Trade<1>(eight.x, eight.y);
+    Trade<1>(eight.z, eight.w);
+    Trade<2>(eight.x, eight.z);
+    Trade<2>(eight.y, eight.w);
+    if (column + (2 * i) < columns) *reinterpret_cast<uint4*>(to + (4 * i)) = eight;
+  }
+}
+
+// REQUIRES: rows.FinishSums() has been called.
+template <Element kType, int kCount>
+QUIRE_DEVICE void StoreTile(const AttendParams& params, const Piece& piece, TileRows& rows,
+                            const float (&output)[kCount], int first_column = 0) {
+  const bool is_final = Uniform(piece.partial_row) == kNone;
+#pragma unroll
+  for (int r = 0; r < 2; ++r) {
+    if (is_final) {
+      StoreFinalRow<kType>(params, piece, rows, r, output, first_column);
+    } else {
+      StorePartialRow(params, piece, rows, r, output, first_column);
+    }
+  }
+}
+
+}  // namespace quire::cuda

@@ -1,0 +1,141 @@
+// A warp's running softmax over 16 rows of a wide piece, the same under mma.sync and wgmma.
+//
+// With g = lane / 4 and t = lane % 4, a lane's accumulator i belongs to row g + 8 * (i / 2 % 2) and
+// column 8 * (i / 4) + 2t + i % 2.
+
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/cuda/common/query_rows.h"
+#include "kernels/cuda/common/scoring.cuh"
+#include "kernels/cuda/ptx/grid.cuh"
+#include "kernels/cuda/ptx/math.cuh"
+
+namespace quire::cuda {
+
+class TileRows {
+ public:
+  QUIRE_DEVICE TileRows(const AttendParams& params, const Piece& piece, int first_row)
+      : params_(params), piece_(piece), first_row_(first_row) {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      visible_[r] = VisibleKeys(params.mask, piece, WideRowOf(params, piece, row(r)).query);
+    }
+    factor_ = ScoreFactor(params, piece.kv_head);
+    plain_ = !AnyLane(params.scoring.cap > 0 || params.scoring.has_bias || !(factor_ > 0));
+    if (!plain_) factor_ = 1;
+  }
+
+  // The lane's two rows, within the piece.
+  QUIRE_DEVICE int row(int r) const { return first_row_ + (Lane() / 4) + (8 * r); }
+  QUIRE_DEVICE RowTotal& total(int r) { return totals_[r]; }
+
+  // Replaces a tile of q.k by weights, raising the maxima as needed. The output must then be
+  // rescaled before these weights are added to it.
+  template <int kCount>
+  QUIRE_DEVICE void Weigh(float (&scores)[kCount], int first_key) {
+    if (!plain_) ApplyOptions(scores, first_key);
+    ApplyMask(scores, first_key);
+    float largest[4];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      largest[i % 4] = i < 4 ? scores[i] : fmaxf(largest[i % 4], scores[i]);
+    }
+    float baselines[2];
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const float max = factor_ * MaxOverLanes<1, 4>(fmaxf(largest[2 * r], largest[(2 * r) + 1]));
+      Raise(r, NextMax(totals_[r].max, max));
+      baselines[r] = Baseline(totals_[r].max);
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      scores[i] = Exp2(fmaf(scores[i], factor_, -baselines[RowOf(i)]));
+      totals_[RowOf(i)].sum += scores[i];
+    }
+  }
+
+  // Moves row r to a maximum that was found elsewhere. The output must then be rescaled.
+  QUIRE_DEVICE void Raise(int r, float max) { rescale_[r] = Rebase(totals_[r], max); }
+
+  template <int kCount>
+  QUIRE_DEVICE void Rescale(float (&output)[kCount]) const {
+    if (!AnyLane(rescale_[0] != 1 || rescale_[1] != 1)) return;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) output[i] *= rescale_[RowOf(i)];
+  }
+
+  // Until this, each lane's sums cover its own columns.
+  QUIRE_DEVICE void FinishSums() {
+#pragma unroll
+    for (RowTotal& total : totals_) total.sum = SumOverLanes<1, 4>(total.sum);
+  }
+
+ private:
+  static QUIRE_DEVICE constexpr int RowOf(int i) { return (i / 2) % 2; }
+  static QUIRE_DEVICE constexpr int ColumnOf(int i) { return (8 * (i / 4)) + (i % 2); }
+  static QUIRE_DEVICE int LaneKey(int first_key) { return first_key + (2 * (Lane() % 4)); }
+
+  // Reads what it needs again for every tile, which leaves the plain loop its registers.
+  template <int kCount>
+  QUIRE_DEVICE void ApplyOptions(float (&scores)[kCount], int first_key) const {
+    const Scoring& scoring = params_.scoring;
+    const float factor = ScoreFactor(params_, piece_.kv_head);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) scores[i] *= factor;
+    if (scoring.cap > 0) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) scores[i] = SoftCap(scoring, scores[i]);
+    }
+    if (!scoring.has_bias) return;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const RowBias bias(scoring, piece_.sequence, WideRowOf(params_, piece_, row(r)));
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        if (RowOf(i) != r) continue;
+        scores[i] = bias.Apply(params_.mask, scores[i], LaneKey(first_key) + ColumnOf(i));
+      }
+    }
+  }
+
+  // Selects and never adds, because a hidden score may be NaN.
+  template <int kCount>
+  QUIRE_DEVICE void ApplyMask(float (&scores)[kCount], int first_key) const {
+    const int key = LaneKey(first_key);
+    if (AnyLane(first_key + (2 * kCount) > Min(visible_[0].end, visible_[1].end))) {
+      const int ends[2] = {visible_[0].end - key, visible_[1].end - key};
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        if (ColumnOf(i) >= ends[RowOf(i)]) scores[i] = -kInfinity;
+      }
+    }
+    if (AnyLane(first_key < Max(visible_[0].begin, visible_[1].begin))) {
+      const int begins[2] = {visible_[0].begin - key, visible_[1].begin - key};
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        if (ColumnOf(i) < begins[RowOf(i)]) scores[i] = -kInfinity;
+      }
+    }
+  }
+
+  const AttendParams& params_;
+  const Piece& piece_;
+  int first_row_;
+  KeyRange visible_[2];
+  // Without options, the scale is left to the FMA that feeds the exponential.
+  bool plain_;
+  float factor_;
+  RowTotal totals_[2] = {{-kInfinity, 0}, {-kInfinity, 0}};
+  float rescale_[2];
+};
+
+// Weights as the left operand of the next product: four registers for every 16 keys.
+template <Element kType, int kCount>
+QUIRE_DEVICE void PackWeights(const float (&weights)[2 * kCount], uint32_t (&packed)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) packed[i] = Pack<kType>(weights[2 * i], weights[(2 * i) + 1]);
+}
+
+}  // namespace quire::cuda
