@@ -270,7 +270,7 @@ class GpuDevice final : public Device {
 
   absl::Status ReadProbe(const void* data, size_t bytes, Stream stream) override {
     const ScopedDevice scope(info_.index);
-    return CudaStatus(cuda::LaunchReadProbe(data, bytes, info_.processors, CudaStream(stream)),
+    return CudaStatus(cuda::LaunchReadProbe(data, bytes, CudaStream(stream)),
                       "launching the read probe");
   }
 

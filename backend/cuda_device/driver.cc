@@ -4,15 +4,11 @@
 #include <dlfcn.h>
 
 namespace quire {
-namespace {
 
-template <typename Function>
-Function* FindInDriver(const char* name) {
+void* FindInDriver(const char* name) {
   static void* const driver = dlopen("libcuda.so.1", RTLD_LAZY);
-  return driver == nullptr ? nullptr : reinterpret_cast<Function*>(dlsym(driver, name));
+  return driver == nullptr ? nullptr : dlsym(driver, name);
 }
-
-}  // namespace
 
 bool HasPrimaryContext(int index) {
   static auto* const get_device = FindInDriver<decltype(cuDeviceGet)>("cuDeviceGet");

@@ -8,6 +8,14 @@
 
 namespace quire {
 
+// Null if there is no driver, or it has no function of that name.
+void* FindInDriver(const char* name);
+
+template <typename Function>
+Function* FindInDriver(const char* name) {
+  return reinterpret_cast<Function*>(FindInDriver(name));
+}
+
 // Whether some code in this process has started to use that GPU. True if the driver cannot say.
 bool HasPrimaryContext(int index);
 

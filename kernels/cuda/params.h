@@ -43,6 +43,13 @@ struct Shape {
   bool latent;
 };
 
+// A thread that writes to a cache stores this many elements at a time.
+inline constexpr int kStoreWidth = 8;
+
+QUIRE_PORTABLE int StoresPerHead(const Shape& shape) {
+  return (shape.key_dim + (shape.latent ? 0 : shape.value_dim)) / kStoreWidth;
+}
+
 // A causal mask is a window with right = 0.
 struct Mask {
   int32_t left = kUnbounded;

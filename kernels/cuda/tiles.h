@@ -26,6 +26,10 @@ struct GqaDecodeTile {
   QUIRE_PORTABLE constexpr int keys() const {
     return dim == 64 || kv_type == Element::kFp8 ? 32 : 16;
   }
+  // Widening FP8 takes the registers that 16 rows of 256 dims would need.
+  QUIRE_PORTABLE constexpr int rows() const {
+    return dim == 256 && kv_type == Element::kFp8 ? kRowsPerMma : kNarrowRows;
+  }
   QUIRE_PORTABLE constexpr int stage_bytes() const { return keys() * 2 * dim * BytesOf(kv_type); }
   constexpr int shared_bytes(int warps, int stages) const {
     return (warps * stages * stage_bytes()) + kControlBytes;
@@ -60,6 +64,7 @@ struct WideTile {
   int value_dim;
   int rows;
   int keys;
+  int threads;
   int query_buffers = 1;
   int stages = 1;
   bool latent = false;
@@ -82,24 +87,26 @@ constexpr PrefillDims PrefillDimsFor(const Shape& shape) {
   return shape.key_dim <= 128 ? PrefillDims::k128 : PrefillDims::k192By128;
 }
 
+QUIRE_PORTABLE constexpr WideTile TileWithDims(PrefillDims dims) {
+  if (dims == PrefillDims::k64) return {.key_dim = 64, .value_dim = 64};
+  if (dims == PrefillDims::k256) return {.key_dim = 256, .value_dim = 256};
+  return {.key_dim = dims == PrefillDims::k128 ? 128 : 192, .value_dim = 128};
+}
+
 QUIRE_PORTABLE constexpr WideTile Sm80PrefillTile(PrefillDims dims) {
-  if (dims == PrefillDims::k64) return {.key_dim = 64, .value_dim = 64, .rows = 128, .keys = 128};
-  if (dims == PrefillDims::k256) return {.key_dim = 256, .value_dim = 256, .rows = 64, .keys = 64};
-  const int key_dim = dims == PrefillDims::k128 ? 128 : 192;
-  return {.key_dim = key_dim, .value_dim = 128, .rows = 128, .keys = 64};
+  WideTile tile = TileWithDims(dims);
+  tile.rows = dims == PrefillDims::k256 ? 64 : 128;
+  tile.keys = dims == PrefillDims::k64 ? 128 : 64;
+  tile.threads = tile.rows / 16 * kWarpSize;
+  return tile;
 }
 
 QUIRE_PORTABLE constexpr WideTile Sm90PrefillTile(PrefillDims dims) {
-  WideTile tile = {.key_dim = 128, .value_dim = 128, .rows = 128, .keys = 128, .stages = 2};
-  if (dims == PrefillDims::k64) {
-    tile.key_dim = tile.value_dim = 64;
-    tile.rows = 192;
-  } else if (dims == PrefillDims::k192By128) {
-    tile.key_dim = 192;
-  } else if (dims == PrefillDims::k256) {
-    tile.key_dim = tile.value_dim = 256;
-    tile.keys = 80;
-  }
+  WideTile tile = TileWithDims(dims);
+  tile.rows = dims == PrefillDims::k64 ? 192 : 128;
+  tile.keys = dims == PrefillDims::k256 ? 80 : 128;
+  tile.threads = (1 + (tile.rows / 64)) * kWarpgroupSize;
+  tile.stages = 2;
   tile.query_buffers = tile.key_dim <= 128 ? 2 : 1;
   return tile;
 }
@@ -109,6 +116,7 @@ QUIRE_PORTABLE constexpr WideTile Sm90LatentTile() {
           .value_dim = kLatentValueDim,
           .rows = 64,
           .keys = 64,
+          .threads = 3 * kWarpgroupSize,
           .stages = 2,
           .latent = true};
 }

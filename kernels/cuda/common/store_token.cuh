@@ -11,13 +11,6 @@
 
 namespace quire::cuda {
 
-inline constexpr int kStoreWidth = 8;
-
-// How many calls of StoreElements write one head of one token.
-QUIRE_PORTABLE int StoresPerHead(const Shape& shape) {
-  return (shape.key_dim + (shape.latent ? 0 : shape.value_dim)) / kStoreWidth;
-}
-
 QUIRE_DEVICE void ConvertElements(const Shape& shape, const char* from, float scale, char* to) {
   const uint4 words = *reinterpret_cast<const uint4*>(from);
   if (shape.query_type == Element::kFloat) {

@@ -201,29 +201,29 @@ __global__ void __launch_bounds__(GqaDecodeTile::kMaxWarps* kWarpSize, 1)
   }
 }
 
-template <Element kKvType, int kMaxRows, bool kFloatQuery = false>
-Kernel ForDim(int dim) {
-  if (dim == 64) return AsKernel(GqaDecode<GqaDecodeConfig<kKvType, 64, kMaxRows, kFloatQuery>>);
-  if (dim == 128) return AsKernel(GqaDecode<GqaDecodeConfig<kKvType, 128, kMaxRows, kFloatQuery>>);
-  return AsKernel(GqaDecode<GqaDecodeConfig<kKvType, 256, kMaxRows, kFloatQuery>>);
+template <Element kKvType, int kDim>
+Kernel ForRows(int rows) {
+  constexpr int kMostRows = GqaDecodeTile{kDim, kKvType}.rows();
+  return rows <= kRowsPerMma ? AsKernel(GqaDecode<GqaDecodeConfig<kKvType, kDim, kRowsPerMma>>)
+                             : AsKernel(GqaDecode<GqaDecodeConfig<kKvType, kDim, kMostRows>>);
 }
 
-template <Element kKvType>
-Kernel ForRows(int dim, int rows) {
-  return rows <= kRowsPerMma ? ForDim<kKvType, kRowsPerMma>(dim)
-                             : ForDim<kKvType, kNarrowRows>(dim);
+template <int kDim>
+Kernel ForTypes(const Shape& shape, int rows) {
+  if (shape.query_type == Element::kFloat) {
+    return AsKernel(GqaDecode<GqaDecodeConfig<Element::kHalf, kDim, kRowsPerMma, true>>);
+  }
+  if (shape.kv_type == Element::kFp8) return ForRows<Element::kFp8, kDim>(rows);
+  return shape.kv_type == Element::kHalf ? ForRows<Element::kHalf, kDim>(rows)
+                                         : ForRows<Element::kBFloat16, kDim>(rows);
 }
 
 }  // namespace
 
 Kernel GqaDecodeKernel(const Shape& shape, int rows) {
   const int dim = GqaDecodeTileFor(shape).dim;
-  if (shape.query_type == Element::kFloat) {
-    return ForDim<Element::kHalf, kRowsPerMma, true>(dim);
-  }
-  if (shape.kv_type == Element::kFp8) return ForRows<Element::kFp8>(dim, rows);
-  return shape.kv_type == Element::kHalf ? ForRows<Element::kHalf>(dim, rows)
-                                         : ForRows<Element::kBFloat16>(dim, rows);
+  if (dim == 64) return ForTypes<64>(shape, rows);
+  return dim == 128 ? ForTypes<128>(shape, rows) : ForTypes<256>(shape, rows);
 }
 
 }  // namespace quire::cuda

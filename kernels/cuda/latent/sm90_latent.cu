@@ -24,7 +24,7 @@ constexpr int kHalfColumns = kLatentValueDim / 2;
 constexpr int kHalfPanels = kHalfColumns / 64;
 // No value lies in it, so once a tile is scored this panel carries the tile's weights.
 constexpr int kRotaryPanel = 2 * kHalfPanels;
-constexpr int kThreads = 3 * kWarpgroupSize;
+constexpr int kThreads = Sm90LatentTile().threads;
 constexpr int kLoaderRegisters = 40;
 constexpr int kConsumerRegisters = 232;
 

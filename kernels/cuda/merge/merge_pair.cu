@@ -43,6 +43,8 @@ QUIRE_DEVICE void MergeRow(const MergePairParams& params, const QueryRow& row) {
 
 __global__ void __launch_bounds__(kSimpleThreads)
     MergePair(const __grid_constant__ MergePairParams params) {
+  WaitForPreviousKernel();
+  LetNextKernelStart();
   ForEachInGrid(int64_t{params.tokens} * params.heads * kWarpSize, [&](int64_t index) {
     index /= kWarpSize;
     const QueryRow row = {{.token = static_cast<int32_t>(index / params.heads)},

@@ -28,7 +28,7 @@ struct Sm90Config {
   static constexpr int kQueryBuffers = Sm90PrefillTile(kDims).query_buffers;
   static constexpr int kConsumers = kRows / 64;
   static constexpr int kConsumerWarps = kRows / 16;
-  static constexpr int kThreads = (1 + kConsumers) * kWarpgroupSize;
+  static constexpr int kThreads = Sm90PrefillTile(kDims).threads;
   static constexpr int kLoaderRegisters = kConsumers == 3 ? 32 : 40;
   static constexpr int kConsumerRegisters = kConsumers == 3 ? 160 : 232;
 

@@ -1,0 +1,275 @@
+#include "backend/cuda/arguments.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <initializer_list>
+#include <numbers>
+
+#include "backend/cuda/selection.h"
+#include "backend/errors.h"
+#include "backend/status_macros.h"
+
+namespace quire {
+namespace {
+
+constexpr int kAlignment = 16;
+
+cuda::Indices IndicesOf(const IndexArray& array) { return {array.data, array.is_int64}; }
+
+template <typename Element>
+cuda::RowTensor TensorOf(const Rows<Element>& rows, DType type) {
+  const int64_t size = SizeOf(type);
+  // The kernels have one tensor type, and write only through outputs.
+  return {const_cast<char*>(reinterpret_cast<const char*>(rows.data)), rows.token_stride * size,
+          rows.head_stride * size, rows.sequence_stride * size};
+}
+
+struct Stride {
+  const char* name;
+  int64_t bytes;
+  bool is_used;  // Frameworks leave any number in the stride of an axis of length 1.
+};
+
+absl::Status CheckAlignment(const char* name, const void* data, int alignment,
+                            std::initializer_list<Stride> strides) {
+  if (reinterpret_cast<uintptr_t>(data) % alignment != 0) {
+    return InvalidArgument("%s is at %p; cuda needs it aligned to %d bytes, so copy it", name, data,
+                           alignment);
+  }
+  for (const Stride& stride : strides) {
+    if (stride.is_used && stride.bytes % alignment != 0) {
+      return InvalidArgument("%s.%s comes to %d bytes; cuda needs a multiple of %d, so copy it", name,
+                             stride.name, stride.bytes, alignment);
+    }
+  }
+  return absl::OkStatus();
+}
+
+struct Extents {
+  int64_t sequences;
+  int64_t tokens;
+  int64_t heads;
+};
+
+template <typename Element>
+absl::Status TranslateRows(const char* name, const Rows<Element>& rows, DType type,
+                           const Extents& extents, cuda::RowTensor& tensor) {
+  tensor = TensorOf(rows, type);
+  const int64_t tokens = extents.tokens / (rows.sequence_stride == 0 ? 1 : extents.sequences);
+  return CheckAlignment(name, tensor.data, kAlignment,
+                        {{"token_stride", tensor.token_stride, tokens > 1},
+                         {"head_stride", tensor.head_stride, extents.heads > 1},
+                         {"sequence_stride", tensor.sequence_stride, extents.sequences > 1}});
+}
+
+// The rotary part of latent queries or keys, which `whole` holds if `rope` is not given.
+absl::Status TranslateRope(const char* name, const InputRows& rope, const AttentionConfig& config,
+                           const Extents& extents, const cuda::RowTensor& whole,
+                           cuda::RowTensor& tensor) {
+  if (rope.data != nullptr) return TranslateRows(name, rope, config.query_type, extents, tensor);
+  tensor = whole;
+  tensor.data += int64_t{config.value_dim} * SizeOf(config.query_type);
+  return absl::OkStatus();
+}
+
+struct NewKvNames {
+  const char* keys;
+  const char* values;
+  const char* key_rope;
+};
+
+absl::Status TranslateNewKv(const NewKvNames& names, const NewKv& source,
+                            const AttentionConfig& config, const Extents& extents,
+                            cuda::NewTokens& tokens) {
+  QUIRE_RETURN_IF_ERROR(
+      TranslateRows(names.keys, source.keys, config.query_type, extents, tokens.keys));
+  if (config.latent) {
+    return TranslateRope(names.key_rope, source.key_rope, config, extents, tokens.keys,
+                         tokens.values);
+  }
+  return TranslateRows(names.values, source.values, config.query_type, extents, tokens.values);
+}
+
+cuda::Paging PagingOf(const AttentionConfig& config, bool holds_slots) {
+  const int32_t page_size = config.table_form == PageTableForm::kRagged ? 1 : config.page_size;
+  return {.page_size = cuda::Divisor(page_size),
+          .entry_step = holds_slots ? page_size : 1,
+          .holds_slots = holds_slots};
+}
+
+absl::Status TranslateCacheTensor(const AttentionConfig& config, const KvCache& source,
+                                  bool is_keys, cuda::Cache& cache) {
+  const CacheTensor& from = is_keys ? source.keys : source.values;
+  const Scales& scales = is_keys ? source.key_scales : source.value_scales;
+  const int64_t size = SizeOf(config.kv_type);
+  const bool ragged = config.table_form == PageTableForm::kRagged;
+  const bool pointers = config.table_form == PageTableForm::kPointers;
+  cuda::PagedTensor& tensor = is_keys ? cache.keys : cache.values;
+  tensor = {.data = static_cast<char*>(from.data),
+            .page_stride = (ragged ? from.token_stride : from.page_stride) * size,
+            .token_stride = from.token_stride * size,
+            .head_stride = from.head_stride * size,
+            .row_bytes = static_cast<int32_t>((is_keys ? config.key_dim : config.value_dim) * size),
+            .scale_stride = scales.head_stride,
+            .scales = scales.data};
+  if (pointers) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): each page's pointer is added to it.
+    tensor.data = reinterpret_cast<char*>(source.pointer_offset);
+    tensor.page_stride = 1;
+  }
+  const int64_t page_size = cache.paging.page_size.value();
+  const Stride page = {"page_stride", tensor.page_stride, !pointers && !ragged && source.num_pages > 1};
+  const Stride token = {"token_stride", tensor.token_stride, (ragged ? source.num_pages : page_size) > 1};
+  const Stride head = {"head_stride", tensor.head_stride, config.kv_heads > 1};
+  int64_t offsets = reinterpret_cast<intptr_t>(tensor.data) | tensor.row_bytes;
+  for (const Stride& stride : {page, token, head}) offsets |= stride.is_used ? stride.bytes : 0;
+  cache.half_aligned |= offsets % kAlignment != 0;
+  const char* name = is_keys ? "cache.keys" : "cache.values";
+  return CheckAlignment(pointers ? "cache.pointer_offset" : name, tensor.data,
+                        size == 1 ? kAlignment / 2 : kAlignment, {page, token, head});
+}
+
+// Leaves the entries unset.
+absl::Status TranslateCache(const AttentionConfig& config, const KvCache& source,
+                            const cuda::Paging& paging, cuda::Cache& cache) {
+  cache = {.paging = paging};
+  const bool pointers = config.table_form == PageTableForm::kPointers;
+  cache.paging.first_page = pointers ? 1 : 0;
+  cache.paging.page_count = pointers ? INT64_MAX : source.num_pages;
+  // A table of int32 is read as unsigned, and a negative entry must stay outside the pool.
+  const int64_t pages = source.num_pages * (paging.holds_slots ? paging.page_size.value() : 1);
+  if (!pointers && pages > INT32_MAX) {
+    return InvalidArgument("cache.num_pages is %d; cuda takes at most %d %s", source.num_pages,
+                           INT32_MAX, paging.holds_slots ? "slots in a table of slots" : "pages");
+  }
+  QUIRE_RETURN_IF_ERROR(TranslateCacheTensor(config, source, /*is_keys=*/true, cache));
+  if (!config.latent) return TranslateCacheTensor(config, source, /*is_keys=*/false, cache);
+  cache.values = cache.keys;
+  return absl::OkStatus();
+}
+
+cuda::Scoring ScoringOf(const Batch& batch, const AttendArgs& args) {
+  const float cap = std::max(args.soft_cap, 0.0F) * std::numbers::log2e_v<float>;
+  return {.scale = args.scale.value_or(1) * std::numbers::log2e_v<float>,
+          .cap = cap,
+          .inverse_cap = cap > 0 ? 1 / cap : 0,
+          .has_bias = args.alibi_slopes != nullptr || batch.tree_mask != nullptr,
+          .slopes = args.alibi_slopes,
+          .slopes_stride = args.alibi_sequence_stride,
+          .tree_mask = batch.tree_mask,
+          .sinks = args.sinks};
+}
+
+}  // namespace
+
+cuda::Mask MaskOf(const AttentionConfig& config, const ContextShard& shard) {
+  const auto reach = [](int32_t side) {
+    return side < 0 ? cuda::kUnbounded : std::min(side, cuda::kUnbounded);
+  };
+  cuda::Mask mask = {.left = reach(config.window.left),
+                     .right = config.causal ? 0 : reach(config.window.right)};
+  if (shard.world_size > 1) {
+    const auto runs = [&](int64_t count) {
+      return static_cast<int32_t>(std::min<int64_t>(count * shard.interleave, cuda::kUnbounded));
+    };
+    mask.run = cuda::Divisor(runs(1));
+    mask.period = cuda::Divisor(runs(shard.world_size));
+    mask.offset = runs(shard.rank);
+  }
+  return mask;
+}
+
+cuda::BatchView ViewOf(const AttentionConfig& config, const BatchLimits& limits,
+                       const Batch& batch) {
+  const PageTable& table = batch.pages;
+  const PageTableForm form = config.table_form;
+  cuda::BatchView view = {
+      .sequences = batch.num_sequences,
+      .tokens = batch.num_tokens,
+      .max_query_len = limits.max_query_len,
+      .max_kv_len = std::min(limits.max_kv_len, cuda::kUnbounded),
+      .q_offsets = IndicesOf(batch.q_offsets),
+      .q_lens = IndicesOf(batch.q_lens),
+      .kv_lens = IndicesOf(batch.kv_lens),
+      .kv_len_offset = batch.kv_len_offset,
+      .kv_starts = IndicesOf(batch.kv_starts),
+      .total_lens = IndicesOf(batch.shard.world_size > 1 ? batch.shard.total_lens : IndexArray()),
+      .paging = PagingOf(config, form == PageTableForm::kTable && table.holds_slots)};
+  if (form == PageTableForm::kPointers) {
+    view.key_entries = {static_cast<const void*>(table.key_pages), true};
+    view.value_entries = {static_cast<const void*>(config.latent ? table.key_pages : table.value_pages), true};
+  } else if (form != PageTableForm::kRagged) {
+    view.key_entries = view.value_entries = IndicesOf(table.entries);
+  }
+  if (form == PageTableForm::kCsr || form == PageTableForm::kRagged) {
+    view.offsets = IndicesOf(table.offsets);
+    view.entries = form == PageTableForm::kCsr ? table.num_entries : INT32_MAX;
+  } else {
+    view.rows = IndicesOf(table.rows);
+    view.row_count = table.rows ? table.num_rows : batch.num_sequences;
+    view.width = table.width;
+    view.row_stride = table.row_stride;
+  }
+  return view;
+}
+
+absl::Status TranslateAttend(const AttentionConfig& config, const Batch& batch,
+                             const cuda::BatchView& view, const AttendArgs& args,
+                             cuda::AttendParams& params) {
+  const DType type = config.query_type;
+  Extents extents = {batch.num_sequences, batch.num_tokens, config.query_heads};
+  QUIRE_RETURN_IF_ERROR(TranslateRows("query", args.query, type, extents, params.query));
+  if (config.latent) {
+    QUIRE_RETURN_IF_ERROR(TranslateRope("query_rope", args.query_rope, config, extents, params.query,
+                                        params.query_rope));
+  }
+  QUIRE_RETURN_IF_ERROR(TranslateRows("output", args.output, type, extents, params.output));
+  QUIRE_RETURN_IF_ERROR(TranslateCache(config, args.cache, view.paging, params.cache));
+  params.cache.keys.entries = view.key_entries;
+  params.cache.values.entries = view.value_entries;
+  params.scoring = ScoringOf(batch, args);
+  params.lse = TensorOf(args.lse, DType::kFloat32);
+  params.empty_lse = args.empty_lse;
+  params.append = {};
+  if (args.append.keys.data == nullptr) return absl::OkStatus();
+  extents.heads = config.kv_heads;
+  return TranslateNewKv({"append.keys", "append.values", "append.key_rope"}, args.append, config,
+                        extents, params.append);
+}
+
+absl::StatusOr<cuda::WriteParams> Translate(const WriteKvArgs& args) {
+  const AttentionConfig& config = args.config;
+  cuda::WriteParams params = {
+      .shape = ShapeOf(config), .slots = IndicesOf(args.slots), .tokens = args.num_tokens};
+  QUIRE_RETURN_IF_ERROR(TranslateCache(config, args.cache, PagingOf(config, false), params.cache));
+  QUIRE_RETURN_IF_ERROR(TranslateNewKv({"source.keys", "source.values", "source.key_rope"},
+                                       args.source, config, {1, args.num_tokens, config.kv_heads},
+                                       params.source));
+  return params;
+}
+
+absl::StatusOr<cuda::CopyParams> Translate(const CopyPagesArgs& args) {
+  cuda::CopyParams params = {.shape = ShapeOf(args.config),
+                             .sources = IndicesOf(args.sources),
+                             .destinations = IndicesOf(args.destinations),
+                             .count = args.count};
+  QUIRE_RETURN_IF_ERROR(
+      TranslateCache(args.config, args.cache, PagingOf(args.config, false), params.cache));
+  return params;
+}
+
+cuda::MergePairParams Translate(const MergeArgs& args) {
+  const auto result = [&](const auto& output, const auto& lse) {
+    return cuda::MergePairParams::Result{TensorOf(output, args.type), TensorOf(lse, DType::kFloat32)};
+  };
+  return {.first = result(args.first.output, args.first.lse),
+          .second = result(args.second.output, args.second.lse),
+          .merged = result(args.output, args.lse),
+          .tokens = args.num_tokens,
+          .heads = args.heads,
+          .dim = args.dim,
+          .type = ElementOf(args.type),
+          .empty_lse = args.empty_lse};
+}
+
+}  // namespace quire

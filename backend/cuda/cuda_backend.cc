@@ -1,0 +1,108 @@
+#include "backend/cuda/cuda_backend.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <string_view>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "backend/cuda/arguments.h"
+#include "backend/cuda/cuda_plan.h"
+#include "backend/cuda/selection.h"
+#include "backend/cuda/workspace.h"
+#include "backend/cuda_device/runtime.h"
+#include "backend/cuda_support.h"
+#include "backend/status_macros.h"
+#include "kernels/cuda/kernels.h"
+
+namespace quire {
+namespace {
+
+constexpr int kAmpere = 80;
+constexpr int kHopper = 90;
+
+class CudaBackend final : public AttentionBackend {
+ public:
+  CudaBackend(std::unique_ptr<Device> device, const CudaTarget& target)
+      : device_(std::move(device)), target_(target) {}
+
+  std::string_view name() const override { return "cuda"; }
+  Device& device() const override { return *device_; }
+
+  absl::Status Supports(const AttentionConfig& config) const override {
+    return CudaSupports(config);
+  }
+
+  absl::StatusOr<size_t> WorkspaceBytes(const AttentionConfig& config,
+                                        const BatchLimits& limits) const override {
+    QUIRE_ASSIGN_OR_RETURN(const KernelSelection selection,
+                           SelectKernels(config, limits, target_.budget));
+    QUIRE_ASSIGN_OR_RETURN(const WorkspaceLayout layout,
+                           LayOutWorkspace(config, limits, selection, nullptr));
+    return layout.bytes;
+  }
+
+  // The planner sets up the workspace anew each step, so there is nothing to enqueue.
+  absl::StatusOr<std::unique_ptr<Plan>> Prepare(const AttentionConfig& config,
+                                                const BatchLimits& limits, Workspace workspace,
+                                                Stream /*stream*/) override {
+    return PrepareCudaPlan(target_, config, limits, workspace.data);
+  }
+
+  absl::Status WriteKv(const WriteKvArgs& args, Stream stream) override {
+    QUIRE_ASSIGN_OR_RETURN(const cuda::WriteParams params, Translate(args));
+    return Run(cuda::WriteKernel(), Stores(params.shape, args.num_tokens), &params, stream);
+  }
+
+  absl::Status CopyPages(const CopyPagesArgs& args, Stream stream) override {
+    QUIRE_ASSIGN_OR_RETURN(const cuda::CopyParams params, Translate(args));
+    const int64_t tokens = int64_t{args.count} * args.config.page_size;
+    return Run(cuda::CopyPagesKernel(), Stores(params.shape, tokens), &params, stream);
+  }
+
+  absl::Status Merge(const MergeArgs& args, Stream stream) override {
+    const cuda::MergePairParams params = Translate(args);
+    const int64_t rows = int64_t{args.num_tokens} * args.heads;
+    return Run(cuda::MergePairKernel(), rows * cuda::kWarpSize, &params, stream);
+  }
+
+ private:
+  static int64_t Stores(const cuda::Shape& shape, int64_t tokens) {
+    return tokens * shape.kv_heads * cuda::StoresPerHead(shape);
+  }
+
+  absl::Status Run(cuda::Kernel kernel, int64_t threads, const void* params, Stream stream) const {
+    const ScopedDevice scope(target_.device);
+    return CudaStatus(
+        cuda::Enqueue(target_.SimpleLaunch(kernel, threads), {params}, CudaStream(stream)),
+        "launching a kernel");
+  }
+
+  std::unique_ptr<Device> device_;
+  CudaTarget target_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<AttentionBackend>> CreateCudaBackend(const BackendOptions& options) {
+  QUIRE_ASSIGN_OR_RETURN(std::unique_ptr<Device> device, OpenCudaDevice(options.device));
+  const DeviceInfo& info = device->info();
+  if (info.compute_capability < kAmpere) {
+    return absl::UnavailableError(absl::StrFormat(
+        "device %d (%s) is sm_%d; cuda needs sm_%d or later, so use the cpu backend", info.index,
+        info.name, info.compute_capability, kAmpere));
+  }
+  size_t shared_bytes = info.shared_bytes_per_block;
+  if (options.max_shared_bytes > 0) shared_bytes = std::min(shared_bytes, options.max_shared_bytes);
+  const CudaTarget target = {
+      .device = info.index,
+      // wgmma exists on Hopper alone. Later cards compile the sm_80 kernels from their PTX.
+      .budget = {.sms = info.processors,
+                 .shared_bytes = static_cast<int>(shared_bytes),
+                 .hopper = info.compute_capability == kHopper && !options.force_sm80},
+      .device_shared_bytes = static_cast<int>(info.shared_bytes_per_block),
+      .kv_splits = options.kv_splits};
+  return std::make_unique<CudaBackend>(std::move(device), target);
+}
+
+}  // namespace quire

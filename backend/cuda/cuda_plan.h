@@ -1,0 +1,29 @@
+// The `cuda` backend's plan: a planner launch for each step, and up to four launches for each layer.
+
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "backend/cuda/selection.h"
+#include "kernels/cuda/kernels.h"
+#include "quire/backend.h"
+
+namespace quire {
+
+struct CudaTarget {
+  int device = 0;
+  GpuBudget budget = {};
+  int device_shared_bytes = 0;  // The card's own limit, which `budget` may lower.
+  int kv_splits = 0;
+
+  // For a kernel that takes any number of blocks, given work for so many threads.
+  cuda::Launch SimpleLaunch(cuda::Kernel kernel, int64_t threads) const;
+};
+
+absl::StatusOr<std::unique_ptr<Plan>> PrepareCudaPlan(const CudaTarget& target,
+                                                      const AttentionConfig& config,
+                                                      const BatchLimits& limits, void* workspace);
+
+}  // namespace quire

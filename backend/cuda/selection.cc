@@ -1,0 +1,184 @@
+#include "backend/cuda/selection.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+#include <cstdlib>
+#include <string>
+#include <vector>
+
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "backend/errors.h"
+
+namespace quire {
+
+int Tune(const char* name, int otherwise) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? otherwise : std::atoi(value);
+}
+
+namespace {
+
+// What one SM of an H200 does in a microsecond when it has the memory or the power to itself.
+constexpr float kBytesPerSm = 55e3;
+constexpr float kFlopsPerSm = 5e6;
+constexpr int kCachedBytes = 32 << 20;
+
+// Below this, looking for shared prefixes is not worth two more launches.
+constexpr int kMinSharingSequences = 16;
+
+void SelectWide(const cuda::Shape& shape, const GpuBudget& gpu, KernelSelection& selection) {
+  const auto offer = [&](WideKernel kernel, const cuda::WideTile& tile) {
+    if (selection.wide != WideKernel::kNone || tile.shared_bytes() > gpu.shared_bytes) return;
+    selection.wide = kernel;
+    selection.wide_tile = tile;
+  };
+  if (shape.latent) {
+    if (gpu.hopper) offer(WideKernel::kSm90Latent, cuda::Sm90LatentTile());
+  } else if (shape.query_type != cuda::Element::kFloat) {
+    const cuda::PrefillDims dims = cuda::PrefillDimsFor(shape);
+    if (gpu.hopper) offer(WideKernel::kSm90Prefill, cuda::Sm90PrefillTile(dims));
+    offer(WideKernel::kSm80Prefill, cuda::Sm80PrefillTile(dims));
+  }
+}
+
+cuda::WideModel ModelOf(const cuda::WideTile& tile, const GpuBudget& gpu) {
+  const int step_flops = 2 * tile.rows * tile.keys * (tile.key_dim + tile.value_dim);
+  const int key_bytes = (tile.key_bytes() + tile.value_bytes()) / tile.keys;
+  const auto part_bytes = static_cast<float>(tile.rows * tile.value_dim) * sizeof(float);
+  return {.blocks = gpu.sms,
+          .tile_rows = tile.rows,
+          .tile_keys = tile.keys,
+          .cached_keys = (Tune("Q_L2", 32) << 20) / key_bytes,
+          .step_time = static_cast<float>(step_flops) / kFlopsPerSm,
+          .piece_time = 1 + (static_cast<float>(tile.query_bytes()) / kBytesPerSm),
+          .part_time = part_bytes / kBytesPerSm};
+}
+
+// Prefers a block of under half an SM's shared memory, so that the next layer's can move in beside
+// it and wait. That is still four times the bytes in flight that the SM's share of DRAM needs.
+void SelectGqaDecode(const cuda::Shape& shape, const GpuBudget& gpu, KernelSelection& selection) {
+  const cuda::GqaDecodeTile tile = cuda::GqaDecodeTileFor(shape);
+  int warps = Tune("Q_WARPS", 4);
+  int stages = Tune("Q_STAGES", 3);
+  while (tile.shared_bytes(warps, stages) > gpu.shared_bytes && stages > 2) --stages;
+  while (tile.shared_bytes(warps, stages) > gpu.shared_bytes && warps > 2) warps /= 2;
+  selection.narrow = NarrowKernel::kGqa;
+  selection.narrow_warps = warps;
+  selection.narrow_stages = stages;
+  selection.narrow_shared_bytes = tile.shared_bytes(warps, stages);
+
+  const auto step_bytes = static_cast<float>(warps * tile.stage_bytes());
+  cuda::NarrowModel& model = selection.narrow_model;
+  model.tile_keys = tile.keys();
+  model.readers = warps;
+  model.max_head_shift = std::min(Tune("Q_SHIFT", 3), std::countr_zero(static_cast<unsigned>(shape.kv_heads | warps)));
+  model.merges = true;
+  model.step_time = step_bytes / kBytesPerSm;
+  model.merge_steps = static_cast<float>(shape.value_dim) * sizeof(float) / step_bytes;
+}
+
+void SelectLatentDecode(const cuda::Shape& shape, const GpuBudget& gpu,
+                        KernelSelection& selection) {
+  const cuda::LatentDecodeTile tile = {shape.kv_type};
+  int stages = Tune("Q_LSTAGES", 4);
+  while (tile.shared_bytes(stages) > gpu.shared_bytes && stages > 2) --stages;
+  selection.narrow = NarrowKernel::kLatent;
+  selection.narrow_warps = cuda::LatentDecodeTile::kWarps;
+  selection.narrow_stages = stages;
+  selection.narrow_shared_bytes = tile.shared_bytes(stages);
+
+  cuda::NarrowModel& model = selection.narrow_model;
+  model.tile_keys = cuda::LatentDecodeTile::kKeys;
+  model.readers = 1;
+  model.step_time = static_cast<float>(tile.stage_bytes()) / kBytesPerSm;
+  // The merge kernel spreads the parts over every SM.
+  model.merge_steps = static_cast<float>(shape.value_dim) * sizeof(float) /
+                      static_cast<float>(tile.stage_bytes() * gpu.sms);
+}
+
+// The most rows that the narrow kernel can take at once.
+int NarrowRows(const cuda::Shape& shape) {
+  if (shape.latent) return cuda::kNarrowRows;
+  return shape.query_type == cuda::Element::kFloat ? cuda::kRowsPerMma
+                                                   : cuda::GqaDecodeTileFor(shape).rows();
+}
+
+}  // namespace
+
+cuda::Element ElementOf(DType type) {
+  if (type == DType::kFloat16) return cuda::Element::kHalf;
+  if (type == DType::kBFloat16) return cuda::Element::kBFloat16;
+  return type == DType::kFloat32 ? cuda::Element::kFloat : cuda::Element::kFp8;
+}
+
+cuda::Shape ShapeOf(const AttentionConfig& config) {
+  return {.kv_heads = config.kv_heads,
+          .group = cuda::Divisor(config.query_heads / config.kv_heads),
+          .key_dim = config.key_dim,
+          .value_dim = config.value_dim,
+          .query_type = ElementOf(config.query_type),
+          .kv_type = ElementOf(config.kv_type),
+          .latent = config.latent};
+}
+
+absl::StatusOr<KernelSelection> SelectKernels(const AttentionConfig& config,
+                                              const BatchLimits& limits, const GpuBudget& gpu) {
+  const cuda::Shape shape = ShapeOf(config);
+  const int group = shape.group.value();
+  const int64_t most_rows = int64_t{limits.max_query_len} * group;
+  const int narrow_rows = NarrowRows(shape);
+
+  KernelSelection selection;
+  SelectWide(shape, gpu, selection);
+  const bool can_be_wide = selection.wide != WideKernel::kNone;
+  const bool has_wide_sequences = can_be_wide && most_rows > narrow_rows;
+  // A lone sequence goes one way whatever its length, which saves a launch.
+  const bool is_alone = limits.max_sequences == 1 && !config.batch_invariant;
+  const bool has_narrow = !has_wide_sequences || (group <= narrow_rows && !is_alone);
+  selection.shares_prefixes =
+      can_be_wide && has_narrow && !config.batch_invariant &&
+      config.table_form != PageTableForm::kRagged &&
+      limits.max_sequences >= (has_wide_sequences ? 2 : Tune("Q_SHARE", kMinSharingSequences));
+  if (has_wide_sequences || selection.shares_prefixes) {
+    selection.wide_model = ModelOf(selection.wide_tile, gpu);
+  } else {
+    selection.wide = WideKernel::kNone;
+  }
+
+  if (has_narrow) {
+    (shape.latent ? SelectLatentDecode : SelectGqaDecode)(shape, gpu, selection);
+    cuda::NarrowModel& model = selection.narrow_model;
+    model.spans = gpu.sms - Tune("Q_SPARE", 0);
+    model.max_rows = can_be_wide ? narrow_rows : INT32_MAX;
+    model.tile_rows = static_cast<int32_t>(std::min<int64_t>(most_rows, narrow_rows));
+    model.min_steps = Tune("Q_MIN", 1);
+    selection.fuses_append = most_rows <= narrow_rows;
+    if (selection.narrow_shared_bytes > gpu.shared_bytes) {
+      return Unimplemented(
+          "key_dim %d and value_dim %d need %d bytes of shared memory per block, and this device "
+          "allows %d; raise max_shared_bytes, or use another device",
+          config.key_dim, config.value_dim, selection.narrow_shared_bytes, gpu.shared_bytes);
+    }
+  }
+  selection.has_merge_kernel = !config.batch_invariant && (selection.wide != WideKernel::kNone ||
+                                                           !selection.narrow_model.merges);
+  return selection;
+}
+
+std::string KernelSelection::Describe() const {
+  std::vector<std::string> names;
+  if (narrow != NarrowKernel::kNone) {
+    names.push_back(absl::StrFormat("%s decode", narrow == NarrowKernel::kGqa ? "gqa" : "mla"));
+  }
+  if (wide != WideKernel::kNone) {
+    names.push_back(absl::StrFormat("%s %s %dx%d", wide == WideKernel::kSm80Prefill ? "sm80" : "sm90",
+                                    wide_tile.latent ? "mla" : "prefill", wide_tile.rows,
+                                    wide_tile.keys));
+  }
+  if (has_merge_kernel) names.emplace_back("merge");
+  return absl::StrJoin(names, " + ");
+}
+
+}  // namespace quire

@@ -1,0 +1,20 @@
+set(hopper_sources latent/sm90_latent.cu prefill/sm90_prefill.cu probes/sm90_matrix_probe.cu)
+set(portable_sources cache/cache_kernels.cu decode/gqa_decode.cu latent/latent_decode.cu
+                     merge/merge_pair.cu merge/merge_parts.cu planner/planner.cu
+                     prefill/sm80_prefill.cu probes/probes.cu)
+quire_library(cuda_kernels SOURCES launch.cc ${hopper_sources} ${portable_sources}
+              PUBLIC CUDA::cudart_static)
+
+# The PTX lets cards after Hopper run the sm_80 kernels.
+set(ampere "-gencode=arch=compute_80,code=[sm_80,compute_80]")
+set(hopper "-gencode=arch=compute_90a,code=sm_90a")
+if(QUIRE_HOPPER_ONLY)
+  set(ampere "")
+endif()
+set_source_files_properties(${hopper_sources} PROPERTIES COMPILE_OPTIONS ${hopper})
+set_source_files_properties(${portable_sources} PROPERTIES COMPILE_OPTIONS "${hopper};${ampere}")
+# CMake 3.25.2 is the first to know C++20 for CUDA.
+target_compile_options(quire_cuda_kernels PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-std=c++20 -Xptxas=-v>)
+set_target_properties(quire_cuda_kernels PROPERTIES
+  CUDA_ARCHITECTURES OFF
+  CUDA_COMPILER_LAUNCHER "${CMAKE_CURRENT_SOURCE_DIR}/check_ptxas.sh;${CMAKE_CXX_COMPILER_LAUNCHER}")
