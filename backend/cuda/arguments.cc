@@ -153,7 +153,7 @@ cuda::Scoring ScoringOf(const Batch& batch, const AttendArgs& args) {
   return {.scale = args.scale.value_or(1) * std::numbers::log2e_v<float>,
           .cap = cap,
           .inverse_cap = cap > 0 ? 1 / cap : 0,
-          .has_bias = args.alibi_slopes != nullptr || batch.tree_mask != nullptr,
+          .has_options = cap > 0 || args.alibi_slopes != nullptr || batch.tree_mask != nullptr,
           .slopes = args.alibi_slopes,
           .slopes_stride = args.alibi_sequence_stride,
           .tree_mask = batch.tree_mask,

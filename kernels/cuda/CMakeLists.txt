@@ -1,3 +1,7 @@
+# CMake 3.25.2 is the first to know these.
+set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+
 set(hopper_sources latent/sm90_latent.cu prefill/sm90_prefill.cu probes/sm90_matrix_probe.cu)
 set(portable_sources cache/cache_kernels.cu decode/gqa_decode.cu latent/latent_decode.cu
                      merge/merge_pair.cu merge/merge_parts.cu planner/planner.cu
@@ -13,8 +17,7 @@ if(QUIRE_HOPPER_ONLY)
 endif()
 set_source_files_properties(${hopper_sources} PROPERTIES COMPILE_OPTIONS ${hopper})
 set_source_files_properties(${portable_sources} PROPERTIES COMPILE_OPTIONS "${hopper};${ampere}")
-# CMake 3.25.2 is the first to know C++20 for CUDA.
-target_compile_options(quire_cuda_kernels PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-std=c++20 -Xptxas=-v>)
+target_compile_options(quire_cuda_kernels PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=-v>)
 set_target_properties(quire_cuda_kernels PROPERTIES
   CUDA_ARCHITECTURES OFF
   CUDA_COMPILER_LAUNCHER "${CMAKE_CURRENT_SOURCE_DIR}/check_ptxas.sh;${CMAKE_CXX_COMPILER_LAUNCHER}")

@@ -106,7 +106,7 @@ struct Scoring {
   float scale;  // These three are in log2 units.
   float cap;    // 0 for none.
   float inverse_cap;
-  bool has_bias;  // There are slopes or a tree mask.
+  bool has_options;  // There is a cap, a tree mask or slopes.
   const float* slopes;
   int64_t slopes_stride;
   const uint64_t* tree_mask;

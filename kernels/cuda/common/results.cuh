@@ -74,10 +74,10 @@ QUIRE_DEVICE void AddParts(const AttendParams& params, const PartList& parts, in
     for (int r = 0; r < kRows; ++r) {
       float max = -kInfinity;
 #pragma unroll
-      for (const Partial& partial : batch[r]) max = fmaxf(max, partial.total.max);
+      for (int i = 0; i < kBatch; ++i) max = fmaxf(max, batch[r][i].total.max);
       sums[r].Raise(max);
 #pragma unroll
-      for (const Partial& partial : batch[r]) sums[r].AddLower(partial);
+      for (int i = 0; i < kBatch; ++i) sums[r].AddLower(batch[r][i]);
     }
   }
 }

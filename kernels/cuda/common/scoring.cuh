@@ -21,33 +21,38 @@ QUIRE_DEVICE float SoftCap(const Scoring& scoring, float score) {
   return scoring.cap * Tanh(score * scoring.inverse_cap);
 }
 
-// ALiBi and the tree mask, for one row.
-class RowBias {
+// ALiBi for one row, over the keys from `first_key` on.
+class Alibi {
  public:
-  QUIRE_DEVICE RowBias(const Scoring& scoring, const Sequence& sequence, const QueryRow& row)
-      : position_(row.query.position), first_draft_(sequence.kv_len - sequence.q_len) {
-    if (scoring.slopes != nullptr) {
-      slope_ = kLog2E * scoring.slopes[(row.query.sequence * scoring.slopes_stride) + row.head];
-    }
-    if (scoring.tree_mask != nullptr && sequence.q_len <= kTreeBits) {
-      hidden_ = ~scoring.tree_mask[row.query.token];
-    }
+  // REQUIRES: there are slopes.
+  QUIRE_DEVICE Alibi(const AttendParams& params, const QueryRow& row, int first_key)
+      : slope_(kLog2E * params.scoring.slopes[(row.query.sequence * params.scoring.slopes_stride) + row.head]),
+        position_(static_cast<float>(row.query.position - first_key)) {}
+
+  // The same for every row. Positions are relative so that floats hold them exactly.
+  static QUIRE_DEVICE float KeyPosition(const Mask& mask, int first_key, int key) {
+    return static_cast<float>(PositionOf(mask, key) - first_key);
   }
 
-  QUIRE_DEVICE float Apply(const Mask& mask, float score, int key) const {
-    const auto bit = static_cast<uint32_t>(key - first_draft_);
-    if (bit < kTreeBits && ((hidden_ >> bit) & 1) != 0) return -kInfinity;
-    return fmaf(-slope_, static_cast<float>(abs(position_ - PositionOf(mask, key))), score);
+  QUIRE_DEVICE float Apply(float score, float key_position) const {
+    return fmaf(-slope_, fabsf(position_ - key_position), score);
   }
 
  private:
-  static constexpr int kTreeBits = 64;
-
-  int position_;
-  int first_draft_;
-  float slope_ = 0;
-  uint64_t hidden_ = 0;
+  float slope_;
+  float position_;
 };
+
+// Bit b says whether the tree mask hides key `first_key + b` from a query.
+// REQUIRES: there is a tree mask.
+QUIRE_DEVICE uint32_t HiddenKeys(const Scoring& scoring, const Sequence& sequence,
+                                 const Query& query, int first_key) {
+  constexpr int kTreeBits = 64;
+  const int shift = first_key - (sequence.kv_len - sequence.q_len);
+  if (sequence.q_len > kTreeBits || shift <= -32 || shift >= kTreeBits) return 0;
+  const uint64_t hidden = ~scoring.tree_mask[query.token];
+  return static_cast<uint32_t>(shift < 0 ? hidden << -shift : hidden >> shift);
+}
 
 // A row keeps its maximum until a score passes it by this much. Weights then stay below 256, the
 // final division corrects them, and the output seldom needs rescaling.

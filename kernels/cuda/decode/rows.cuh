@@ -26,7 +26,8 @@ class DecodeRows {
   // Takes in the tile of scores that starts at `first_key`, and the values that start at
   // `first_chunk` of a shared tile.
   QUIRE_DEVICE void Add(Scores& scores, int first_key, uint32_t tile, int first_chunk) {
-    ApplyOptions(scores, first_key);
+    if (params_.scoring.has_options) ApplyOptions(scores, first_key);
+    ApplyMask(scores, first_key);
     RaiseMaxima(scores);
     typename Math::Operand weights[Math::kKeyBlocks];
     Weigh(scores, weights);
@@ -86,14 +87,26 @@ class DecodeRows {
         ForEachScore(scores, r, i, [&](float& score, int) { score = SoftCap(scoring, score); });
       });
     }
-    if (scoring.has_bias) {
+    if (scoring.slopes != nullptr) {
       ForEachRow([&](int r, int i) {
-        const RowBias bias(scoring, piece_.sequence, RowAt(Math::Row(r, i)));
+        const Alibi alibi(params_, RowAt(Math::Row(r, i)), first_key);
         ForEachScore(scores, r, i, [&](float& score, int key) {
-          score = bias.Apply(params_.mask, score, first_key + key);
+          score = alibi.Apply(score, Alibi::KeyPosition(params_.mask, first_key, first_key + key));
         });
       });
     }
+    if (scoring.tree_mask != nullptr) {
+      ForEachRow([&](int r, int i) {
+        const uint32_t hidden =
+            HiddenKeys(scoring, piece_.sequence, RowAt(Math::Row(r, i)).query, first_key);
+        ForEachScore(scores, r, i, [&](float& score, int key) {
+          if (((hidden >> key) & 1) != 0) score = -kInfinity;
+        });
+      });
+    }
+  }
+
+  QUIRE_DEVICE void ApplyMask(Scores& scores, int first_key) const {
     if (first_key < seen_by_all_.begin || first_key + Math::kKeys > seen_by_all_.end) {
       ForEachRow([&](int r, int i) {
         const KeyRange visible = VisibleKeys(params_.mask, piece_, RowAt(Math::Row(r, i)).query);

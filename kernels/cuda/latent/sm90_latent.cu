@@ -190,7 +190,7 @@ class Consumer {
 
   QUIRE_DEVICE void AddOwnTile() {
     const SharedOperand<kKeys> values(Panel(kSelf, kSelf * kHalfPanels));
-    rows_.Rescale(output_);
+    if (rows_.NeedsRescale()) rows_.Rescale(output_);
     Pin(weights_);
     Pin(output_);
     BeginWgmmas();
@@ -212,7 +212,11 @@ class Consumer {
     SyncAt(kWeightsReady + kOther, 2 * kWarpgroupSize);
 #pragma unroll
     for (int r = 0; r < 2; ++r) rows_.Raise(r, shared_.maxima[kOther][rows_.row(r)]);
-    rows_.Rescale(output_);
+    if (rows_.NeedsRescale()) {
+      WaitForWgmmas<0>();  // Rare, and ptxas adds this wait if it is not written.
+      Pin(output_);
+      rows_.Rescale(output_);
+    }
     Pin(output_);
     BeginWgmmas();
 #pragma unroll

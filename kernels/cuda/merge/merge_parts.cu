@@ -59,7 +59,8 @@ QUIRE_DEVICE void MergeTasks(const AttendParams& params, int tasks, int part_shi
     Partial sums[kRows];
 #pragma unroll 1
     for (int list = 0; list < 2; ++list) {
-      AddParts<kLoadsInFlight / kRows>(params, list == 0 ? task.shared : task.own, first_part,
+      const PartList parts = list == 0 ? PartList(task.shared) : PartList(task.own);
+      AddParts<kLoadsInFlight / kRows>(params, parts, first_part,
                                        1 << part_shift, row, rows, column, sums);
     }
     if constexpr (kRows == 1) AddAcrossLanes(sums[0], lanes);

@@ -112,7 +112,7 @@ QUIRE_DEVICE void AttendToPiece(const AttendParams& params, typename Config::Sha
     float scores[kKeys / 2] = {};
     Score<Config>(shared, warp, scores);
     rows.Weigh(scores, first_key);
-    rows.Rescale(output);
+    if (rows.NeedsRescale()) rows.Rescale(output);
     uint32_t weights[kKeys / 4];
     PackWeights<Config::kType>(scores, weights);
 

@@ -200,7 +200,7 @@ class Consumer {
   QUIRE_DEVICE void StartValues(uint32_t tile, const TileRows& rows, Weights& weights,
                                 Output& output) {
     const SharedOperand<kKeys> values(SharedAddress(shared_.values[tile % kStages]));
-    rows.Rescale(output);
+    if (rows.NeedsRescale()) rows.Rescale(output);
     shared_.value_handoffs[tile % kStages].WaitUntilFull(tile / kStages);
     Pin(weights);
     Pin(output);

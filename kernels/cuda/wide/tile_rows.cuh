@@ -18,13 +18,11 @@ class TileRows {
  public:
   QUIRE_DEVICE TileRows(const AttendParams& params, const Piece& piece, int first_row)
       : params_(params), piece_(piece), first_row_(first_row) {
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      visible_[r] = VisibleKeys(params.mask, piece, WideRowOf(params, piece, row(r)).query);
-    }
-    factor_ = ScoreFactor(params, piece.kv_head);
-    plain_ = !AnyLane(params.scoring.cap > 0 || params.scoring.has_bias || !(factor_ > 0));
-    if (!plain_) factor_ = 1;
+    const KeyRange both = Intersect(Visible(0), Visible(1));
+    seen_by_all_ = {__reduce_max_sync(kAllLanes, both.begin), __reduce_min_sync(kAllLanes, both.end)};
+    const float factor = ScoreFactor(params, piece.kv_head);
+    plain_ = !AnyLane(params.scoring.has_options || !(factor > 0));
+    factor_ = plain_ ? factor : 1;
   }
 
   // The lane's two rows, within the piece.
@@ -59,9 +57,10 @@ class TileRows {
   // Moves row r to a maximum that was found elsewhere. The output must then be rescaled.
   QUIRE_DEVICE void Raise(int r, float max) { rescale_[r] = Rebase(totals_[r], max); }
 
+  QUIRE_DEVICE bool NeedsRescale() const { return AnyLane(rescale_[0] != 1 || rescale_[1] != 1); }
+
   template <int kCount>
   QUIRE_DEVICE void Rescale(float (&output)[kCount]) const {
-    if (!AnyLane(rescale_[0] != 1 || rescale_[1] != 1)) return;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) output[i] *= rescale_[RowOf(i)];
   }
@@ -77,6 +76,10 @@ class TileRows {
   static QUIRE_DEVICE constexpr int ColumnOf(int i) { return (8 * (i / 4)) + (i % 2); }
   static QUIRE_DEVICE int LaneKey(int first_key) { return first_key + (2 * (Lane() % 4)); }
 
+  QUIRE_DEVICE KeyRange Visible(int r) const {
+    return VisibleKeys(params_.mask, piece_, WideRowOf(params_, piece_, row(r)).query);
+  }
+
   // Reads what it needs again for every tile, which leaves the plain loop its registers.
   template <int kCount>
   QUIRE_DEVICE void ApplyOptions(float (&scores)[kCount], int first_key) const {
@@ -88,15 +91,35 @@ class TileRows {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) scores[i] = SoftCap(scoring, scores[i]);
     }
-    if (!scoring.has_bias) return;
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      const RowBias bias(scoring, piece_.sequence, WideRowOf(params_, piece_, row(r)));
+    const int key = LaneKey(first_key);
+    if (scoring.slopes != nullptr) {
+      const Alibi rows[2] = {{params_, WideRowOf(params_, piece_, row(0)), key},
+                             {params_, WideRowOf(params_, piece_, row(1)), key}};
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        if (RowOf(i) != r) continue;
-        scores[i] = bias.Apply(params_.mask, scores[i], LaneKey(first_key) + ColumnOf(i));
+        const float position = Alibi::KeyPosition(params_.mask, key, key + ColumnOf(i));
+        scores[i] = rows[RowOf(i)].Apply(scores[i], position);
       }
+    }
+    if (scoring.tree_mask == nullptr) return;
+#pragma unroll 1
+    for (int r = 0; r < 2; ++r) {
+      const Query query = WideRowOf(params_, piece_, row(r)).query;
+#pragma unroll 1
+      for (int word = 0; 32 * word < 2 * kCount; ++word) {
+        const uint32_t hidden = HiddenKeys(scoring, piece_.sequence, query, key + (32 * word));
+        if (AnyLane(hidden != 0)) Hide(scores, r, word, hidden);
+      }
+    }
+  }
+
+  // Few tiles meet a tree mask, so its loops stay rolled and this picks the registers.
+  template <int kCount>
+  static QUIRE_DEVICE void Hide(float (&scores)[kCount], int r, int word, uint32_t hidden) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const uint32_t bits = RowOf(i) == r && ColumnOf(i) / 32 == word ? hidden : 0;
+      if ((bits & (1U << (ColumnOf(i) % 32))) != 0) scores[i] = -kInfinity;
     }
   }
 
@@ -104,15 +127,15 @@ class TileRows {
   template <int kCount>
   QUIRE_DEVICE void ApplyMask(float (&scores)[kCount], int first_key) const {
     const int key = LaneKey(first_key);
-    if (AnyLane(first_key + (2 * kCount) > Min(visible_[0].end, visible_[1].end))) {
-      const int ends[2] = {visible_[0].end - key, visible_[1].end - key};
+    if (first_key + (2 * kCount) > seen_by_all_.end) {
+      const int ends[2] = {Visible(0).end - key, Visible(1).end - key};
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         if (ColumnOf(i) >= ends[RowOf(i)]) scores[i] = -kInfinity;
       }
     }
-    if (AnyLane(first_key < Max(visible_[0].begin, visible_[1].begin))) {
-      const int begins[2] = {visible_[0].begin - key, visible_[1].begin - key};
+    if (first_key < seen_by_all_.begin) {
+      const int begins[2] = {Visible(0).begin - key, Visible(1).begin - key};
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         if (ColumnOf(i) < begins[RowOf(i)]) scores[i] = -kInfinity;
@@ -123,7 +146,7 @@ class TileRows {
   const AttendParams& params_;
   const Piece& piece_;
   int first_row_;
-  KeyRange visible_[2];
+  KeyRange seen_by_all_;
   // Without options, the scale is left to the FMA that feeds the exponential.
   bool plain_;
   float factor_;
