@@ -83,7 +83,8 @@ class NarrowSpans {
   };
 
   QUIRE_PORTABLE int32_t RowTiles(const Entry& entry) const {
-    return entry.is_wide ? 0 : CeilDiv(state_.RowsOf(entry), model_.tile_rows);
+    if (entry.is_wide || entry.sequence.q_len == 0) return 0;
+    return CeilDiv(state_.RowsOf(entry), model_.tile_rows);
   }
   QUIRE_PORTABLE int32_t HeadGroups() const { return state_.params.shape.kv_heads >> head_shift_; }
   QUIRE_PORTABLE int32_t TilesPerStep() const { return model_.readers >> head_shift_; }
