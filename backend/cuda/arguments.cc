@@ -38,8 +38,8 @@ absl::Status CheckAlignment(const char* name, const void* data, int alignment,
   }
   for (const Stride& stride : strides) {
     if (stride.is_used && stride.bytes % alignment != 0) {
-      return InvalidArgument("%s.%s comes to %d bytes; cuda needs a multiple of %d, so copy it", name,
-                             stride.name, stride.bytes, alignment);
+      return InvalidArgument("%s.%s comes to %d bytes; cuda needs a multiple of %d, so copy it",
+                             name, stride.name, stride.bytes, alignment);
     }
   }
   return absl::OkStatus();
@@ -118,8 +118,10 @@ absl::Status TranslateCacheTensor(const AttentionConfig& config, const KvCache& 
     tensor.page_stride = 1;
   }
   const int64_t page_size = cache.paging.page_size.value();
-  const Stride page = {"page_stride", tensor.page_stride, !pointers && !ragged && source.num_pages > 1};
-  const Stride token = {"token_stride", tensor.token_stride, (ragged ? source.num_pages : page_size) > 1};
+  const Stride page = {"page_stride", tensor.page_stride,
+                       !pointers && !ragged && source.num_pages > 1};
+  const Stride token = {"token_stride", tensor.token_stride,
+                        (ragged ? source.num_pages : page_size) > 1};
   const Stride head = {"head_stride", tensor.head_stride, config.kv_heads > 1};
   int64_t offsets = reinterpret_cast<intptr_t>(tensor.data) | tensor.row_bytes;
   for (const Stride& stride : {page, token, head}) offsets |= stride.is_used ? stride.bytes : 0;
@@ -197,7 +199,8 @@ cuda::BatchView ViewOf(const AttentionConfig& config, const BatchLimits& limits,
       .paging = PagingOf(config, form == PageTableForm::kTable && table.holds_slots)};
   if (form == PageTableForm::kPointers) {
     view.key_entries = {static_cast<const void*>(table.key_pages), true};
-    view.value_entries = {static_cast<const void*>(config.latent ? table.key_pages : table.value_pages), true};
+    view.value_entries = {
+        static_cast<const void*>(config.latent ? table.key_pages : table.value_pages), true};
   } else if (form != PageTableForm::kRagged) {
     view.key_entries = view.value_entries = IndicesOf(table.entries);
   }
@@ -220,8 +223,8 @@ absl::Status TranslateAttend(const AttentionConfig& config, const Batch& batch,
   Extents extents = {batch.num_sequences, batch.num_tokens, config.query_heads};
   QUIRE_RETURN_IF_ERROR(TranslateRows("query", args.query, type, extents, params.query));
   if (config.latent) {
-    QUIRE_RETURN_IF_ERROR(TranslateRope("query_rope", args.query_rope, config, extents, params.query,
-                                        params.query_rope));
+    QUIRE_RETURN_IF_ERROR(TranslateRope("query_rope", args.query_rope, config, extents,
+                                        params.query, params.query_rope));
   }
   QUIRE_RETURN_IF_ERROR(TranslateRows("output", args.output, type, extents, params.output));
   QUIRE_RETURN_IF_ERROR(TranslateCache(config, args.cache, view.paging, params.cache));
@@ -260,7 +263,8 @@ absl::StatusOr<cuda::CopyParams> Translate(const CopyPagesArgs& args) {
 
 cuda::MergePairParams Translate(const MergeArgs& args) {
   const auto result = [&](const auto& output, const auto& lse) {
-    return cuda::MergePairParams::Result{TensorOf(output, args.type), TensorOf(lse, DType::kFloat32)};
+    return cuda::MergePairParams::Result{TensorOf(output, args.type),
+                                         TensorOf(lse, DType::kFloat32)};
   };
   return {.first = result(args.first.output, args.first.lse),
           .second = result(args.second.output, args.second.lse),

@@ -48,23 +48,25 @@ Launches LaunchesOf(const CudaTarget& target, const cuda::Shape& shape, const Ba
                                    .shared_bytes = entry_bytes},
                        .wide = WideLaunch(shape, selection)};
   if (selection.narrow != NarrowKernel::kNone) {
-    launches.narrow = {.kernel = shape.latent
-                                     ? cuda::LatentDecodeKernel(shape.kv_type)
-                                     : cuda::GqaDecodeKernel(shape, selection.narrow_model.tile_rows),
-                       .blocks = selection.narrow_model.spans,
-                       .threads = selection.narrow_warps * cuda::kWarpSize,
-                       .shared_bytes = selection.narrow_shared_bytes};
+    launches.narrow = {
+        .kernel = shape.latent ? cuda::LatentDecodeKernel(shape.kv_type)
+                               : cuda::GqaDecodeKernel(shape, selection.narrow_model.tile_rows),
+        .blocks = selection.narrow_model.spans,
+        .threads = selection.narrow_warps * cuda::kWarpSize,
+        .shared_bytes = selection.narrow_shared_bytes};
   }
   if (!selection.fuses_append) {
-    launches.append = target.SimpleLaunch(
-        cuda::AppendKernel(), int64_t{limits.max_tokens} * shape.kv_heads * cuda::StoresPerHead(shape));
+    launches.append =
+        target.SimpleLaunch(cuda::AppendKernel(), int64_t{limits.max_tokens} * shape.kv_heads *
+                                                      cuda::StoresPerHead(shape));
   }
   if (selection.has_merge_kernel) {
     launches.merge = {.kernel = cuda::MergePartsKernel(),
                       .blocks = Tune("Q_MERGE", 2) * target.budget.sms,
                       .threads = cuda::kSimpleThreads};
   }
-  for (cuda::Launch* launch : {&launches.planner, &launches.narrow, &launches.wide, &launches.merge}) {
+  for (cuda::Launch* launch :
+       {&launches.planner, &launches.narrow, &launches.wide, &launches.merge}) {
     launch->starts_early = target.budget.hopper;
   }
   return launches;
@@ -99,7 +101,8 @@ class CudaPlan final : public Plan {
           cudaFuncSetAttribute(launch.kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
           "loading a kernel");
     };
-    QUIRE_RETURN_IF_ERROR(raise(launches_.planner, cuda::PlannerSharedBytes(cuda::kMaxSharedEntries)));
+    QUIRE_RETURN_IF_ERROR(
+        raise(launches_.planner, cuda::PlannerSharedBytes(cuda::kMaxSharedEntries)));
     QUIRE_RETURN_IF_ERROR(raise(launches_.append, 0));
     QUIRE_RETURN_IF_ERROR(raise(launches_.merge, 0));
     QUIRE_RETURN_IF_ERROR(raise(launches_.narrow, device_bytes));

@@ -1,4 +1,5 @@
-// The `cuda` backend's plan: a planner launch for each step, and up to four launches for each layer.
+// The `cuda` backend's plan: a planner launch for each step, and up to four launches for each
+// layer.
 
 #pragma once
 

@@ -73,7 +73,8 @@ void SelectGqaDecode(const cuda::Shape& shape, const GpuBudget& gpu, KernelSelec
   cuda::NarrowModel& model = selection.narrow_model;
   model.tile_keys = tile.keys();
   model.readers = warps;
-  model.max_head_shift = std::min(Tune("Q_SHIFT", 3), std::countr_zero(static_cast<unsigned>(shape.kv_heads | warps)));
+  model.max_head_shift =
+      std::min(Tune("Q_SHIFT", 3), std::countr_zero(static_cast<unsigned>(shape.kv_heads | warps)));
   model.merges = true;
   model.step_time = step_bytes / kBytesPerSm;
   model.merge_steps = static_cast<float>(shape.value_dim) * sizeof(float) / step_bytes;
@@ -173,9 +174,9 @@ std::string KernelSelection::Describe() const {
     names.push_back(absl::StrFormat("%s decode", narrow == NarrowKernel::kGqa ? "gqa" : "mla"));
   }
   if (wide != WideKernel::kNone) {
-    names.push_back(absl::StrFormat("%s %s %dx%d", wide == WideKernel::kSm80Prefill ? "sm80" : "sm90",
-                                    wide_tile.latent ? "mla" : "prefill", wide_tile.rows,
-                                    wide_tile.keys));
+    names.push_back(
+        absl::StrFormat("%s %s %dx%d", wide == WideKernel::kSm80Prefill ? "sm80" : "sm90",
+                        wide_tile.latent ? "mla" : "prefill", wide_tile.rows, wide_tile.keys));
   }
   if (has_merge_kernel) names.emplace_back("merge");
   return absl::StrJoin(names, " + ");

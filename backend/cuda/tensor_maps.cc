@@ -17,8 +17,10 @@ static_assert(sizeof(cuda::TensorMaps::Map) == sizeof(CUtensorMap));
 
 bool Encode(const cuda::PagedTensor& tensor, const std::array<cuuint64_t, 4>& extents,
             cuuint32_t box_tokens, cuda::TensorMaps::Map& map) {
-  static auto* const encode = FindInDriver<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
-  const std::array<int64_t, 3> given = {tensor.token_stride, tensor.head_stride, tensor.page_stride};
+  static auto* const encode =
+      FindInDriver<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
+  const std::array<int64_t, 3> given = {tensor.token_stride, tensor.head_stride,
+                                        tensor.page_stride};
   std::array<cuuint64_t, 3> strides = {};
   for (size_t axis = 0; axis < strides.size(); ++axis) {
     const int64_t stride = extents[axis + 1] == 1 ? tensor.row_bytes : given[axis];
@@ -46,7 +48,8 @@ cuda::TensorMaps MapCache(const cuda::Shape& shape, const cuda::Cache& cache, in
   const bool ragged = !cache.keys.entries;
   const int box_tokens = ragged ? tile_keys : std::gcd(paging.page_size.value(), tile_keys);
   // A box must start where the swizzle's pattern of eight rows does.
-  if (shape.kv_type == cuda::Element::kFp8 || paging.first_page != 0 || box_tokens % 8 != 0) return {};
+  if (shape.kv_type == cuda::Element::kFp8 || paging.first_page != 0 || box_tokens % 8 != 0)
+    return {};
 
   const auto extents = [&](cuuint64_t dim) -> std::array<cuuint64_t, 4> {
     const cuuint64_t heads = shape.kv_heads;

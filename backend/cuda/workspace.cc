@@ -57,7 +57,8 @@ absl::StatusOr<WorkspaceLayout> LayOutWorkspace(const AttentionConfig& config,
   int64_t sharing_sequences = 0;
   int64_t shared_queries = 0;
   if (narrow.spans > 0) {
-    narrow_pieces = narrow.spans + (wide.blocks > 0 ? sequence_heads : uncut_pieces(narrow.tile_rows));
+    narrow_pieces =
+        narrow.spans + (wide.blocks > 0 ? sequence_heads : uncut_pieces(narrow.tile_rows));
     if (!config.batch_invariant) planner.work.slot_rows = narrow.tile_rows << narrow.max_head_shift;
   }
   if (selection.shares_prefixes) {
@@ -76,10 +77,9 @@ absl::StatusOr<WorkspaceLayout> LayOutWorkspace(const AttentionConfig& config,
     wide.partial_rows = static_cast<int32_t>(shared_rows + cut_rows);
   }
   const int64_t partial_rows = planner.first_member_row + shared_rows + wide.partial_rows;
-  const int64_t merge_tasks = (narrow.spans << narrow.max_head_shift) +
-                              (sharing_sequences * config.kv_heads) +
-                              (wide.partial_rows / cuda::kMergeTaskRows) +
-                              std::min(wide.max_pieces, wide.partial_rows);
+  const int64_t merge_tasks =
+      (narrow.spans << narrow.max_head_shift) + (sharing_sequences * config.kv_heads) +
+      (wide.partial_rows / cuda::kMergeTaskRows) + std::min(wide.max_pieces, wide.partial_rows);
 
   Carver carver(base);
   cuda::Work& work = planner.work;

@@ -16,7 +16,8 @@ struct WorkspaceLayout {
   cuda::PlannerParams planner = {};  // Complete but for its batch and mask.
 };
 
-// `base` may be null, to learn the size. InvalidArgument if the limits overflow the kernels' indices.
+// `base` may be null, to learn the size. InvalidArgument if the limits overflow the kernels'
+// indices.
 absl::StatusOr<WorkspaceLayout> LayOutWorkspace(const AttentionConfig& config,
                                                 const BatchLimits& limits,
                                                 const KernelSelection& selection, void* base);

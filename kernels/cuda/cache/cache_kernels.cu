@@ -24,7 +24,8 @@ QUIRE_DEVICE uint64_t CheckedPage(const Paging& paging, int64_t page) {
   return static_cast<uint64_t>(page) < paging.page_count ? page : kNoPage;
 }
 
-__global__ void __launch_bounds__(kSimpleThreads) Write(const __grid_constant__ WriteParams params) {
+__global__ void __launch_bounds__(kSimpleThreads)
+    Write(const __grid_constant__ WriteParams params) {
   WaitForPreviousKernel();
   LetNextKernelStart();
   const Paging& paging = params.cache.paging;
@@ -53,8 +54,8 @@ __global__ void __launch_bounds__(kSimpleThreads)
     const int index = static_cast<int>(token) - sequence.first_token;
     const int key = sequence.kv_len - sequence.q_len + index;
     if (index < 0 || index >= sequence.q_len || key < 0) return;
-    StoreElements(params.shape, params.cache, params.append, {QueryOf(sequence, index), head}, store,
-                  [&](const PagedTensor& tensor) {
+    StoreElements(params.shape, params.cache, params.append, {QueryOf(sequence, index), head},
+                  store, [&](const PagedTensor& tensor) {
                     return FindRow(params.cache.paging, tensor, sequence.table, key, head);
                   });
   });
@@ -67,22 +68,23 @@ __global__ void __launch_bounds__(kSimpleThreads)
   const Cache& cache = params.cache;
   const int page_size = cache.paging.page_size.value();
   const int key_stores = params.shape.key_dim / kStoreWidth;
-  ForEachStore(params.shape, int64_t{params.count} * page_size, [&](int64_t token, int head, int store) {
-    const PagedTensor& tensor = store < key_stores ? cache.keys : cache.values;
-    const auto row = [&](const Indices& pages) {
-      return RowInPage(tensor, CheckedPage(cache.paging, pages[token / page_size]),
-                       static_cast<int32_t>(token % page_size), head);
-    };
-    const char* from = row(params.sources);
-    char* to = row(params.destinations);
-    if (from == nullptr || to == nullptr) return;
-    const int index = store < key_stores ? store : store - key_stores;
-    if (params.shape.kv_type == Element::kFp8) {
-      reinterpret_cast<uint2*>(to)[index] = reinterpret_cast<const uint2*>(from)[index];
-    } else {
-      reinterpret_cast<uint4*>(to)[index] = reinterpret_cast<const uint4*>(from)[index];
-    }
-  });
+  ForEachStore(
+      params.shape, int64_t{params.count} * page_size, [&](int64_t token, int head, int store) {
+        const PagedTensor& tensor = store < key_stores ? cache.keys : cache.values;
+        const auto row = [&](const Indices& pages) {
+          return RowInPage(tensor, CheckedPage(cache.paging, pages[token / page_size]),
+                           static_cast<int32_t>(token % page_size), head);
+        };
+        const char* from = row(params.sources);
+        char* to = row(params.destinations);
+        if (from == nullptr || to == nullptr) return;
+        const int index = store < key_stores ? store : store - key_stores;
+        if (params.shape.kv_type == Element::kFp8) {
+          reinterpret_cast<uint2*>(to)[index] = reinterpret_cast<const uint2*>(from)[index];
+        } else {
+          reinterpret_cast<uint4*>(to)[index] = reinterpret_cast<const uint4*>(from)[index];
+        }
+      });
 }
 
 }  // namespace

@@ -26,7 +26,9 @@ class Alibi {
  public:
   // REQUIRES: there are slopes.
   QUIRE_DEVICE Alibi(const AttendParams& params, const QueryRow& row, int first_key)
-      : slope_(kLog2E * params.scoring.slopes[(row.query.sequence * params.scoring.slopes_stride) + row.head]),
+      : slope_(
+            kLog2E *
+            params.scoring.slopes[(row.query.sequence * params.scoring.slopes_stride) + row.head]),
         position_(static_cast<float>(row.query.position - first_key)) {}
 
   // The same for every row. Positions are relative so that floats hold them exactly.

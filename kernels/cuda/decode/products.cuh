@@ -104,8 +104,8 @@ struct DecodeMath {
 
  private:
   template <typename Arrange>
-  static QUIRE_DEVICE void WidenBlocks(const uint32_t (&bytes)[4], uint32_t (&blocks)[kKeyBlocks][4],
-                                       Arrange arrange) {
+  static QUIRE_DEVICE void WidenBlocks(const uint32_t (&bytes)[4],
+                                       uint32_t (&blocks)[kKeyBlocks][4], Arrange arrange) {
 #pragma unroll
     for (int j = 0; j < kKeyBlocks; ++j) {
       arrange(blocks[j], WidenFp8<kType>(bytes[2 * j]), WidenFp8<kType>(bytes[(2 * j) + 1]));

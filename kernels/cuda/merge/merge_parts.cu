@@ -32,9 +32,9 @@ QUIRE_DEVICE void AddAcrossLanes(Partial& sum, int first_mask) {
 #pragma unroll 1
   for (int mask = first_mask; mask < kWarpSize; mask *= 2) {
     const auto across = [mask](float value) { return FromLaneXor(value, mask); };
-    sum.Add({{across(sum.total.max), across(sum.total.sum)},
-             {across(sum.output.x), across(sum.output.y), across(sum.output.z),
-              across(sum.output.w)}});
+    sum.Add(
+        {{across(sum.total.max), across(sum.total.sum)},
+         {across(sum.output.x), across(sum.output.y), across(sum.output.z), across(sum.output.w)}});
   }
 }
 
@@ -60,8 +60,8 @@ QUIRE_DEVICE void MergeTasks(const AttendParams& params, int tasks, int part_shi
 #pragma unroll 1
     for (int list = 0; list < 2; ++list) {
       const PartList parts = list == 0 ? PartList(task.shared) : PartList(task.own);
-      AddParts<kLoadsInFlight / kRows>(params, parts, first_part,
-                                       1 << part_shift, row, rows, column, sums);
+      AddParts<kLoadsInFlight / kRows>(params, parts, first_part, 1 << part_shift, row, rows,
+                                       column, sums);
     }
     if constexpr (kRows == 1) AddAcrossLanes(sums[0], lanes);
     const Sequence sequence = {.index = task.sequence, .first_token = task.first_token};

@@ -1,8 +1,8 @@
 // Divides the narrow sequences among blocks, so that all read about as many bytes.
 //
 // A unit is a tile of one sequence's rows, for one or more adjacent KV heads. The units' steps are
-// laid end to end, each unit's after a lead that stands for its fixed cost, and the line is cut into
-// equal spans. A unit that a cut falls in has a part in each of its spans.
+// laid end to end, each unit's after a lead that stands for its fixed cost, and the line is cut
+// into equal spans. A unit that a cut falls in has a part in each of its spans.
 
 #pragma once
 
@@ -130,7 +130,8 @@ class NarrowSpans {
     const float share = steps / static_cast<float>(blocks);
 
     // Past this, a further part costs the merge more than it saves the reading.
-    const float merge_steps = model_.merge_steps * static_cast<float>(load.most_rows << head_shift_);
+    const float merge_steps =
+        model_.merge_steps * static_cast<float>(load.most_rows << head_shift_);
     int32_t least = Max(model_.min_steps,
                         static_cast<int32_t>(sqrtf(static_cast<float>(longest) * merge_steps)));
     if (state_.params.forced_parts > 0) least = CeilDiv(longest, state_.params.forced_parts);
@@ -225,7 +226,8 @@ class NarrowSpans {
     const Shape& shape = state_.params.shape;
     const int32_t query = state_.entries[entry.leader].first_shared_query + entry.first_query;
     return {.count = 1,
-            .first = state_.params.first_member_row + (query * shape.kv_heads * shape.group.value()) +
+            .first = state_.params.first_member_row +
+                     (query * shape.kv_heads * shape.group.value()) +
                      (kv_head * state_.RowsOf(entry))};
   }
 

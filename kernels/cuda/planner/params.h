@@ -42,7 +42,7 @@ struct NarrowModel {
   int32_t tile_keys;
   int32_t readers;  // A step of a block is one tile for each.
   int32_t max_head_shift;
-  bool merges;  // In the kernel, so that one block reads all the parts of a row.
+  bool merges;        // In the kernel, so that one block reads all the parts of a row.
   int32_t min_steps;  // In a span.
   float step_time;
   // How many steps a block could read in the time that it takes to merge one row of one part.

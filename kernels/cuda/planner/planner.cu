@@ -90,9 +90,15 @@ class DeviceBlock {
     return total;
   }
 
-  static QUIRE_DEVICE int32_t Add(int32_t* target, int32_t value) { return atomicAdd(target, value); }
-  static QUIRE_DEVICE int32_t Lower(int32_t* target, int32_t value) { return atomicMin(target, value); }
-  static QUIRE_DEVICE int32_t Raise(int32_t* target, int32_t value) { return atomicMax(target, value); }
+  static QUIRE_DEVICE int32_t Add(int32_t* target, int32_t value) {
+    return atomicAdd(target, value);
+  }
+  static QUIRE_DEVICE int32_t Lower(int32_t* target, int32_t value) {
+    return atomicMin(target, value);
+  }
+  static QUIRE_DEVICE int32_t Raise(int32_t* target, int32_t value) {
+    return atomicMax(target, value);
+  }
   static QUIRE_DEVICE int32_t CompareAndSwap(int32_t* target, int32_t expected, int32_t value) {
     return atomicCAS(target, expected, value);
   }

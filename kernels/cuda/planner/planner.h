@@ -25,8 +25,10 @@ struct StepLoad {
 };
 
 // Decode needs memory and prefill needs tensor cores, so they share the card. Decode gets a little
-// more than its share, because the wide kernel takes over each SM that it leaves and not the reverse.
-QUIRE_PORTABLE int32_t NarrowBlocks(const PlannerParams& params, float narrow_time, float wide_time) {
+// more than its share, because the wide kernel takes over each SM that it leaves and not the
+// reverse.
+QUIRE_PORTABLE int32_t NarrowBlocks(const PlannerParams& params, float narrow_time,
+                                    float wide_time) {
   if (!params.overlaps || wide_time == 0) return params.narrow.spans;
   const float share = params.narrow_bias * narrow_time / (narrow_time + wide_time);
   const auto blocks = static_cast<int32_t>(share * static_cast<float>(params.narrow.spans));
@@ -67,7 +69,8 @@ QUIRE_PORTABLE void PlanStep(const PlannerParams& params, Block& block, PlannerS
   const auto weigh = [&] {
     return block.Sum(state.count, [&](int32_t s) {
       const Entry& entry = entries[s];
-      return StepLoad{spans.LoadOf(entry), entry.sequence.q_len, queue.TimeOf(entry), entry.job_tiles};
+      return StepLoad{spans.LoadOf(entry), entry.sequence.q_len, queue.TimeOf(entry),
+                      entry.job_tiles};
     });
   };
 

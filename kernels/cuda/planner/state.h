@@ -23,8 +23,8 @@ struct Entry {
   bool is_wide;
 
   // Sequences that share a prefix are a group, whose first is its leader.
-  uint64_t probe;  // A table entry that all of a group have in common.
-  int32_t leader;  // kNone outside a group.
+  uint64_t probe;       // A table entry that all of a group have in common.
+  int32_t leader;       // kNone outside a group.
   int32_t first_query;  // Within the group.
   // Of the group that this sequence leads, if any.
   int32_t members;
@@ -84,8 +84,9 @@ struct PlannerState {
   QUIRE_PORTABLE KeyRange KeysOfRows(const Sequence& sequence, KeyRange within, int32_t first_row,
                                      int32_t rows) const {
     const Divisor& group = params.shape.group;
-    const KeyRange keys = VisibleKeys(params.mask, sequence.position + group.Divide(first_row),
-                                      sequence.position + group.Divide(first_row + rows - 1), within);
+    const KeyRange keys =
+        VisibleKeys(params.mask, sequence.position + group.Divide(first_row),
+                    sequence.position + group.Divide(first_row + rows - 1), within);
     return {Min(keys.begin, keys.end), keys.end};
   }
 

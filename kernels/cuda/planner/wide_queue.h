@@ -24,10 +24,11 @@ class WideQueue {
 
   QUIRE_PORTABLE float TimeOf(const Entry& entry) const {
     if (entry.job_tiles == kNone) return 0;
-    const int32_t first = PieceKeys(entry, 0, Min(RowsOf(entry), model_.tile_rows))
-                              .Tiles(model_.tile_keys);
+    const int32_t first =
+        PieceKeys(entry, 0, Min(RowsOf(entry), model_.tile_rows)).Tiles(model_.tile_keys);
     const float steps = 0.5F * static_cast<float>(first + entry.job_tiles);
-    return static_cast<float>(UncutPieces(entry)) * ((steps * model_.step_time) + model_.piece_time);
+    return static_cast<float>(UncutPieces(entry)) *
+           ((steps * model_.step_time) + model_.piece_time);
   }
 
   // `time` is the sum of TimeOf, and `longest` the largest job_tiles. Returns how many pieces.
@@ -120,7 +121,8 @@ class WideQueue {
   // Candidate 0 cuts nothing. The rest cut the longest job into ever more parts.
   QUIRE_PORTABLE int32_t CandidateTiles(int32_t candidate, int32_t longest) const {
     constexpr int32_t kHalf = kCandidates / 2;
-    const int32_t parts = candidate < kHalf ? candidate + 1 : model_.blocks / (kCandidates - candidate);
+    const int32_t parts =
+        candidate < kHalf ? candidate + 1 : model_.blocks / (kCandidates - candidate);
     const int32_t forced = state_.params.forced_parts;
     return CeilDiv(longest, Clamp(parts, 1, forced > 0 ? forced : parts));
   }
@@ -129,7 +131,8 @@ class WideQueue {
   QUIRE_PORTABLE int32_t ChooseCut(int32_t jobs, float time, int32_t longest) const {
     const float share = time / static_cast<float>(model_.blocks);
     const bool is_balanced = static_cast<float>(longest) * model_.step_time < share / 4;
-    if (state_.params.invariant || longest <= 1 || (is_balanced && state_.params.forced_parts == 0)) {
+    if (state_.params.invariant || longest <= 1 ||
+        (is_balanced && state_.params.forced_parts == 0)) {
       return kUnbounded;
     }
     constexpr int32_t kSlices = 16;
@@ -140,14 +143,16 @@ class WideQueue {
       for (int32_t j = i / kCandidates; j < jobs; j += kSlices) {
         const Entry& entry = state_.entries[state_.entries[j].job];
         sum = sum + DemandOf(entry, PartsOf(entry, CandidateTiles(candidate, longest)));
-        sum = {Min(sum.pieces, model_.max_pieces + 1), Min(sum.partial_rows, model_.partial_rows + 1)};
+        sum = {Min(sum.pieces, model_.max_pieces + 1),
+               Min(sum.partial_rows, model_.partial_rows + 1)};
       }
       Block::Add(&scratch.candidate_pieces[candidate], sum.pieces);
       Block::Add(&scratch.candidate_rows[candidate], sum.partial_rows);
     });
     const auto rate = [&](int32_t candidate) -> Choice {
       const int32_t most_tiles = CandidateTiles(candidate, longest);
-      const Demand demand = {scratch.candidate_pieces[candidate], scratch.candidate_rows[candidate]};
+      const Demand demand = {scratch.candidate_pieces[candidate],
+                             scratch.candidate_rows[candidate]};
       if (demand.pieces > model_.max_pieces || demand.partial_rows > model_.partial_rows) return {};
       const float estimate = state_.params.forced_parts > 0
                                  ? static_cast<float>(most_tiles)
@@ -161,7 +166,8 @@ class WideQueue {
   QUIRE_PORTABLE float Estimate(float uncut_time, int32_t uncut_pieces, const Demand& demand,
                                 int32_t most_tiles) const {
     const auto pieces = static_cast<float>(demand.pieces);
-    const auto parts = static_cast<float>(demand.partial_rows) / static_cast<float>(model_.tile_rows);
+    const auto parts =
+        static_cast<float>(demand.partial_rows) / static_cast<float>(model_.tile_rows);
     const float added = (pieces - static_cast<float>(uncut_pieces)) * model_.piece_time;
     const float mean = (uncut_time + added) / pieces;
     const float waves = static_cast<float>(CeilDiv(demand.pieces, model_.blocks)) * mean;
@@ -169,12 +175,15 @@ class WideQueue {
     if (demand.partial_rows == 0) return Max(waves, longest);
     // A part is written by one block, and read by the merge kernel on all of them.
     const float part_waves = parts / static_cast<float>(model_.blocks);
-    return Max(waves, longest) + kMergeTime + ((Max(part_waves, 1.0F) + part_waves) * model_.part_time);
+    return Max(waves, longest) + kMergeTime +
+           ((Max(part_waves, 1.0F) + part_waves) * model_.part_time);
   }
 
   QUIRE_PORTABLE int32_t Rank(int32_t jobs, int32_t j) const {
     if (jobs > kMaxRankedJobs) return j;
-    const auto tiles = [&](int32_t job) { return state_.entries[state_.entries[job].job].job_tiles; };
+    const auto tiles = [&](int32_t job) {
+      return state_.entries[state_.entries[job].job].job_tiles;
+    };
     const int32_t own = tiles(j);
     int32_t rank = 0;
     for (int32_t other = 0; other < jobs; ++other) {

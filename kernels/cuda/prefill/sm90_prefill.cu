@@ -1,7 +1,8 @@
 // Prefill with wgmma, for Hopper. See docs/kernels/prefill.md.
 //
 // Four loader warps each keep one buffer full: two of K and two of V. Consumer warpgroups own 64
-// rows each, and take turns on the tensor cores so that one's softmax runs under another's products.
+// rows each, and take turns on the tensor cores so that one's softmax runs under another's
+// products.
 
 #include <cstdint>
 

@@ -1,7 +1,6 @@
-#include "kernels/cuda/probes.h"
-
 #include <cstdint>
 
+#include "kernels/cuda/probes.h"
 #include "kernels/cuda/probes/matrix_probe.cuh"
 #include "kernels/cuda/ptx/grid.cuh"
 #include "kernels/cuda/ptx/mma.cuh"

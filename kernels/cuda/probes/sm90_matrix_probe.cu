@@ -23,7 +23,8 @@ __global__ void __launch_bounds__(kProbeThreads) Sm90MatrixProbe(int rounds, flo
     BeginWgmmas();
 #pragma unroll
     for (int step = 0; step < kProbeDepth / 16; ++step) {
-      Wgmma<Element::kHalf, SumOver::kColumns, true>(operand.Columns(step), operand.Columns(step), sums);
+      Wgmma<Element::kHalf, SumOver::kColumns, true>(operand.Columns(step), operand.Columns(step),
+                                                     sums);
     }
     CommitWgmmas();
     WaitForWgmmas<0>();

@@ -43,10 +43,10 @@ QUIRE_DEVICE uint32_t Transpose(uint32_t matrix) {
 // c (16 x 8) += a (16 x 16) * b (16 x 8).
 template <Element kType>
 QUIRE_DEVICE void Mma(const uint32_t* a, uint32_t b0, uint32_t b1, float* c) {
-#define QUIRE_MMA(type)                                                           \
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type             \
+#define QUIRE_MMA(type)                                                               \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
                ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                   \
+               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (kType == Element::kHalf) {
     QUIRE_MMA("f16");

@@ -72,27 +72,42 @@ QUIRE_DEVICE void LowerRegisterLimit() {
 }
 
 // Inline PTX has no arrays, so the preprocessor spells out the operands of each width.
-#define QUIRE_REGISTERS_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15" ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define QUIRE_REGISTERS_32                                               \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15" \
+  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define QUIRE_REGISTERS_40 QUIRE_REGISTERS_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
-#define QUIRE_REGISTERS_64 QUIRE_REGISTERS_40 ", %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55" ", %56, %57, %58, %59, %60, %61, %62, %63"
-#define QUIRE_REGISTERS_128 QUIRE_REGISTERS_64 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95" ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define QUIRE_REGISTERS_64                                                               \
+  QUIRE_REGISTERS_40                                                                     \
+      ", %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55" \
+      ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define QUIRE_REGISTERS_128                                                                      \
+  QUIRE_REGISTERS_64                                                                             \
+      ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"         \
+      ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"         \
+      ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, " \
+      "%111"                                                                                     \
+      ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, "   \
+      "%126, %127"
 
 #define QUIRE_BIND_4(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3])
 #define QUIRE_BIND_8(i) QUIRE_BIND_4(i), QUIRE_BIND_4((i) + 4)
-#define QUIRE_BIND_32(i) QUIRE_BIND_8(i), QUIRE_BIND_8((i) + 8), QUIRE_BIND_8((i) + 16), QUIRE_BIND_8((i) + 24)
+#define QUIRE_BIND_32(i) \
+  QUIRE_BIND_8(i), QUIRE_BIND_8((i) + 8), QUIRE_BIND_8((i) + 16), QUIRE_BIND_8((i) + 24)
 #define QUIRE_BIND_40(i) QUIRE_BIND_32(i), QUIRE_BIND_8((i) + 32)
 #define QUIRE_BIND_64(i) QUIRE_BIND_32(i), QUIRE_BIND_32((i) + 32)
 #define QUIRE_BIND_128(i) QUIRE_BIND_64(i), QUIRE_BIND_64((i) + 64)
 
-#define QUIRE_WGMMA_OF(type, n, count, operands, ...) \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" QUIRE_REGISTERS_##count "}, " operands ";" \
-               : QUIRE_BIND_##count(0) : __VA_ARGS__)
+#define QUIRE_WGMMA_OF(type, n, count, operands, ...)                          \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type \
+               " {" QUIRE_REGISTERS_##count "}, " operands ";"                 \
+               : QUIRE_BIND_##count(0)                                         \
+               : __VA_ARGS__)
 
-#define QUIRE_WGMMA(n, count, operands, ...) \
+#define QUIRE_WGMMA(n, count, operands, ...)                    \
   if constexpr (kCount == (count) && kType == Element::kHalf) { \
-    QUIRE_WGMMA_OF("f16", n, count, operands, __VA_ARGS__); \
-  } else if constexpr (kCount == (count)) { \
-    QUIRE_WGMMA_OF("bf16", n, count, operands, __VA_ARGS__); \
+    QUIRE_WGMMA_OF("f16", n, count, operands, __VA_ARGS__);     \
+  } else if constexpr (kCount == (count)) {                     \
+    QUIRE_WGMMA_OF("bf16", n, count, operands, __VA_ARGS__);    \
   }
 
 // Whether b is SharedOperand::Columns, as keys are, or SharedOperand::Rows, as values are.
@@ -114,7 +129,8 @@ QUIRE_DEVICE void Wgmma(uint64_t a, uint64_t b, float (&d)[kCount]) {
 template <Element kType, SumOver kB, bool kAdds, int kCount>
 QUIRE_DEVICE void Wgmma(const uint32_t* a, uint64_t b, float (&d)[kCount]) {
   static_assert(kCount == 32 || kCount == 64 || kCount == 128);
-#define QUIRE_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kAdds}), "n"(static_cast<int>(kB))
+#define QUIRE_INPUTS \
+  "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kAdds}), "n"(static_cast<int>(kB))
   QUIRE_WGMMA(64, 32, "{%32, %33, %34, %35}, %36, %37, 1, 1, %38", QUIRE_INPUTS)
   QUIRE_WGMMA(128, 64, "{%64, %65, %66, %67}, %68, %69, 1, 1, %70", QUIRE_INPUTS)
   QUIRE_WGMMA(256, 128, "{%128, %129, %130, %131}, %132, %133, 1, 1, %134", QUIRE_INPUTS)

@@ -78,8 +78,9 @@ class TileLoader {
  public:
   // Tensor copies take whole boxes, so a tile that reaches outside the sequence is gathered: what
   // lies there may be NaN, or on a page that does not exist.
-  static QUIRE_DEVICE void Load(const AttendParams& params, int box_tokens, const TileBuffer& buffer,
-                                int use, const Piece& piece, int first_key) {
+  static QUIRE_DEVICE void Load(const AttendParams& params, int box_tokens,
+                                const TileBuffer& buffer, int use, const Piece& piece,
+                                int first_key) {
     const Sequence& sequence = piece.sequence;
     if (box_tokens > 0 && first_key >= sequence.first_key && first_key + kKeys <= sequence.kv_len) {
       CopyBoxes(params.cache.paging, box_tokens, buffer, use, piece, first_key);

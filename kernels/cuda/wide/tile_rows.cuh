@@ -19,7 +19,8 @@ class TileRows {
   QUIRE_DEVICE TileRows(const AttendParams& params, const Piece& piece, int first_row)
       : params_(params), piece_(piece), first_row_(first_row) {
     const KeyRange both = Intersect(Visible(0), Visible(1));
-    seen_by_all_ = {__reduce_max_sync(kAllLanes, both.begin), __reduce_min_sync(kAllLanes, both.end)};
+    seen_by_all_ = {__reduce_max_sync(kAllLanes, both.begin),
+                    __reduce_min_sync(kAllLanes, both.end)};
     const float factor = ScoreFactor(params, piece.kv_head);
     plain_ = !AnyLane(params.scoring.has_options || !(factor > 0));
     factor_ = plain_ ? factor : 1;

@@ -31,7 +31,9 @@ struct HostBlock {
     return total;
   }
 
-  static int32_t Add(int32_t* target, int32_t value) { return std::exchange(*target, *target + value); }
+  static int32_t Add(int32_t* target, int32_t value) {
+    return std::exchange(*target, *target + value);
+  }
   static int32_t Lower(int32_t* target, int32_t value) {
     return std::exchange(*target, int32_t{std::min(*target, value)});
   }
@@ -66,7 +68,8 @@ HostPlan::HostPlan(const PlannedStep& step) {
   std::memset(workspace_.data(), 0xFF, bytes);
   params_ = LayOutWorkspace(config, limits, selection, workspace_.data())->planner;
   const char* end = reinterpret_cast<char*>(workspace_.data()) + bytes;
-  partial_rows_ = (reinterpret_cast<const float*>(end) - params_.work.partial_outputs) / config.value_dim;
+  partial_rows_ =
+      (reinterpret_cast<const float*>(end) - params_.work.partial_outputs) / config.value_dim;
 
   params_.batch = ViewOf(config, limits,
                          {.num_sequences = sequences,

@@ -29,7 +29,9 @@ class Rehearsal {
   explicit Rehearsal(const PlannedStep& step)
       : step_(step),
         plan_(step),
-        params_{.work = plan_.params().work, .shape = plan_.params().shape, .mask = plan_.params().mask},
+        params_{.work = plan_.params().work,
+                .shape = plan_.params().shape,
+                .mask = plan_.params().mask},
         partials_(plan_.partial_rows()),
         outputs_(int64_t{plan_.counts().tokens} * step.config.query_heads) {
     for (const std::vector<Piece>& span : plan_.Spans()) {
@@ -55,7 +57,8 @@ class Rehearsal {
     for (size_t s = 0; s < step_.q_lens.size(); ++s) {
       const int32_t kv_len = step_.kv_lens[s];
       for (int32_t position = kv_len - step_.q_lens[s]; position < kv_len; ++position) {
-        const int32_t begin = config.window.left < 0 ? 0 : std::max(position - config.window.left, 0);
+        const int32_t begin =
+            config.window.left < 0 ? 0 : std::max(position - config.window.left, 0);
         const int32_t end = config.causal ? std::max(position + 1, 0) : kv_len;
         for (int32_t head = 0; head < config.query_heads; ++head, ++row) {
           ASSERT_EQ(outputs_[row].row, row) << "not written";
@@ -84,7 +87,8 @@ class Rehearsal {
     Result result = {.row = IndexOf(row)};
     const cuda::KeyRange keys = cuda::VisibleKeys(params_.mask, piece, row.query);
     if (keys.begin < keys.end) result.ranges = {{keys.begin, keys.end}};
-    Store(piece.partial_row == kNone ? outputs_.at(result.row) : partials_.at(piece.partial_row + offset),
+    Store(piece.partial_row == kNone ? outputs_.at(result.row)
+                                     : partials_.at(piece.partial_row + offset),
           result);
   }
 
@@ -103,10 +107,12 @@ class Rehearsal {
   void RunNarrow(const Piece& piece) {
     const bool is_last = piece.parts > 1 && ++arrivals_[piece.first_span] == piece.parts;
     for (int32_t i = 0; i < piece.rows << piece.head_shift; ++i) {
-      const cuda::QueryRow row = cuda::RowOf(params_.shape, piece.sequence, piece.kv_head + (i / piece.rows),
-                                             piece.first_row + (i % piece.rows));
+      const cuda::QueryRow row =
+          cuda::RowOf(params_.shape, piece.sequence, piece.kv_head + (i / piece.rows),
+                      piece.first_row + (i % piece.rows));
       Attend(piece, row, i);
-      if (is_last) Merge({cuda::SpanParts(piece.first_span, piece.parts, params_.work.slot_rows)}, i, row);
+      if (is_last)
+        Merge({cuda::SpanParts(piece.first_span, piece.parts, params_.work.slot_rows)}, i, row);
     }
   }
 
@@ -131,7 +137,11 @@ PlannedStep RandomStep(int seed) {
   config.query_heads = config.kv_heads * pick({1, 4, 7, 24});
   config.key_dim = config.value_dim = pick({64, 128, 256});
   if (pick({0, 0, 0, 1}) == 1) {
-    config = {.query_heads = pick({5, 16, 64}), .kv_heads = 1, .key_dim = 576, .value_dim = 512, .latent = true};
+    config = {.query_heads = pick({5, 16, 64}),
+              .kv_heads = 1,
+              .key_dim = 576,
+              .value_dim = 512,
+              .latent = true};
   }
   config.page_size = pick({1, 16, 48});
   config.causal = pick({0, 1, 1}) == 1;

@@ -10,8 +10,10 @@
 namespace quire {
 namespace {
 
-constexpr AttentionConfig kLlama = {.query_heads = 32, .kv_heads = 8, .key_dim = 128, .value_dim = 128};
-constexpr AttentionConfig kWideHeads = {.query_heads = 2, .kv_heads = 2, .key_dim = 256, .value_dim = 256};
+constexpr AttentionConfig kLlama = {
+    .query_heads = 32, .kv_heads = 8, .key_dim = 128, .value_dim = 128};
+constexpr AttentionConfig kWideHeads = {
+    .query_heads = 2, .kv_heads = 2, .key_dim = 256, .value_dim = 256};
 constexpr AttentionConfig kLatent = {
     .query_heads = 128, .kv_heads = 1, .key_dim = 576, .value_dim = 512, .latent = true};
 
