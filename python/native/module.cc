@@ -17,7 +17,7 @@ namespace quire::python {
 namespace {
 
 namespace nb = nanobind;
-using namespace nb::literals;
+using nb::literals::operator""_a;
 
 PyObject* ExceptionType(quire_status status) {
   switch (status) {

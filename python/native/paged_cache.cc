@@ -19,7 +19,7 @@ namespace quire::python {
 namespace {
 
 namespace nb = nanobind;
-using namespace nb::literals;
+using nb::literals::operator""_a;
 using Integers = std::vector<int32_t>;
 
 class Cache {
