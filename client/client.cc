@@ -55,8 +55,8 @@ absl::Status FromGrpc(const grpc::Status& status) {
   return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
 }
 
-// A read is always pending, and whichever call is waiting completes it. So a session needs no
-// thread, and a write cannot deadlock with a server that is itself waiting to write.
+// Whichever call is waiting also reads. So a session needs no thread, and a write cannot deadlock
+// with a server that is itself waiting to write.
 class GrpcSession final : public ClientSession {
  public:
   explicit GrpcSession(std::shared_ptr<const Connection> connection)
@@ -86,7 +86,7 @@ class GrpcSession final : public ClientSession {
     if (!control_.ok || context_.GetServerInitialMetadata().count(kSessionAcceptedHeader) == 0) {
       return End();
     }
-    stream_->Read(&incoming_, Begin(read_));
+    readable_ = true;
     return absl::OkStatus();
   }
 
@@ -150,13 +150,15 @@ class GrpcSession final : public ClientSession {
 
   // Handles one completion. False if the deadline came first.
   bool Poll(Deadline deadline = Deadline::max()) {
+    // No sooner, because gRPC sends a packet for a read, which must not get ahead of a request.
+    if (readable_ && !read_.pending) stream_->Read(&incoming_, Begin(read_));
     void* tag = nullptr;
     bool ok = false;
     if (queue_.AsyncNext(&tag, &ok, deadline) != grpc::CompletionQueue::GOT_EVENT) return false;
     *static_cast<Operation*>(tag) = {.pending = false, .ok = ok};
-    if (tag == &read_ && ok) {
-      Store(std::move(incoming_));
-      stream_->Read(&incoming_, Begin(read_));
+    if (tag == &read_) {
+      readable_ = ok;
+      if (ok) Store(std::move(incoming_));
     }
     return true;
   }
@@ -173,8 +175,8 @@ class GrpcSession final : public ClientSession {
   }
 
   void Receive() {
-    if (read_.pending) Poll();
-    if (!read_.pending) End().IgnoreError();
+    if (readable_) Poll();
+    if (!readable_) End().IgnoreError();
   }
 
   // Responses come in order, so the oldest unanswered request is the one answered.
@@ -190,7 +192,7 @@ class GrpcSession final : public ClientSession {
 
   // Takes the remaining responses and the call's status, and fails what was never answered.
   absl::Status Finish() {
-    Await(read_);
+    while (readable_) Poll();
     grpc::Status status;
     stream_->Finish(&status, Begin(control_));
     Await(control_);
@@ -211,6 +213,7 @@ class GrpcSession final : public ClientSession {
   grpc::CompletionQueue queue_;
   grpc::ClientContext context_;
   std::unique_ptr<grpc::ClientAsyncReaderWriter<v1::SessionRequest, v1::SessionResponse>> stream_;
+  bool readable_ = false;  // More responses may come.
   Operation read_;
   Operation control_;  // Any other. It is never left pending.
   v1::SessionResponse incoming_;

@@ -13,6 +13,6 @@ quire_library(service
           prometheus-cpp::pull spdlog::spdlog rt)
 
 quire_library(server
-  SOURCES server.cc
+  SOURCES health.cc server.cc
   PUBLIC quire::service
-  PRIVATE quire::rpc gRPC::grpc++_reflection)
+  PRIVATE quire::rpc absl::cleanup absl::synchronization gRPC::grpc++_reflection)

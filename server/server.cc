@@ -13,10 +13,11 @@
 
 #include "absl/memory/memory.h"
 #include "absl/strings/str_cat.h"
+#include "absl/synchronization/mutex.h"
 #include "backend/errors.h"
 #include "backend/status_macros.h"
-#include "grpc/health/v1/health.pb.h"
 #include "quire/v1/attention.grpc.pb.h"
+#include "server/health.h"
 #include "server/log.h"
 
 namespace quire {
@@ -175,10 +176,10 @@ std::shared_ptr<grpc::ServerCredentials> CredentialsFor(const ServerOptions& opt
   return grpc::SslServerCredentials(tls);
 }
 
-void EnableStandardServices() {
-  grpc::EnableDefaultHealthCheckService(true);
+void SetUpProcess() {
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-  grpc::health::v1::HealthCheckRequest::descriptor();  // Links it, so that reflection finds it.
+  // Debian builds Abseil with this debugging aid on, and gRPC then pays for it at every lock.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
 }
 
 void ApplyLimits(const v1::Limits& limits, const ServerOptions& options,
@@ -231,15 +232,15 @@ struct Server::State {
   Service& service;
   Handlers handlers;
   Address address;
+  Health health{service};
   std::unique_ptr<grpc::Server> server = nullptr;
-  std::optional<Watchdog::Watch> fault_watch = {};
 };
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(Service& service,
                                                       const ServerOptions& options) {
   QUIRE_RETURN_IF_ERROR(ValidateServerOptions(options));
   static std::once_flag once;
-  std::call_once(once, EnableStandardServices);
+  std::call_once(once, SetUpProcess);
   if (!options.listen.IsLocal() && options.certificate.empty()) {
     Log(LogLevel::kWarning, "without TLS, tokens and tensors cross the network in the clear");
   }
@@ -248,7 +249,7 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(Service& service,
   grpc::ServerBuilder builder;
   int port = 0;
   builder.AddListeningPort(options.listen.ToString(), CredentialsFor(options), &port);
-  builder.RegisterService(&state->handlers);
+  builder.RegisterService(&state->handlers).RegisterService(&state->health);
   ApplyLimits(service.info().limits(), options, builder);
   state->server = builder.BuildAndStart();
   if (state->server == nullptr || port == 0) {
@@ -257,12 +258,6 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(Service& service,
         options.key.empty() ? "" : ", and that the TLS files are PEM and belong together"));
   }
   if (state->address.port == 0) state->address.port = port;
-
-  grpc::HealthCheckServiceInterface* health = state->server->GetHealthCheckService();
-  health->SetServingStatus(v1::AttentionService::service_full_name(), true);
-  state->fault_watch.emplace(service.watchdog(), [&service, health] {
-    if (!service.fault().ok()) health->Shutdown();
-  });
   return absl::WrapUnique(new Server(std::move(state)));
 }
 
@@ -274,9 +269,7 @@ const Address& Server::address() const { return state_->address; }
 
 void Server::Stop(std::chrono::milliseconds grace, const std::function<bool()>& hurry) {
   if (state_->server == nullptr) return;
-  state_->fault_watch.reset();
   state_->service.Drain();
-  state_->server->GetHealthCheckService()->Shutdown();
   // gRPC's own graceful shutdown would stop answering health checks, and would wait for idle
   // connections as well as for calls.
   const Clock::time_point end = Clock::now() + grace;

@@ -204,7 +204,7 @@ absl::Status Service::Occupy(Kind kind, const std::function<absl::Status()>& cal
 }
 
 absl::Status Service::CheckEntry(Kind kind) const {
-  if (draining_ || !fault().ok()) return Stopping();
+  if (!Serving()) return Stopping();
   if (occupancy_.benchmarks > 0) {
     return absl::UnavailableError("a benchmark has the device; try again when it has ended");
   }

@@ -43,6 +43,9 @@ class Service {
   // Refuses new calls and new sequences, and stops a benchmark. All else goes on.
   void Drain() { draining_ = true; }
 
+  // Whether it is neither draining nor broken.
+  bool Serving() const { return !draining_ && fault().ok(); }
+
   // Whether no session, Attend or Benchmark is in progress.
   bool Idle() const;
 
@@ -50,7 +53,6 @@ class Service {
   absl::Status fault() const { return executor_.fault(); }
 
   Metrics& metrics() { return metrics_; }
-  Watchdog& watchdog() { return watchdog_; }
 
  private:
   // How many calls of each kind are in progress.

@@ -4,13 +4,13 @@
 //   round_trip_bench [BACKEND]...
 
 #include <grpcpp/grpcpp.h>
-#include <sys/socket.h>
-#include <sys/wait.h>
+#include <sys/prctl.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <chrono>
 #include <cmath>
+#include <csignal>
 #include <functional>
 #include <iostream>
 #include <nlohmann/json.hpp>
@@ -20,6 +20,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "absl/synchronization/mutex.h"
 #include "backend/status_macros.h"
 #include "client/client.h"
 #include "quire/registry.h"
@@ -35,10 +36,8 @@ using Action = std::function<absl::Status()>;
 constexpr int kRounds = 20;
 constexpr int kCallsPerRound = 200;
 
-struct Ports {
-  int quire = 0;
-  int echo = 0;
-};
+// Tells the parent process a server's port, and returns when the server should stop.
+using Announce = std::function<void(int port)>;
 
 // Answers each request with its query, which has the size of the output.
 class Echo final : public v1::AttentionService::Service {
@@ -55,24 +54,26 @@ class Echo final : public v1::AttentionService::Service {
   }
 };
 
-// Runs both servers until the other end of `link` closes.
-absl::Status Serve(const std::string& backend_name, const std::string& model, int link) {
+absl::Status ServeEcho(const Announce& announce) {
+  Echo echo;
+  int port = 0;
+  const auto server = grpc::ServerBuilder()
+                          .AddListeningPort("127.0.0.1:0", grpc::InsecureServerCredentials(), &port)
+                          .RegisterService(&echo)
+                          .BuildAndStart();
+  announce(port);
+  return absl::OkStatus();
+}
+
+absl::Status ServeQuire(const std::string& backend_name, const std::string& model,
+                        const Announce& announce) {
   QUIRE_ASSIGN_OR_RETURN(const auto backend, CreateBackend(backend_name));
   ServiceOptions options;
   QUIRE_ASSIGN_OR_RETURN(options.model, LoadModel(model, {.layers = 1}));
   options.cache.groups = {{options.model.groups[0].config, {0}, /*num_pages=*/4}};
   QUIRE_ASSIGN_OR_RETURN(const auto service, Service::Create(*backend, options));
   QUIRE_ASSIGN_OR_RETURN(const auto server, Server::Start(*service, {}));
-
-  Ports ports = {.quire = server->address().port};
-  Echo echo;
-  const auto echo_server =
-      grpc::ServerBuilder()
-          .AddListeningPort("127.0.0.1:0", grpc::InsecureServerCredentials(), &ports.echo)
-          .RegisterService(&echo)
-          .BuildAndStart();
-  send(link, &ports, sizeof(ports), 0);
-  recv(link, &ports, sizeof(ports), 0);
+  announce(server->address().port);
   return absl::OkStatus();
 }
 
@@ -107,9 +108,9 @@ v1::SessionRequest OneTokenLayer(const AttentionConfig& config) {
   return request;
 }
 
-absl::StatusOr<Json> Measure(const Ports& ports) {
+absl::StatusOr<Json> Measure(int quire_port, int echo_port) {
   QUIRE_ASSIGN_OR_RETURN(const auto client,
-                         Client::Connect({.target = absl::StrCat("127.0.0.1:", ports.quire)}));
+                         Client::Connect({.target = absl::StrCat("127.0.0.1:", quire_port)}));
   QUIRE_ASSIGN_OR_RETURN(const auto session, client->OpenSession());
   session->Admit(0, {});
   session->BeginStep(0, {{.sequence = 0, .tokens = {1}}});
@@ -117,7 +118,7 @@ absl::StatusOr<Json> Measure(const Ports& ports) {
   const v1::SessionRequest request = OneTokenLayer(client->model().groups[0].config);
 
   const auto stub = v1::AttentionService::NewStub(grpc::CreateChannel(
-      absl::StrCat("127.0.0.1:", ports.echo), grpc::InsecureChannelCredentials()));
+      absl::StrCat("127.0.0.1:", echo_port), grpc::InsecureChannelCredentials()));
   grpc::ClientContext context;
   const auto stream = stub->Session(&context);
   v1::SessionResponse response;
@@ -135,46 +136,40 @@ absl::StatusOr<Json> Measure(const Ports& ports) {
               std::round(times[1] / times[0] * 100) / 100};
 }
 
-// Neither gRPC nor CUDA survives a fork, so every server is started before this process uses them.
-struct Child {
-  pid_t process = 0;
-  int link = -1;
-  Ports ports = {};
-};
-
-absl::Status StartChild(const std::string& backend, const std::string& model,
-                        std::vector<Child>& children) {
-  int links[2] = {};
-  if (socketpair(AF_UNIX, SOCK_SEQPACKET, 0, links) != 0) return absl::InternalError("socketpair");
-  Child child = {.process = fork(), .link = links[0]};
-  if (child.process == 0) {
-    for (const Child& other : children) close(other.link);
-    close(child.link);
-    const absl::Status status = Serve(backend, model, links[1]);
-    if (!status.ok()) std::cerr << status.message() << "\n";
-    _exit(0);
+// Runs `serve` in a child process, which ends with this one, and returns its port.
+// REQUIRES: this process has used neither gRPC nor CUDA, which do not survive a fork.
+absl::StatusOr<int> StartChild(const std::function<absl::Status(const Announce&)>& serve) {
+  int link[2] = {};
+  if (pipe(link) != 0) return absl::InternalError("cannot create a pipe");
+  if (fork() == 0) {
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    const absl::Status status = serve([&](int port) {
+      if (write(link[1], &port, sizeof(port)) > 0) pause();
+    });
+    std::cerr << status.message() << "\n";
+    _exit(1);
   }
-  close(links[1]);
-  if (recv(child.link, &child.ports, sizeof(Ports), 0) != sizeof(Ports)) {
-    return absl::UnavailableError(absl::StrCat("the server on ", backend, " did not start"));
-  }
-  children.push_back(child);
-  return absl::OkStatus();
+  close(link[1]);
+  int port = 0;
+  if (read(link[0], &port, sizeof(port)) <= 0) return absl::UnavailableError("a server failed");
+  return port;
 }
 
 absl::Status Run(std::vector<std::string> backends) {
+  // As Server::Start does, so that the echo is not at a disadvantage.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   if (backends.empty()) backends = {"auto"};
-  std::vector<Child> children;
+  QUIRE_ASSIGN_OR_RETURN(const int echo_port, StartChild(ServeEcho));
+  std::vector<int> ports;
   for (const std::string& backend : backends) {
     for (const char* model : {"tiny", "llama-3-8b"}) {
-      QUIRE_RETURN_IF_ERROR(StartChild(backend, model, children));
+      QUIRE_ASSIGN_OR_RETURN(ports.emplace_back(),
+                             StartChild(std::bind_front(ServeQuire, backend, model)));
     }
   }
   Json rows = Json::array();
-  for (const Child& child : children) {
-    QUIRE_ASSIGN_OR_RETURN(rows.emplace_back(), Measure(child.ports));
-    close(child.link);
-    waitpid(child.process, nullptr, 0);
+  for (const int port : ports) {
+    QUIRE_ASSIGN_OR_RETURN(rows.emplace_back(), Measure(port, echo_port));
   }
 
   const DeviceInfo host = OpenHostDevice()->info();

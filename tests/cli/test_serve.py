@@ -209,6 +209,19 @@ def test_h40_sigterm_drains_and_a_second_signal_hurries():
         assert server.process.wait(30) == 0
 
 
+@needs_grpcurl
+def test_a_health_watch_hears_of_the_drain():
+    with serve() as server:
+        unknown = grpcurl(server, "grpc.health.v1.Health/Check", "-d", '{"service": "other"}')
+        assert "NotFound" in unknown.stderr
+        command = [GRPCURL, "-plaintext", "-format=text", "-d", f'service: "{SERVICE}"']
+        command += [server.target, "grpc.health.v1.Health/Watch"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as watch:
+            assert watch.stdout.readline().split() == ["status:", "SERVING"]
+            server.process.terminate()
+            assert "NOT_SERVING" in watch.stdout.read()
+
+
 def test_h40_the_grace_period_ends_an_idle_session():
     with serve("--grace=1") as server, Client(server.target) as client:
         session = client.session()
