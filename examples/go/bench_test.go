@@ -3,6 +3,7 @@ package quire
 import (
 	"fmt"
 	"testing"
+	"time"
 )
 
 // Layers are added until the pages reach this size, so that no hardware cache holds them.
@@ -32,15 +33,20 @@ func benchmarkLength(b *testing.B, keys int) {
 	run := func(name string, call func(layer int) error) {
 		b.Run(name, func(b *testing.B) {
 			check(b, s.layers[0].Output.Write(0, make([]float32, queryElements)))
-			b.SetBytes(int64(layerBytes))
 			b.ResetTimer()
-			for i := 0; i < b.N; i++ {
+			// A graph runs every layer or none, so all three make whole passes.
+			calls := (b.N + len(s.layers) - 1) / len(s.layers) * len(s.layers)
+			began := time.Now()
+			for i := 0; i < calls; i++ {
 				if err := call(i % len(s.layers)); err != nil {
 					b.Fatal(err)
 				}
 			}
 			check(b, s.backend.Synchronize())
+			each := float64(time.Since(began).Nanoseconds()) / float64(calls)
 			b.StopTimer()
+			b.ReportMetric(each, "ns/op")
+			b.ReportMetric(float64(layerBytes)/each, "GB/s")
 			s.expectAttentionTo(b, keys)
 		})
 	}
