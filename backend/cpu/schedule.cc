@@ -62,7 +62,7 @@ Schedule::Layout::Layout(const PlanSpec& spec)
   const size_t decode_bytes = RowBlock::Bytes(
       shape, Body::kDecode, std::min(spec.config.kv_heads, kDecodeHeads), kDecodeRows);
   const size_t prefill_bytes = RowBlock::Bytes(shape, Body::kPrefill, 1, static_cast<int>(rows));
-  thread_bytes = tile_bytes + std::max(decode_bytes, prefill_bytes);
+  thread_bytes = tile_bytes + Align(std::max(decode_bytes, prefill_bytes));
   sequences = thread_bytes * spec.threads;
   partials = sequences + spec.limits.max_sequences * sizeof(SequenceWork);
   end = partials + max_partials * partial_bytes;

@@ -15,6 +15,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstring>
+#include <type_traits>
 
 #include "hwy/highway.h"
 #include "kernels/cpu/convert-inl.h"
@@ -25,26 +26,44 @@
 HWY_BEFORE_NAMESPACE();
 namespace quire::cpu::HWY_NAMESPACE {
 
-inline constexpr int kPassRows = 4;
 inline constexpr int kDecodeAccumulators = kRegisters / 2;
 // In the usual layout each key is in a memory page of its own. Reading sixteen pages side by side
 // is a quarter slower than reading eight.
 inline constexpr int kGroupKeys = 8;
 static_assert(kDecodeAccumulators % kLanes == 0 && kTileKeys % kGroupKeys == 0);
-static_assert(kDecodeRows % kPassRows == 0, "A short last pass reads rows past the end.");
 
-// Lane i is the sum of the lanes of vectors[i], for kLanes vectors. Each level of the tree halves
-// both the vectors and the partial sums that each of them has.
+// Halves the partial sums that two vectors hold, so that they fit in one. Each of the two stands
+// for kCount / 2 vectors.
+template <int kCount>
+HWY_INLINE Vector AddPairs(Vector low, Vector high) {
+#if HWY_TARGET == HWY_SCALAR
+  return hn::Add(low, high);  // Never called: one lane has no tree.
+#elif HWY_TARGET == HWY_AVX2
+  // Here a shuffle across the halves of a vector costs twice as much, so only the root has one.
+  if constexpr (kCount == kLanes) {
+    return hn::Add(hn::ConcatLowerLower(kFloats, high, low),
+                   hn::ConcatUpperUpper(kFloats, high, low));
+  } else {
+    const hn::Repartition<std::conditional_t<kCount == 2, float, double>, Floats> runs;
+    const auto a = hn::BitCast(runs, low);
+    const auto b = hn::BitCast(runs, high);
+    return hn::Add(hn::BitCast(kFloats, hn::InterleaveLower(runs, a, b)),
+                   hn::BitCast(kFloats, hn::InterleaveUpper(runs, a, b)));
+  }
+#else
+  return hn::Add(hn::ConcatEven(kFloats, high, low), hn::ConcatOdd(kFloats, high, low));
+#endif
+}
+
+// Lane i is the sum of the lanes of vectors[i], for kLanes vectors.
 template <int kCount = kLanes>
 HWY_INLINE Vector SumEach(const Vector* vectors) {
-#if HWY_TARGET != HWY_SCALAR
-  if constexpr (kCount > 1) {
-    const Vector low = SumEach<kCount / 2>(vectors);
-    const Vector high = SumEach<kCount / 2>(vectors + kCount / 2);
-    return hn::Add(hn::ConcatEven(kFloats, high, low), hn::ConcatOdd(kFloats, high, low));
+  if constexpr (kCount == 1) {
+    return vectors[0];
+  } else {
+    return AddPairs<kCount>(SumEach<kCount / 2>(vectors),
+                            SumEach<kCount / 2>(vectors + kCount / 2));
   }
-#endif
-  return vectors[0];
 }
 
 // The keys, or the values, of kGroupKeys tokens on one head.
@@ -67,16 +86,18 @@ HWY_INLINE void ScoreGroup(const float* HWY_RESTRICT queries, int dim, Group key
     QUIRE_UNROLL
     for (Vector& product : products) product = hn::Zero(kFloats);
     for (int64_t d = 0; d < dim; d += kLanes) {
-      Vector query[kRows];
-      QUIRE_UNROLL
-      for (int r = 0; r < kRows; ++r) query[r] = hn::Load(kFloats, queries + r * dim + d);
+      Vector key[kKeys];
       QUIRE_UNROLL
       for (int k = 0; k < kKeys; ++k) {
         Prefetch(ahead[first + k] + d * sizeof(typename Format::Bits));
-        const Vector key = LoadVector<Format>(keys[first + k], d);
+        key[k] = LoadVector<Format>(keys[first + k], d);
+      }
+      QUIRE_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        const Vector query = InRegister(hn::Load(kFloats, queries + r * dim + d));
         QUIRE_UNROLL
-        for (int r = 0; r < kRows; ++r) {
-          products[r * kKeys + k] = hn::MulAdd(query[r], key, products[r * kKeys + k]);
+        for (int k = 0; k < kKeys; ++k) {
+          products[r * kKeys + k] = hn::MulAdd(query, key[k], products[r * kKeys + k]);
         }
       }
     }
@@ -174,7 +195,7 @@ void DecodeInPasses(const BlockState& block, const KeyTile& tile, const KeyTile&
     for (int head = 0; head < block.heads; ++head) {
       const Group ahead =
           end < tile.count ? Group(tile.keys, end, head) : Group(tile.values, 0, head);
-      for (int r = 0, row = head * kDecodeRows; r < block.rows; r += kRows, row += kRows) {
+      for (int r = 0, row = head * block.padded_rows; r < block.rows; r += kRows, row += kRows) {
         ScoreGroup<Format, kRows>(block.queries + row * shape.key_dim, shape.key_dim,
                                   Group(tile.keys, first, head), ahead,
                                   scores + row * kTileKeys + first);
@@ -182,7 +203,7 @@ void DecodeInPasses(const BlockState& block, const KeyTile& tile, const KeyTile&
     }
   }
   for (int head = 0; head < block.heads; ++head) {
-    for (int r = 0, row = head * kDecodeRows; r < block.rows; ++r, ++row) {
+    for (int r = 0, row = head * block.padded_rows; r < block.rows; ++r, ++row) {
       WeighRow(block, row, tile, scores + row * kTileKeys);
     }
   }
@@ -190,7 +211,7 @@ void DecodeInPasses(const BlockState& block, const KeyTile& tile, const KeyTile&
     for (int head = 0; head < block.heads; ++head) {
       const Group ahead =
           end < tile.count ? Group(tile.values, end, head) : Group(next.keys, 0, head);
-      for (int r = 0, row = head * kDecodeRows; r < block.rows; r += kRows, row += kRows) {
+      for (int r = 0, row = head * block.padded_rows; r < block.rows; r += kRows, row += kRows) {
         AddGroup<Format, kRows>(scores + row * kTileKeys + first, std::min(end, tile.count) - first,
                                 shape.value_dim, Group(tile.values, first, head), ahead,
                                 block.outputs + row * shape.value_dim);

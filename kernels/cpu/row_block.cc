@@ -6,9 +6,9 @@
 namespace quire::cpu {
 namespace {
 
-int PaddedRows(Body body, int heads, int rows) {
-  const int multiple = body == Body::kDecode ? kDecodeRows : kMaxPanelRows;
-  return heads * ((rows + multiple - 1) / multiple * multiple);
+int PaddedRows(Body body, int rows) {
+  const int multiple = body == Body::kDecode ? kPassRows : kMaxPanelRows;
+  return (rows + multiple - 1) / multiple * multiple;
 }
 
 }  // namespace
@@ -20,19 +20,24 @@ Body ChooseBody(const Simd& simd, const HeadShape& shape, int64_t rows) {
 
 size_t RowBlock::Bytes(const HeadShape& shape, Body body, int heads, int rows) {
   constexpr size_t kMassAndMask = sizeof(Mass) + sizeof(RowMask);
-  static_assert(kDecodeRows * kMassAndMask % kScratchAlignment == 0);
-  static_assert(kDecodeRows * kDimMultiple * sizeof(float) % kScratchAlignment == 0);
+  // Vectors are loaded from the queries and outputs of both bodies, and a prefill's maxima and
+  // sums.
+  static_assert(kPassRows * kDimMultiple * sizeof(float) % kScratchAlignment == 0);
   static_assert(kMaxPanelRows * sizeof(float) % kScratchAlignment == 0);
-  return PaddedRows(body, heads, rows) *
+  return size_t{1} * heads * PaddedRows(body, rows) *
          ((shape.key_dim + shape.value_dim) * sizeof(float) + kMassAndMask);
 }
 
 RowBlock::RowBlock(const Simd& simd, const HeadShape& shape, Body body, int heads, int rows,
                    float soft_cap, std::byte* memory)
-    : state_{.shape = shape, .soft_cap = soft_cap, .heads = heads, .rows = rows},
+    : state_{.shape = shape,
+             .soft_cap = soft_cap,
+             .heads = heads,
+             .rows = rows,
+             .padded_rows = PaddedRows(body, rows)},
       body_(body == Body::kDecode ? simd.decode : simd.prefill),
       panel_rows_(body == Body::kDecode ? 1 : simd.panel_rows) {
-  const int64_t padded = PaddedRows(body, heads, rows);
+  const int64_t padded = int64_t{heads} * state_.padded_rows;
   state_.queries = reinterpret_cast<float*>(memory);
   state_.outputs = state_.queries + padded * shape.key_dim;
   state_.sums = state_.outputs + padded * shape.value_dim;
@@ -50,7 +55,7 @@ int64_t RowBlock::RowOffset(int row, int dim) const {
 }
 
 void RowBlock::SetRow(int head, int row, const float* query, float scale, const RowMask& mask) {
-  row += head * kDecodeRows;
+  row += head * state_.padded_rows;
   const int64_t dim = state_.shape.key_dim;
   float* destination = state_.queries + RowOffset(row, state_.shape.key_dim);
   for (int64_t d = 0; d < dim; ++d) destination[d * panel_rows_] = query[d] * scale;
@@ -58,7 +63,7 @@ void RowBlock::SetRow(int head, int row, const float* query, float scale, const 
 }
 
 Mass RowBlock::ReadRow(int head, int row, float* total) const {
-  row += head * kDecodeRows;
+  row += head * state_.padded_rows;
   const int64_t dim = state_.shape.value_dim;
   const float* source = state_.outputs + RowOffset(row, state_.shape.value_dim);
   for (int64_t d = 0; d < dim; ++d) total[d] = source[d * panel_rows_];

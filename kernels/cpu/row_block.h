@@ -24,7 +24,6 @@ Body ChooseBody(const Simd& simd, const HeadShape& shape, int64_t rows);
 // provided that tiles end at the same keys.
 class RowBlock {
  public:
-  // A multiple of kScratchAlignment.
   static size_t Bytes(const HeadShape& shape, Body body, int heads, int rows);
 
   // `memory` holds Bytes and is aligned to kScratchAlignment. Its contents do not matter.

@@ -16,6 +16,7 @@ inline constexpr int kMaxDim = 1024;
 // The most rows and KV heads that the decode body takes.
 inline constexpr int kDecodeRows = 8;
 inline constexpr int kDecodeHeads = 8;
+inline constexpr int kPassRows = 4;  // It takes this many rows at once.
 
 // Where the keys, or the values, of a tile lie. Entries past the tile's count repeat the last one,
 // so that a body may read whole groups of keys without touching memory outside the sequence.
@@ -55,14 +56,14 @@ struct HeadShape {
 // The running softmax of the same query rows on each of a run of KV heads.
 //
 // `queries` and `outputs` are stored in panels, [rows / panel_rows][dim][panel_rows]. The decode
-// body has panels of one row, which is plain row-major order, and head h starts at row
-// h * kDecodeRows. Rows past `rows`, up to the multiple that the body works in, have zero queries;
-// their results are not used.
+// body has panels of one row, which is plain row-major order. Each head's rows are padded to the
+// multiple that the body works in, with zero queries whose results are not used.
 struct BlockState {
   HeadShape shape;
   float soft_cap = 0;
   int heads = 0;
   int rows = 0;  // On each head.
+  int padded_rows = 0;
   RowMask* masks = nullptr;
   float* queries = nullptr;  // Already scaled.
   float* outputs = nullptr;  // Not yet divided by `sums`.

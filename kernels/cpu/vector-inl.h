@@ -31,6 +31,14 @@ inline constexpr int kLanes = hn::MaxLanes(kFloats);
 inline constexpr int kRegisters = HWY_ARCH_ARM_A64 || kLanes == 16 ? 32 : 16;
 inline constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 
+// GCC would otherwise load the vector again in each multiply-add that uses it.
+HWY_INLINE Vector InRegister(Vector vector) {
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+  asm("" : "+v"(vector.raw));
+#endif
+  return vector;
+}
+
 // e^x for x <= 0, in half the operations of Highway's Exp. It passes NaN on, and returns 0 below
 // 2^-100, well before products with it would be subnormal and slow.
 HWY_INLINE Vector ExpOfNonPositive(Vector x) {
