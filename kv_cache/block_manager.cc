@@ -21,6 +21,11 @@ absl::Status UnknownSequenceError(SequenceId id) {
       "sequence %d was freed or never admitted; admit it again", static_cast<uint64_t>(id)));
 }
 
+template <typename Value>
+void PrefetchEnd(const std::vector<Value>& values) {
+  __builtin_prefetch(values.data() + values.size());
+}
+
 absl::Status CheckQuota(const PageQuota* quota, int64_t pages) {
   if (quota == nullptr || pages <= quota->limit() - quota->used()) return absl::OkStatus();
   return absl::ResourceExhaustedError(absl::StrFormat(
@@ -77,18 +82,22 @@ int32_t BlockManager::Lookup(absl::Span<const TokenId> prompt, const PrefixScope
   return digests.empty() ? 0 : static_cast<int32_t>(digests.size() - 1) * page_size_;
 }
 
-void BlockManager::PublishFullPages(Sequence& sequence) {
-  if (!options_.share_prefixes) return;
-  const absl::Span<const TokenId> tokens = sequence.tokens;
-  for (size_t column = sequence.digests.size() - 1; (column + 1) * page_size_ <= tokens.size();
-       ++column) {
-    const Digest digest =
-        hasher_.Extend(sequence.digests.back(), tokens.subspan(column * page_size_, page_size_));
+void BlockManager::CloseFullPages(Sequence& sequence, std::vector<NamedPage>& named) {
+  if (std::ssize(sequence.tail) < page_size_) return;
+  const absl::Span<const TokenId> full = {sequence.tail.data(),
+                                          sequence.tail.size() / page_size_ * page_size_};
+  for (size_t first = 0; options_.share_prefixes && first < full.size(); first += page_size_) {
+    const size_t column = sequence.digests.size() - 1;
+    const Digest digest = hasher_.Extend(sequence.digests.back(), full.subspan(first, page_size_));
     sequence.digests.push_back(digest);
     for (int32_t group = 0; group < num_groups(); ++group) {
-      pools_[group].Publish(sequence.tables[group].pages[column], digest);
+      named.push_back({group, sequence.tables[group].pages[column], digest});
+      pools_[group].Prefetch(named.back().page, digest);
     }
   }
+  sequence.head.insert(sequence.head.end(), full.begin(), full.end());
+  sequence.tail.erase(sequence.tail.begin(), sequence.tail.begin() + std::ssize(full));
+  if (std::ssize(full) > page_size_) sequence.tail.shrink_to_fit();
 }
 
 // ---- Sequences ----
@@ -155,7 +164,7 @@ absl::StatusOr<Admission> BlockManager::Admit(absl::Span<const TokenId> prompt,
   const int32_t pages = std::max(static_cast<int32_t>(sequence.digests.size()) - 1, 0);
   const int32_t length = pages * page_size_;
   sequence.length = length;
-  sequence.tokens.assign(prompt.begin(), prompt.begin() + length);
+  sequence.head.assign(prompt.begin(), prompt.begin() + length);
   for (int32_t group = 0; group < num_groups(); ++group) {
     Table table = {.pages = std::vector<PageId>(pages, kNoPage),
                    .first_live = FirstVisiblePage(group, length)};
@@ -239,6 +248,11 @@ absl::Status BlockManager::CheckEntries(absl::Span<const StepEntry> entries) {
                           sequence.length, options_.max_sequence_length));
     }
     total += count;
+    if (sequence.length + count >= sequence.writable_end) {  // It will fill a page or start one.
+      PrefetchEnd(sequence.head);
+      PrefetchEnd(sequence.digests);
+      for (const Table& table : sequence.tables) PrefetchEnd(table.pages);
+    }
   }
   if (total > options_.max_step_tokens) {
     return InvalidArgument("entries have %d tokens, but max_step_tokens is %d; split the step",
@@ -296,7 +310,7 @@ void BlockManager::Reserve(int32_t row, int32_t group, Reservation& reservation)
   } else if (sequence.length % page_size_ > 0) {
     pool.Unpublish(table.pages.back());  // It was full before a truncation.
   }
-  const int32_t pages = PagesFor(static_cast<int32_t>(sequence.tokens.size()), page_size_);
+  const int32_t pages = PagesFor(sequence.end(), page_size_);
   for (int32_t column = held; column < pages; ++column) table.pages.push_back(pool.Allocate());
   if (pages > held) Charge(sequence, pages - held);
 
@@ -320,13 +334,13 @@ absl::StatusOr<Reservation> BlockManager::BeginStep(absl::Span<const StepEntry> 
     const int32_t row = RowOf(entries[index].sequence);
     Sequence& sequence = sequences_[row];
     sequence.in_step = true;
-    sequence.tokens.insert(sequence.tokens.end(), tokens.begin(), tokens.end());
-    if (std::ssize(sequence.tokens) > sequence.writable_end) {
+    sequence.tail.insert(sequence.tail.end(), tokens.begin(), tokens.end());
+    if (sequence.end() > sequence.writable_end) {
       for (int32_t group = 0; group < num_groups(); ++group) Reserve(row, group, reservation);
       sequence.writable_end = std::ssize(sequence.tables[0].pages) * page_size_;
     }
     batch.q_offsets[index + 1] = batch.q_offsets[index] + static_cast<int32_t>(tokens.size());
-    batch.kv_lens[index] = static_cast<int32_t>(sequence.tokens.size());
+    batch.kv_lens[index] = sequence.end();
     batch.rows[index] = row;
   }
   totals_.copied_pages += std::ssize(reservation.copies);
@@ -345,7 +359,7 @@ absl::Status BlockManager::Commit(StepId step, absl::Span<const int32_t> keep_co
   }
   for (size_t index = 0; index < keep_counts.size(); ++index) {
     const Sequence& sequence = sequences_[open.rows[index]];
-    const int64_t added = std::ssize(sequence.tokens) - sequence.length;
+    const int64_t added = sequence.end() - sequence.length;
     if (keep_counts[index] < 0 || keep_counts[index] > added) {
       return InvalidArgument("keep_counts[%d] is %d, but must be from 0 to the entry's %d tokens",
                              index, keep_counts[index], added);
@@ -356,14 +370,16 @@ absl::Status BlockManager::Commit(StepId step, absl::Span<const int32_t> keep_co
     pools_[copy.group].Release(copy.source);
     Charge(sequences_[copy.row], -1);
   }
+  // Publishing waits for the second pass, so that the index's cache misses overlap.
+  std::vector<NamedPage> named;
   for (size_t index = 0; index < open.rows.size(); ++index) {
     Sequence& sequence = sequences_[open.rows[index]];
-    const int32_t before =
-        std::exchange(sequence.length, static_cast<int32_t>(sequence.tokens.size()));
+    const int32_t before = std::exchange(sequence.length, sequence.end());
     if (!keep_counts.empty()) Shorten(sequence, before + keep_counts[index]);
-    PublishFullPages(sequence);
-    ReleaseBehindWindow(sequence);
+    CloseFullPages(sequence, named);
   }
+  for (const auto& [group, page, digest] : named) pools_[group].Publish(page, digest);
+  for (const int32_t row : open.rows) ReleaseBehindWindow(sequences_[row]);
   EndStep(open);
   steps_.erase(found);
   return absl::OkStatus();
@@ -415,7 +431,12 @@ void BlockManager::Shorten(Sequence& sequence, int32_t length) {
   }
   sequence.length = length;
   sequence.writable_end = 0;
-  sequence.tokens.resize(length);
+  if (length < std::ssize(sequence.head)) {
+    const auto head = sequence.head.begin();
+    sequence.tail.assign(head + (length - length % page_size_), head + length);
+    sequence.head.resize(length - length % page_size_);
+  }
+  sequence.tail.resize(length - sequence.head.size());
   sequence.digests.resize(std::min<size_t>(sequence.digests.size(), length / page_size_ + 1));
 }
 

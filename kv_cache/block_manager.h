@@ -91,17 +91,28 @@ class BlockManager {
     // Up to this length it writes to last pages that are its own, unpublished and handed out, so
     // most decode steps need not look at any page. 0 if that is not known.
     int64_t writable_end = 0;
-    uint64_t last_attempt = 0;    // The last BeginStep that named it, to catch a second mention.
-    std::vector<TokenId> tokens;  // With those of an open step.
+    uint64_t last_attempt = 0;  // The last BeginStep that named it, to catch a second mention.
+    // The tokens of full committed pages, and the rest with those of an open step. A short tail is
+    // stored here, because a large batch would miss the TLB at the end of every head.
+    std::vector<TokenId> head;
+    absl::InlinedVector<TokenId, 16> tail;
     // digests[n] stands for the first n pages, all committed. Empty if prefixes are not shared.
     std::vector<Digest> digests;
     absl::InlinedVector<Table, 2> tables;
     std::shared_ptr<PageQuota> quota;
+
+    int32_t end() const { return static_cast<int32_t>(head.size() + tail.size()); }
   };
 
   struct OpenStep {
     std::vector<int32_t> rows;
     std::vector<PageCopy> copies;
+  };
+
+  struct NamedPage {
+    int32_t group = 0;
+    PageId page = kNoPage;
+    Digest digest;
   };
 
   int32_t num_groups() const { return static_cast<int32_t>(pools_.size()); }
@@ -121,7 +132,8 @@ class BlockManager {
   absl::Status CheckRoom(absl::Span<const StepEntry> entries) const;
   bool MustCopyLastPage(const Sequence& sequence, int32_t group) const;
   void Reserve(int32_t row, int32_t group, Reservation& reservation);
-  void PublishFullPages(Sequence& sequence);
+  // Moves full pages from the tail to the head, adds their digests and appends them to `named`.
+  void CloseFullPages(Sequence& sequence, std::vector<NamedPage>& named);
   void EndStep(const OpenStep& step);
 
   // Sets the committed length, and gives up the tokens and pages beyond it, tail first.

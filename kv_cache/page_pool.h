@@ -41,6 +41,11 @@ class PagePool {
   // Makes `page` findable. If a twin already is, an idle twin is freed in favour of `page`, and one
   // in use keeps its place. REQUIRES: `page` is in use and will not be written while published.
   void Publish(PageId page, const Digest& digest);
+  // A hint that Publish is about to be called.
+  void Prefetch(PageId page, const Digest& digest) const {
+    __builtin_prefetch(&pages_[page]);
+    index_.prefetch(digest);
+  }
   // REQUIRES: `page` is in use.
   void Unpublish(PageId page);
 
