@@ -47,4 +47,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        print("\nquire.compare: interrupted", file=sys.stderr)
+        sys.exit(130)

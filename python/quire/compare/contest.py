@@ -42,6 +42,7 @@ def run_case(
         for row in rows.values():
             row["skipped"] = reason
     else:
+        machine.reclaim_memory()
         with torch.no_grad():
             _fill_rows(rows, case, contenders, machine, rules)
     return {"name": case.name, **case.labels, "rows": list(rows.values())}

@@ -29,6 +29,11 @@ class Machine:
             return torch.cuda.mem_get_info()[0] + cached
         return int(_system_field("meminfo", "MemAvailable").removesuffix(" kB")) * 1024
 
+    def reclaim_memory(self) -> None:
+        """PyTorch keeps what earlier cases used, and cannot release it while capturing a graph."""
+        if self.is_gpu and torch.cuda.memory_reserved() > torch.cuda.mem_get_info()[0]:
+            torch.cuda.empty_cache()
+
     def synchronize(self) -> None:
         if self.is_gpu:
             torch.cuda.synchronize()
