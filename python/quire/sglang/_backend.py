@@ -1,0 +1,172 @@
+"""SGLang's attention backend class."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from sglang.srt.layers.attention.base_attn_backend import AttentionBackend, SharedReadEnds
+from sglang.srt.layers.radix_attention import AttentionType
+from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
+from sglang.srt.runtime_context import get_parallel
+from torch import Tensor
+
+from quire._config import Config
+from quire._engine_step import backend_for, holds_fp8
+from quire._operations import write_kv
+from quire.sglang._batch import Batch
+
+_CACHE_DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float8_e4m3fn
+
+
+class QuireAttnBackend(AttentionBackend):
+    needs_cpu_seq_lens = False
+
+    def __init__(self, runner: Any) -> None:
+        super().__init__()
+        _check_runner(runner)
+        self.req_to_token_pool = runner.req_to_token_pool
+        self.token_to_kv_pool = runner.token_to_kv_pool
+        self.page_size = runner.page_size
+        self._latent = runner.use_mla_backend
+        self._configs: dict[object, Config] = {}
+
+    def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
+        if in_capture and not forward_batch.forward_mode.is_decode_or_idle():
+            raise NotImplementedError(
+                "a prefill is being captured whole, but Quire's plugin needs its lengths on the "
+                "host; choose breakable or disabled prefill graphs"
+            )
+
+    def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
+        if forward_batch.forward_mode.is_idle():
+            return
+        self.forward_metadata = Batch(
+            forward_batch,
+            self.req_to_token_pool.req_to_token,
+            self.page_size,
+            lambda slots: self.token_to_kv_pool.translate_loc_from_full_to_swa(slots),
+        )
+
+    def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
+        """Each graph makes its own plans, so there is nothing to allocate beforehand."""
+
+    def get_cuda_graph_seq_len_fill_value(self) -> int:
+        return 1
+
+    def shared_read_ends(self, fm: Any) -> SharedReadEnds:
+        # Every layer reads req_to_token itself, so the scheduler must wait for the last of them.
+        return SharedReadEnds.POST_REPLAY if fm.is_decode() else SharedReadEnds.UNKNOWN
+
+    def forward_decode(
+        self,
+        q: Tensor,
+        k: Tensor | None,
+        v: Tensor | None,
+        layer: Any,
+        forward_batch: Any,
+        save_kv_cache: bool = True,
+        *,
+        sinks: Tensor | None = None,
+        q_rope: Tensor | None = None,
+        k_rope: Tensor | None = None,
+        **others: Any,
+    ) -> Tensor:
+        for name, value in others.items():
+            if value is not None:
+                raise NotImplementedError(f"{name} is given, but Quire's plugin does not apply it")
+        q = _by_head(q, layer.tp_q_head_num)
+        options = {
+            "scale": layer.scaling,
+            "soft_cap": layer.logit_cap,
+            "sinks": None if sinks is None else sinks.detach().float(),
+            "q_rope": None if q_rope is None else _by_head(q_rope, layer.tp_q_head_num),
+        }
+        keys = self.token_to_kv_pool.get_key_buffer(layer.layer_id)
+        if self._latent and layer.qk_head_dim != keys.shape[-1]:
+            return self._attend_expanded(q, k, v, layer, forward_batch, options).flatten(1)
+
+        batch = self.forward_metadata
+        own_pool = self._has_window_pool(layer)
+        keys, values = self._as_pages(keys), None
+        scales = {}
+        if not self._latent:
+            values = self._as_pages(self.token_to_kv_pool.get_value_buffer(layer.layer_id))
+            # SGLang also writes an MLA cache itself, and never scales that.
+            if holds_fp8(keys):
+                scales = {"k_scale": layer.k_scale, "v_scale": layer.v_scale}
+        if save_kv_cache and k is not None:
+            write_kv(
+                k,
+                None if self._latent else v,
+                keys,
+                values,
+                (batch.window_slots if own_pool else batch.slots)[: len(k)],
+                k_rope=None if k_rope is None else _by_head(k_rope, 1),
+                backend=backend_for(q.device),
+                **scales,
+            )
+        step = batch.windowed(layer.sliding_window_size) if own_pool else batch.cached
+        plan = step.plan_for(layer, self._config(layer, q, keys), q.device)
+        return plan.attend(q, keys, values, **options, **scales).flatten(1)
+
+    forward_extend = forward_decode
+
+    def _attend_expanded(
+        self, q: Tensor, k: Any, v: Any, layer: Any, forward_batch: Any, options: dict[str, Any]
+    ) -> Tensor:
+        """An MLA prefill on ordinary heads, which SGLang chooses when nothing is cached."""
+        if any(forward_batch.extend_prefix_lens_cpu):
+            raise NotImplementedError("Quire's plugin reads a cached MLA prefix only absorbed")
+        config = replace(self._config(layer, q, k), latent=False, table_form="ragged")
+        plan = self.forward_metadata.uncached.plan_for(layer, config, q.device)
+        return plan.attend(q, k, v, **options)
+
+    def _has_window_pool(self, layer: Any) -> bool:
+        pool = self.token_to_kv_pool
+        return isinstance(pool, SWAKVPool) and bool(pool.layers_mapping[layer.layer_id][1])
+
+    def _as_pages(self, buffer: Tensor) -> Tensor:
+        if buffer.ndim == 4:  # [pages, heads, page_size, dim].
+            return buffer.transpose(1, 2)
+        return buffer.unflatten(0, (-1, self.page_size))
+
+    def _config(self, layer: Any, q: Tensor, keys: Tensor) -> Config:
+        if layer not in self._configs:
+            if layer.is_cross_attention or layer.xai_temperature_len > 0:
+                raise NotImplementedError("Quire's plugin has no cross-attention or temperature")
+            causal = layer.attn_type == AttentionType.DECODER
+            reach = layer.sliding_window_size
+            self._configs[layer] = Config(
+                query_heads=layer.tp_q_head_num,
+                kv_heads=layer.tp_k_head_num,
+                key_dim=layer.qk_head_dim,
+                value_dim=layer.v_head_dim,
+                latent=self._latent,
+                dtype=q.dtype,
+                kv_dtype=keys.dtype,
+                page_size=self.page_size,
+                causal=causal,
+                window=(reach, -1 if causal else reach),
+            )
+        return self._configs[layer]
+
+
+def _by_head(rows: Tensor, heads: int) -> Tensor:
+    return rows if rows.ndim == 3 else rows.unflatten(1, (heads, -1))
+
+
+def _check_runner(runner: Any) -> None:
+    model = runner.model_config
+    refused = {
+        "speculative decoding": not runner.spec_algorithm.is_none(),
+        "context parallelism": get_parallel().dcp_enabled,
+        "an encoder-decoder model": model.is_encoder_decoder,
+        "chunked local attention": model.attention_chunk_size is not None,
+        "a unified memory pool": runner.kv_index_translator.is_translating,
+        f"a cache of {runner.kv_cache_dtype}": runner.kv_cache_dtype not in _CACHE_DTYPES,
+    }
+    for feature, is_used in refused.items():
+        if is_used:
+            raise NotImplementedError(
+                f"Quire's plugin does not serve {feature}; use another backend"
+            )

@@ -1,0 +1,48 @@
+"""Quire as vLLM's attention backend: `--attention-backend QUIRE`, or QUIRE_MLA for an MLA model.
+
+vLLM finds this plugin by itself once the package is installed. Its CPU platform ignores the choice
+of backend, so there set QUIRE_VLLM_CPU=1 instead. docs/engines.md has the details.
+"""
+
+import os
+from collections.abc import Callable
+from enum import Enum
+
+__all__ = ["register"]
+
+_GQA = "quire.vllm._gqa.QuireBackend"
+_MLA = "quire.vllm._mla.QuireMlaBackend"
+_MLA_PREFILL = "quire.vllm._mla.QuireMlaPrefillBackend"
+
+
+def register() -> None:
+    """Adds Quire's names to vLLM's registries. vLLM calls this in each of its processes."""
+    from vllm.v1.attention.backends import registry
+    from vllm.v1.attention.backends.mla.prefill import registry as prefill_registry
+
+    backends, register_backend = registry.AttentionBackendEnum, registry.register_backend
+    prefills = prefill_registry.MLAPrefillBackendEnum
+    register_prefill = prefill_registry.register_mla_prefill_backend
+    _add_member(backends, register_backend, "QUIRE", _GQA)
+    _add_member(backends, register_backend, "QUIRE_MLA", _MLA)
+    _add_member(prefills, register_prefill, "QUIRE", _MLA_PREFILL)
+
+    if os.environ.get("QUIRE_VLLM_CPU") == "1":
+        register_backend(backends.CPU_ATTN, _GQA)
+        for member in backends.CPU_MLA, backends.AMX_MLA:
+            register_backend(member, _MLA)
+        for member in prefills.CPU, prefills.ZEN_CPU:
+            register_prefill(member, _MLA_PREFILL)
+
+
+def _add_member(enum: type[Enum], add: Callable[[str, str], object], name: str, path: str) -> None:
+    if name in enum.__members__:
+        return
+    add(name, path)
+    # A spawned process unpickles vLLM's config, and this member in it, before it loads plugins.
+    vars(enum[name])["__reduce_ex__"] = lambda protocol: (_find_member, (enum, name))
+
+
+def _find_member(enum: type[Enum], name: str) -> Enum:
+    register()
+    return enum[name]

@@ -1,0 +1,61 @@
+"""What the GQA and MLA plugins have in common."""
+
+from typing import Any, ClassVar
+
+import torch
+from vllm.distributed import get_dcp_group
+from vllm.platforms import current_platform
+from vllm.v1.attention.backend import AttentionBackend, AttentionType
+
+from quire._config import Shard
+
+DTYPES = [torch.float16, torch.bfloat16] + ([torch.float32] if current_platform.is_cpu() else [])
+KV_CACHE_DTYPES = ["auto", "float16", "bfloat16", "fp8", "fp8_e4m3"]
+
+
+class Capabilities(AttentionBackend):
+    supported_dtypes: ClassVar[list[torch.dtype]] = DTYPES
+    supported_kv_cache_dtypes: ClassVar[list[str]] = KV_CACHE_DTYPES
+
+    @classmethod
+    def supports_compute_capability(cls, capability: Any) -> bool:
+        return bool(capability.major >= 8)
+
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_combination(
+        cls,
+        head_size: int,
+        dtype: torch.dtype,
+        kv_cache_dtype: str | None,
+        block_size: int | None,
+        use_mla: bool,
+        has_sink: bool,
+        use_sparse: bool,
+        use_mm_prefix: bool,
+        device_capability: Any,
+    ) -> str | None:
+        if use_mla == cls.is_mla():
+            return None
+        return f"use --attention-backend {'QUIRE_MLA' if use_mla else 'QUIRE'} for this model"
+
+
+def check_layer(attn_type: str, kv_cache_dtype: str) -> None:
+    """vLLM's CPU platform builds layers without asking what the backend supports."""
+    if attn_type != AttentionType.DECODER:
+        raise NotImplementedError(f"attn_type is {attn_type}, but Quire's plugin serves decoders")
+    if kv_cache_dtype not in KV_CACHE_DTYPES:
+        raise NotImplementedError(
+            f"kv_cache_dtype is {kv_cache_dtype}; with Quire use {', '.join(KV_CACHE_DTYPES)}"
+        )
+
+
+def shard_of_this_rank(vllm_config: Any) -> Shard | None:
+    parallel = vllm_config.parallel_config
+    if parallel.decode_context_parallel_size == 1:
+        return None
+    group = get_dcp_group()
+    return Shard(group.rank_in_group, group.world_size, parallel.cp_kv_cache_interleave_size)

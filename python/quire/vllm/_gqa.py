@@ -1,0 +1,179 @@
+"""vLLM's backend, metadata builder and layer for multi-head and grouped-query attention."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from vllm import envs
+from vllm.config import get_current_vllm_config
+from vllm.distributed import get_dcp_group
+from vllm.v1.attention.backend import (
+    AttentionCGSupport,
+    AttentionImpl,
+    AttentionMetadata,
+    AttentionMetadataBuilder,
+    AttentionType,
+    CommonAttentionMetadata,
+)
+
+from quire._config import Config, why_unsupported
+from quire.vllm._common import Capabilities, check_layer, shard_of_this_rank
+from quire.vllm._layers import GqaLayer, Ranks, Step
+
+
+class QuireBackend(Capabilities):
+    forward_includes_kv_cache_update = False
+
+    @staticmethod
+    def get_name() -> str:
+        return "QUIRE"
+
+    @staticmethod
+    def get_impl_cls() -> type["QuireImpl"]:
+        return QuireImpl
+
+    @staticmethod
+    def get_builder_cls() -> type["QuireBuilder"]:
+        return QuireBuilder
+
+    @classmethod
+    def supports_head_size(cls, head_size: int) -> bool:
+        config = Config(query_heads=1, kv_heads=1, key_dim=head_size, dtype="float16", causal=True)
+        return why_unsupported(config, "cuda") is None
+
+    @classmethod
+    def supports_sink(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_sliding_window(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_non_causal(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_per_head_quant_scales(cls) -> bool:
+        return True
+
+
+@dataclass
+class QuireMetadata(AttentionMetadata):
+    step: Step
+    num_actual_tokens: int
+    slot_mapping: Tensor
+
+
+class QuireBuilder(AttentionMetadataBuilder[QuireMetadata]):
+    _cudagraph_support: ClassVar[AttentionCGSupport] = AttentionCGSupport.ALWAYS
+
+    def __init__(
+        self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device
+    ) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        self._shard = shard_of_this_rank(vllm_config)
+
+    def build(
+        self,
+        common_prefix_len: int,
+        common_attn_metadata: CommonAttentionMetadata,
+        fast_build: bool = False,
+    ) -> QuireMetadata:
+        common = common_attn_metadata
+        if isinstance(common.causal, Tensor):
+            raise NotImplementedError("causal is a tensor, but Quire masks a whole batch alike")
+        if common.rswa_prefix_lens is not None or any((common.mm_req_doc_ranges or {}).values()):
+            raise NotImplementedError("Quire has no mask for R-SWA or for bidirectional images")
+        step = Step(
+            query_start_loc=common.query_start_loc,
+            seq_lens=common.seq_lens,
+            block_table=common.block_table_tensor,
+            block_size=self.kv_cache_spec.block_size,
+            num_tokens=common.num_actual_tokens,
+            max_query_len=common.max_query_len,
+            causal=common.causal,
+            shard=self._shard,
+            local_seq_lens=common.dcp_local_seq_lens,
+        )
+        return QuireMetadata(step, common.num_actual_tokens, common.slot_mapping)
+
+
+class QuireImpl(AttentionImpl[QuireMetadata]):
+    can_return_lse_for_decode = True
+    supports_dcp = True
+    supports_mtp_with_cp_non_trivial_interleave_size = True
+
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int | None = None,
+        alibi_slopes: list[float] | None = None,
+        sliding_window: int | None = None,
+        kv_cache_dtype: str = "auto",
+        logits_soft_cap: float | None = None,
+        attn_type: str = AttentionType.DECODER,
+        kv_sharing_target_layer_name: str | None = None,
+        sinks: Tensor | None = None,
+    ) -> None:
+        check_layer(attn_type, kv_cache_dtype)
+        self.num_heads = num_heads
+        self.head_size = head_size
+        self.scale = float(scale)
+        self.num_kv_heads = num_kv_heads or num_heads
+        self.kv_cache_dtype = kv_cache_dtype
+        self.kv_sharing_target_layer_name = kv_sharing_target_layer_name
+        self.sinks = sinks
+        self.alibi_slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes).float()
+        self._layer = GqaLayer(
+            scale=self.scale,
+            sliding_window=sliding_window,
+            soft_cap=logits_soft_cap,
+            batch_invariant=envs.VLLM_BATCH_INVARIANT,
+            ranks=_context_parallel_ranks() if self.dcp_world_size > 1 else None,
+        )
+        self._has_head_parameters = False
+
+    def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
+        self._layer.set_head_parameters(self.sinks, self.alibi_slopes)
+        self._has_head_parameters = True
+
+    def do_kv_cache_update(
+        self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
+    ) -> None:
+        if kv_cache.numel() > 0:
+            self._layer.write(key, value, kv_cache, slot_mapping, (layer._k_scale, layer._v_scale))
+
+    def forward(
+        self,
+        layer: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: Tensor,
+        attn_metadata: QuireMetadata | None,
+        output: Tensor,
+        output_scale: Tensor | None = None,
+        output_block_scale: Tensor | None = None,
+    ) -> Tensor:
+        if output_scale is not None or output_block_scale is not None:
+            raise NotImplementedError("output_scale is given, but Quire does not quantize outputs")
+        if not self._has_head_parameters:  # Not every loader finishes with the call above.
+            self.process_weights_after_loading(query.dtype)
+        if attn_metadata is None:  # vLLM is measuring its memory.
+            return output.zero_()
+        scales = layer._k_scale, layer._v_scale
+        self._layer.attend(attn_metadata.step, query, kv_cache, output, scales)
+        return output
+
+
+def _context_parallel_ranks() -> Ranks:
+    from vllm.v1.attention.ops import dcp
+
+    group = get_dcp_group()
+    all_to_all = get_current_vllm_config().parallel_config.dcp_comm_backend == "a2a"
+    combine = dcp.dcp_a2a_lse_reduce if all_to_all else dcp.cp_lse_ag_out_rs
+    return Ranks(group.rank_in_group, group.all_gather, lambda out, lse: combine(out, lse, group))

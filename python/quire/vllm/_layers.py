@@ -1,0 +1,214 @@
+"""Attention on tensors in vLLM's layouts. It needs torch alone, so it also runs without vLLM."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quire._config import Config, Limits, Shard
+from quire._engine_step import EngineStep, backend_for, holds_fp8
+from quire._operations import write_kv
+
+# An FP8 cache's key and value scales. vLLM has them for every cache, and others ignore them.
+Scales = tuple[Tensor, Tensor]
+
+
+class Step(EngineStep):
+    """The tensors of vLLM's CommonAttentionMetadata, which it keeps in place between replays.
+
+    Under context parallelism `seq_lens` counts the keys of all ranks, and `local_seq_lens` those
+    of `shard`.
+    """
+
+    def __init__(
+        self,
+        *,
+        query_start_loc: Tensor,
+        seq_lens: Tensor,
+        block_table: Tensor,
+        block_size: int,
+        num_tokens: int,
+        max_query_len: int,
+        causal: bool = True,
+        shard: Shard | None = None,
+        local_seq_lens: Tensor | None = None,
+    ) -> None:
+        super().__init__(
+            Limits(
+                max_sequences=len(seq_lens),
+                max_tokens=num_tokens,
+                max_query_len=max_query_len,
+                max_kv_len=block_table.shape[1] * block_size,
+            ),
+            page_table=block_table,
+            q_offsets=query_start_loc,
+            num_tokens=num_tokens,
+            kv_lens=seq_lens if shard is None else local_seq_lens,
+            total_lens=None if shard is None else seq_lens,
+            shard=shard,
+        )
+        self.block_size = block_size
+        self.causal = causal
+
+
+@dataclass
+class Ranks:
+    """The ranks of decode context parallelism, each of which holds some of every sequence's keys.
+
+    Attributes:
+        gather: Concatenates the ranks' tensors along an axis.
+        combine: Merges the ranks' (output, LSE) of all heads, and returns this rank's heads.
+    """
+
+    rank: int
+    gather: Callable[[Tensor, int], Tensor]
+    combine: Callable[[Tensor, Tensor], Tensor]
+
+
+@dataclass(kw_only=True, eq=False)
+class GqaLayer:
+    """A layer whose cache is [blocks, kv_heads, block_size, key then value], in any strides."""
+
+    scale: float
+    sliding_window: int | None = None  # Counts the query's own token.
+    soft_cap: float | None = None
+    batch_invariant: bool = False
+    ranks: Ranks | None = None
+    sinks: Tensor | None = field(default=None, init=False)
+    slopes: Tensor | None = field(default=None, init=False)
+    _configs: dict[tuple[int, bool], Config] = field(default_factory=dict, init=False)
+
+    def set_head_parameters(self, sinks: Tensor | None, slopes: Tensor | None) -> None:
+        """Takes the sinks and ALiBi slopes of this rank's heads. Every rank must call it."""
+        if self.ranks is not None:
+            sinks, slopes = (x if x is None else self.ranks.gather(x, 0) for x in (sinks, slopes))
+            # A sink counts once, however many ranks share its row.
+            sinks = sinks if self.ranks.rank == 0 else None
+        self.sinks = _refreshed(self.sinks, sinks)
+        self.slopes = _refreshed(self.slopes, slopes)
+
+    def write(
+        self, key: Tensor, value: Tensor, cache: Tensor, slots: Tensor, scales: Scales
+    ) -> None:
+        k_scale, v_scale = scales if holds_fp8(cache) else (None, None)
+        write_kv(
+            key,
+            value,
+            *_split_cache(cache, key.shape[-1]),
+            slots,
+            k_scale=k_scale,
+            v_scale=v_scale,
+            backend=backend_for(cache.device),
+        )
+
+    def attend(
+        self, step: Step, query: Tensor, cache: Tensor, output: Tensor, scales: Scales
+    ) -> None:
+        if self.ranks is None:
+            self._attend(step, query, cache, scales, out=output)
+            return
+        all_heads = self.ranks.gather(query.contiguous(), 1)
+        partial, lse = self._attend(step, all_heads, cache, scales, return_lse=True)
+        output.copy_(self.ranks.combine(partial, lse))
+
+    def _attend(
+        self, step: Step, query: Tensor, cache: Tensor, scales: Scales, **outputs: Any
+    ) -> Any:
+        keys, values = _split_cache(cache, query.shape[-1])
+        kind = step.block_size, step.causal
+        if kind not in self._configs:
+            self._configs[kind] = self._configure(step, query, values)
+        k_scale, v_scale = scales if holds_fp8(cache) else (None, None)
+        return step.plan_for(self, self._configs[kind], query.device).attend(
+            query,
+            keys,
+            values,
+            scale=self.scale,
+            soft_cap=self.soft_cap,
+            sinks=self.sinks,
+            alibi_slopes=self.slopes,
+            k_scale=k_scale,
+            v_scale=v_scale,
+            **outputs,
+        )
+
+    def _configure(self, step: Step, query: Tensor, values: Tensor) -> Config:
+        reach = -1 if self.sliding_window is None else self.sliding_window - 1
+        return Config(
+            query_heads=query.shape[1],
+            kv_heads=values.shape[2],
+            key_dim=query.shape[2],
+            value_dim=values.shape[3],
+            dtype=query.dtype,
+            kv_dtype=torch.float8_e4m3fn if holds_fp8(values) else values.dtype,
+            page_size=step.block_size,
+            causal=step.causal,
+            window=(reach, -1 if step.causal else reach),
+            batch_invariant=self.batch_invariant,
+        )
+
+
+@dataclass(kw_only=True, eq=False)
+class LatentLayer:
+    """An absorbed MLA layer, whose cache is [blocks, block_size, latent then rotary]."""
+
+    scale: float
+    latent_dim: int
+    batch_invariant: bool = False
+    _configs: dict[int, Config] = field(default_factory=dict, init=False)
+
+    def write(
+        self, latent: Tensor, rotary: Tensor, cache: Tensor, slots: Tensor, k_scale: Tensor
+    ) -> None:
+        """`latent` is [tokens, latent_dim], and `rotary` has an axis for its one head."""
+        write_kv(
+            latent.unsqueeze(1),
+            None,
+            cache,
+            None,
+            slots,
+            k_rope=rotary,
+            k_scale=k_scale if holds_fp8(cache) else None,
+            backend=backend_for(cache.device),
+        )
+
+    def attend(
+        self, step: Step, query: Tensor | tuple[Tensor, Tensor], cache: Tensor, k_scale: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the output and the LSE. `query` may come as its latent and rotary parts."""
+        first, rotary = query if isinstance(query, tuple) else (query, None)
+        if step.block_size not in self._configs:
+            self._configs[step.block_size] = Config(
+                query_heads=first.shape[1],
+                kv_heads=1,
+                key_dim=cache.shape[-1],
+                value_dim=self.latent_dim,
+                latent=True,
+                dtype=first.dtype,
+                kv_dtype=torch.float8_e4m3fn if holds_fp8(cache) else cache.dtype,
+                page_size=step.block_size,
+                causal=True,
+                batch_invariant=self.batch_invariant,
+            )
+        return step.plan_for(self, self._configs[step.block_size], first.device).attend(
+            first,
+            cache,
+            q_rope=rotary,
+            scale=self.scale,
+            k_scale=k_scale if holds_fp8(cache) else None,
+            return_lse=True,
+        )
+
+
+def _split_cache(cache: Tensor, key_dim: int) -> tuple[Tensor, ...]:
+    return cache.transpose(1, 2).tensor_split((key_dim,), -1)
+
+
+def _refreshed(kept: Tensor | None, values: Tensor | None) -> Tensor | None:
+    """`values` as float32, at the address that captured graphs know if there is one."""
+    if values is None:
+        return None
+    values = values.detach()
+    return values.to(torch.float32, copy=True) if kept is None else kept.copy_(values)

@@ -1,0 +1,210 @@
+"""vLLM's classes for MLA: absorbed attention over the cache, and prefill on expanded heads."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from vllm import envs
+from vllm.model_executor.layers.attention.mla_attention import (
+    MLACommonBackend,
+    MLACommonDecodeMetadata,
+    MLACommonImpl,
+    MLACommonMetadata,
+    MLACommonMetadataBuilder,
+    QueryLenSupport,
+)
+from vllm.v1.attention.backend import AttentionCGSupport, CommonAttentionMetadata
+from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
+
+from quire._attention import attention
+from quire._engine_step import backend_for
+from quire.vllm._common import DTYPES, Capabilities, check_layer, shard_of_this_rank
+from quire.vllm._layers import LatentLayer, Step
+
+# An absorbed query takes 3.4 times the arithmetic of an expanded one, but spares expanding the
+# cache. At DeepSeek's sizes the two cost the same at about 170 queries.
+_MOST_ABSORBED_QUERIES = 128
+
+
+class QuireMlaBackend(Capabilities, MLACommonBackend):
+    @staticmethod
+    def get_name() -> str:
+        return "QUIRE_MLA"
+
+    @staticmethod
+    def get_impl_cls() -> type["QuireMlaImpl"]:
+        return QuireMlaImpl
+
+    @staticmethod
+    def get_builder_cls() -> type["QuireMlaBuilder"]:
+        return QuireMlaBuilder
+
+    @classmethod
+    def get_supported_head_sizes(cls) -> list[int]:
+        return [576]
+
+
+@dataclass
+class QuireDecodeMetadata(MLACommonDecodeMetadata):
+    step: Step
+
+
+class QuireMlaBuilder(MLACommonMetadataBuilder[MLACommonMetadata]):
+    _cudagraph_support: ClassVar[AttentionCGSupport] = AttentionCGSupport.ALWAYS
+    query_len_support: ClassVar[QueryLenSupport] = QueryLenSupport.VARLEN
+    reorder_batch_threshold: int = _MOST_ABSORBED_QUERIES
+
+    def __init__(
+        self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device
+    ) -> None:
+        super().__init__(
+            kv_cache_spec, layer_names, vllm_config, device, supports_dcp_with_varlen=True
+        )
+        self._shard = shard_of_this_rank(vllm_config)
+
+    def build_for_cudagraph_capture(
+        self, common_attn_metadata: CommonAttentionMetadata
+    ) -> MLACommonMetadata:
+        # A graph cannot move the line between decodes and prefills, so it absorbs every query.
+        threshold = self.reorder_batch_threshold
+        self.reorder_batch_threshold = max(threshold, common_attn_metadata.max_query_len)
+        try:
+            return self.build(0, common_attn_metadata)
+        finally:
+            self.reorder_batch_threshold = threshold
+
+    def _build_decode(
+        self,
+        block_table_tensor: Tensor,
+        seq_lens_device: Tensor,
+        max_seq_len: int,
+        query_start_loc_cpu: Tensor,
+        query_start_loc_device: Tensor,
+        num_decode_tokens: int,
+        max_query_len: int,
+        dcp_tot_seq_lens_device: Tensor | None,
+    ) -> QuireDecodeMetadata:
+        totals = dcp_tot_seq_lens_device
+        step = Step(
+            query_start_loc=query_start_loc_device,
+            seq_lens=seq_lens_device if totals is None else totals,
+            block_table=block_table_tensor,
+            block_size=self.page_size,
+            num_tokens=num_decode_tokens,
+            max_query_len=max_query_len,
+            shard=self._shard,
+            local_seq_lens=seq_lens_device,
+        )
+        return QuireDecodeMetadata(block_table_tensor, seq_lens_device, totals, step)
+
+
+class QuireMlaImpl(MLACommonImpl[MLACommonMetadata]):
+    can_return_lse_for_decode = True
+    supports_dcp = True
+    supports_mtp_with_cp_non_trivial_interleave_size = True
+    supports_pcp = False
+
+    def __init__(self, **settings: Any) -> None:
+        check_layer(settings["attn_type"], settings["kv_cache_dtype"])
+        for name in "alibi_slopes", "sliding_window", "logits_soft_cap":
+            if settings[name]:
+                raise NotImplementedError(f"{name} is set, but vLLM's MLA prefill would ignore it")
+        super().__init__(**settings)
+        self.supports_quant_query_input = False
+        self._layer = LatentLayer(
+            scale=self.scale,
+            latent_dim=self.kv_lora_rank,
+            batch_invariant=envs.VLLM_BATCH_INVARIANT,
+        )
+
+    def do_kv_cache_update(
+        self,
+        kv_c_normed: Tensor,
+        k_pe: Tensor,
+        kv_cache: Tensor,
+        slot_mapping: Tensor,
+        kv_cache_dtype: str,
+        k_scale: Tensor,
+    ) -> None:
+        if kv_cache.numel() > 0:
+            self._layer.write(kv_c_normed, k_pe, kv_cache, slot_mapping.flatten(), k_scale)
+
+    def forward_mqa(
+        self,
+        q: Tensor | tuple[Tensor, Tensor],
+        kv_c_and_k_pe_cache: Tensor,
+        attn_metadata: MLACommonMetadata,
+        layer: Any,
+    ) -> tuple[Tensor, Tensor | None]:
+        step = attn_metadata.decode.step
+        return self._layer.attend(step, q, kv_c_and_k_pe_cache, layer._k_scale)
+
+
+class QuireMlaPrefillBackend(MLAPrefillBackend):
+    supported_dtypes: ClassVar[list[torch.dtype]] = DTYPES
+
+    @staticmethod
+    def get_name() -> str:
+        return "QUIRE"
+
+    @classmethod
+    def supports_compute_capability(cls, device_capability: Any) -> bool:
+        return device_capability is None or Capabilities.supports_compute_capability(
+            device_capability
+        )
+
+    def supports_out(self) -> bool:
+        return True
+
+    def run_prefill_new_tokens(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        return_softmax_lse: bool,
+        out: Tensor | None = None,
+        output_scale: Tensor | None = None,
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        if output_scale is not None:
+            raise NotImplementedError("output_scale is given, but Quire does not quantize outputs")
+        prefill = self._prefill_metadata
+        result = self._attend(
+            q, k, v, prefill, prefill.query_start_loc, prefill.max_query_len, True, out
+        )
+        return result if return_softmax_lse else result[0]
+
+    def run_prefill_context_chunk(
+        self, chunk: Any, q: Tensor, k: Tensor, v: Tensor, out: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        return self._attend(q, k, v, chunk, chunk.cu_seq_lens, chunk.max_seq_len, False, out)
+
+    def _attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        queries: Any,
+        kv_offsets: Tensor,
+        max_kv_len: int,
+        causal: bool,
+        out: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        """`queries` has their offsets and longest length. The LSE is [heads, tokens]."""
+        lse = q.new_empty((q.shape[1], q.shape[0]), dtype=torch.float32)
+        out = attention(
+            q,
+            k,
+            v,
+            q_offsets=queries.query_start_loc,
+            max_query_len=queries.max_query_len,
+            kv_offsets=kv_offsets,
+            max_kv_len=max_kv_len,
+            causal=causal,
+            scale=self.scale,
+            out=out,
+            lse=lse.T,
+            batch_invariant=envs.VLLM_BATCH_INVARIANT,
+            backend=backend_for(q.device),
+        )
+        return out, lse

@@ -1,0 +1,57 @@
+"""A worker extension for vLLM that counts Quire's calls and records the steps that it is given."""
+
+from contextlib import ExitStack
+from unittest import mock
+
+import quire
+
+
+def _strides(tensor):
+    return list(tensor.stride())
+
+
+class Probe:
+    def quire_start_recording(self):
+        from quire.vllm._layers import GqaLayer, LatentLayer
+
+        self._quire_layers = {}
+        self._quire_calls_before = quire.call_count()
+        self._quire_patches = ExitStack()
+        for kind in GqaLayer, LatentLayer:
+            for name, record in ("write", _record_write), ("attend", _record_attend):
+                recording = self._quire_recording(getattr(kind, name), record)
+                self._quire_patches.enter_context(mock.patch.object(kind, name, recording))
+
+    def quire_report(self):
+        self._quire_patches.close()
+        return {
+            "calls": quire.call_count() - self._quire_calls_before,
+            "layers": list(self._quire_layers.values()),
+        }
+
+    def _quire_recording(self, method, record):
+        def recorded(layer, *arguments):
+            record(self._quire_layers.setdefault(layer, {"steps": []}), layer, *arguments)
+            return method(layer, *arguments)
+
+        return recorded
+
+
+def _record_write(record, layer, key, value, cache, slots, scales):
+    record["cache"] = {"shape": list(cache.shape[1:]), "strides": _strides(cache)}
+    record["key"] = {"shape": list(key.shape[1:]), "strides": _strides(key)}
+    record["value"] = {"shape": list(value.shape[1:]), "strides": _strides(value)}
+    record["steps"].append({"slots": slots.tolist()})
+
+
+def _record_attend(record, layer, step, query, *rest):
+    parts = query if isinstance(query, tuple) else (query,)
+    record["query"] = [{"shape": list(x.shape[1:]), "strides": _strides(x)} for x in parts]
+    record["scale"] = layer.scale
+    record["sliding_window"] = getattr(layer, "sliding_window", None)
+    record["has_sinks"] = getattr(layer, "sinks", None) is not None
+    record["steps"][-1] |= {
+        "query_start_loc": step.batch["q_offsets"].tolist(),
+        "seq_lens": step.batch["kv_lens"].tolist(),
+        "block_table": step.batch["page_table"].tolist(),
+    }
