@@ -7,15 +7,13 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_join.h"
 #include "backend/checked_backend.h"
+#include "backend/cpu/cpu_backend.h"
 #include "backend/cuda/cuda_backend.h"
 #include "backend/cuda_support.h"
 #include "backend/errors.h"
 #include "backend/reference/reference_backend.h"
 #include "backend/status_macros.h"
 #include "quire/validation.h"
-#ifdef QUIRE_HAVE_CPU
-#include "backend/cpu/cpu_backend.h"
-#endif
 
 namespace quire {
 namespace {
@@ -25,11 +23,7 @@ constexpr std::string_view kAuto = "auto";
 struct Registry {
   std::mutex mutex;
   std::map<std::string, BackendFactory, std::less<>> factories = {
-#ifdef QUIRE_HAVE_CPU
       {"cpu", CreateCpuBackend},
-#else
-      {"cpu", CreateReferenceBackend},
-#endif
       {"cuda", CreateCudaBackend},
       {"reference", CreateReferenceBackend},
   };

@@ -4,4 +4,3 @@ target_sources(quire_backend PRIVATE
   ${CMAKE_CURRENT_LIST_DIR}/cpu_backend.cc
   ${CMAKE_CURRENT_LIST_DIR}/schedule.cc)
 target_link_libraries(quire_backend PRIVATE quire::cpu_kernels)
-target_compile_definitions(quire_backend PRIVATE QUIRE_HAVE_CPU)
