@@ -105,7 +105,7 @@ class Shard(NamedTuple):
 
 
 def window_pair(window: tuple[int, int]) -> tuple[int, int]:
-    if not isinstance(window, tuple | list) or len(window) != 2:
+    if not isinstance(window, (tuple, list)) or len(window) != 2:
         raise TypeError(f"window is {window!r}, but must be (left, right), with -1 for unbounded")
     return window[0], window[1]
 

@@ -190,7 +190,8 @@ class Plan:
         if stream is not None:
             raise ValueError("stream is given, but torch.compile chooses the stream")
         inputs = {name: array for name, array in arrays.items() if name not in written}
-        outputs = {name: arrays[name] for name in written} | {"order": self._order}
+        outputs = {name: arrays[name] for name in written}
+        outputs["order"] = self._order
         for_torch.trace(method, inputs, outputs, numbers, plan_id=self._id)
 
 

@@ -37,7 +37,7 @@ def without_first_axis(array: Array) -> Array | None:
 def run(
     function: str, inputs: Arrays, outputs: Arrays, numbers: Numbers, backend: Backend
 ) -> Arrays:
-    arrays = inputs | outputs
+    arrays = {**inputs, **outputs}  # torch 2.6 cannot compile `|` on dicts.
     if torch.is_grad_enabled():
         _refuse_gradients(arrays)
     if torch.compiler.is_compiling():

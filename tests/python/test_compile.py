@@ -5,7 +5,7 @@ import torch
 from plain_attention import assert_close, attend_each, integers, normal, offsets, paged_batch
 
 import quire
-from quire.compat import flash_attn, flash_attn_3
+from quire.compat import flash_attn, flash_attn_3, flash_mla
 
 
 @pytest.fixture
@@ -64,7 +64,7 @@ def test_a_plan_and_a_merge(device, compiled):
     @compiled()
     def in_two_parts(q, k, v):
         cut = layout["kv_lens"].clamp(max=6)
-        plan.schedule(**layout | {"kv_lens": cut}, num_tokens=46)
+        plan.schedule(**{**layout, "kv_lens": cut}, num_tokens=46)
         head = plan.attend(q, k, v, return_lse=True)
         plan.schedule(**layout, kv_starts=cut, num_tokens=46)
         return quire.merge(*head, *plan.attend(q, k, v, return_lse=True))[0]
@@ -80,3 +80,22 @@ def test_the_drop_in_varlen_call(device, compiled, module):
     expected = attend_each(*(x.split([13, 37]) for x in tensors), causal=True)
     assert_close(out, expected[0])
     assert_close(lse.T, expected[1])
+
+
+def test_the_drop_in_decodes():
+    q, cache = normal(2, 1, 1, 576), normal(2, 16, 1, 576)
+    lengths, table = integers([3, 9]), integers([[0], [1]])
+    cos, sin = torch.rand(2, 16, 8)
+
+    def decode(q, cache):
+        options = {"rotary_cos": cos, "rotary_sin": sin, "cache_seqlens": lengths}
+        new, k, v = q[..., :64], cache[..., :64], cache[..., 64:128]
+        return (
+            flash_attn.flash_attn_with_kvcache(new, k, v, new, new, **options),
+            flash_attn_3.flash_attn_with_kvcache(new, k, v, new, new, **options, attention_chunk=4),
+            flash_mla.dense_decode_fwd(q, cache, 512, lengths, table, 0.1, True, None, None)[0],
+            cache,
+        )
+
+    compiled = torch.compile(decode, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(q, cache.clone()), decode(q, cache.clone()))

@@ -24,6 +24,7 @@ __all__ = [
 ]
 
 _TABLE_NAME = {"page_table": "block_table"}
+_KVCACHE_NAMES = KVCACHE_NAMES | _TABLE_NAME
 
 
 def flash_attn_func(
@@ -64,11 +65,11 @@ def flash_attn_varlen_func(
 ) -> Any:
     """Attention over packed [tokens, heads, dim] tensors. With block_table, k and v are pages."""
     options = scoring(q, softmax_scale, causal, window_size, softcap)
-    options |= varlen_layout(cu_seqlens_q, max_seqlen_q, max_seqlen_k)
+    options.update(varlen_layout(cu_seqlens_q, max_seqlen_q, max_seqlen_k))
     if block_table is None:
         options["kv_offsets"] = cu_seqlens_k
     else:
-        options |= {"page_table": block_table, "kv_lens": cu_seqlens_k.diff()}
+        options.update(page_table=block_table, kv_lens=cu_seqlens_k.diff())
     return _forward(q, k, v, dropout_p, return_attn_probs, alibi_slopes=alibi_slopes, **options)
 
 
@@ -98,20 +99,20 @@ def flash_attn_with_kvcache(
     The caches are [batch, tokens, heads, dim], or pages of any size with block_table. num_splits=1
     makes a sequence's result independent of its batch; otherwise Quire chooses the splits.
     """
-    options = scoring(q, softmax_scale, causal, window_size, softcap) | {
-        "kv_lens": cache_seqlens,
-        "page_table": block_table,
-        "table_rows": cache_batch_idx,
-        "kv_starts": cache_leftpad,
-        "alibi_slopes": alibi_slopes,
-        "batch_invariant": num_splits == 1,
-        "empty_lse": math.inf,
-    }
+    options = scoring(q, softmax_scale, causal, window_size, softcap)
+    options.update(
+        kv_lens=cache_seqlens,
+        page_table=block_table,
+        table_rows=cache_batch_idx,
+        kv_starts=cache_leftpad,
+        alibi_slopes=alibi_slopes,
+        batch_invariant=num_splits == 1,
+        empty_lse=math.inf,
+    )
     masked = options["window"] != (-1, -1)
     rotary = _kvcache.rotary(rotary_cos, rotary_sin, rotary_interleaved, masked)
     q = _kvcache.prepare(q, (k_cache, v_cache), (k, v), rotary, options)
-    names = KVCACHE_NAMES | _TABLE_NAME
-    out, lse = attend(q, k_cache, v_cache, names, return_softmax_lse, **options)
+    out, lse = attend(q, k_cache, v_cache, _KVCACHE_NAMES, return_softmax_lse, **options)
     return (out, lse) if return_softmax_lse else out
 
 

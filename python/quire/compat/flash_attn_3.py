@@ -88,8 +88,8 @@ def flash_attn_varlen_func(
 ) -> Any:
     """Attention over packed [tokens, heads, dim] tensors."""
     options = scoring(q, _scale(q, qv, softmax_scale), causal, window_size, softcap)
-    options |= varlen_layout(cu_seqlens_q, max_seqlen_q, max_seqlen_k)
-    options |= {"kv_offsets": cu_seqlens_k, "q_lens": seqused_q, "kv_lens": seqused_k}
+    options.update(varlen_layout(cu_seqlens_q, max_seqlen_q, max_seqlen_k))
+    options.update(kv_offsets=cu_seqlens_k, q_lens=seqused_q, kv_lens=seqused_k)
     descales = q_descale, k_descale, v_descale
     names = {"kv_lens": "seqused_k"}
     result = _forward(
@@ -136,15 +136,16 @@ def flash_attn_with_kvcache(
     value directly before its key in one tensor, as MLA caches do; other caches are copied at every
     call. With return_softmax_lse the original's two split buffers follow the LSE, and are empty.
     """
-    options = scoring(q, _scale(q, qv, softmax_scale), causal, window_size, softcap) | {
-        "kv_lens": cache_seqlens,
-        "page_table": page_table,
-        "table_rows": cache_batch_idx,
-        "kv_starts": cache_leftpad,
-        "q_offsets": cu_seqlens_q,
-        "max_query_len": max_seqlen_q,
-        "batch_invariant": num_splits == 1,
-    }
+    options = scoring(q, _scale(q, qv, softmax_scale), causal, window_size, softcap)
+    options.update(
+        kv_lens=cache_seqlens,
+        page_table=page_table,
+        table_rows=cache_batch_idx,
+        kv_starts=cache_leftpad,
+        q_offsets=cu_seqlens_q,
+        max_query_len=max_seqlen_q,
+        batch_invariant=num_splits == 1,
+    )
     masked = options["window"] != (-1, -1) or attention_chunk > 0
     q = _kvcache.prepare(
         _at_least_16_bits(q),

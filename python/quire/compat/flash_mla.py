@@ -14,8 +14,6 @@ from quire.compat._attend import attend
 
 __all__ = ["FlashMLASchedMeta", "dense_decode_fwd", "flash_mla_with_kvcache", "get_mla_metadata"]
 
-_NAMES = {"page_table": "block_table", "value_dim": "head_dim_v"}
-
 
 class FlashMLASchedMeta:
     """Stands in for the original's schedule."""
@@ -66,7 +64,7 @@ def flash_mla_with_kvcache(
         extra_topk_length=extra_topk_length,
     )
     scale = q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
-    names = _NAMES | {"k": "k_cache", "kv_lens": "cache_seqlens"}
+    names = {"k": "k_cache", "kv_lens": "cache_seqlens", "value_dim": "head_dim_v"}
     return _decode(q, k_cache, head_dim_v, cache_seqlens, block_table, scale, causal, names)
 
 
@@ -82,7 +80,7 @@ def dense_decode_fwd(
     num_splits: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The extension's own entry: (out, lse, tile_scheduler_metadata, num_splits)."""
-    names = _NAMES | {"k": "kcache", "kv_lens": "seqlens_k", "value_dim": "head_size_v"}
+    names = {"k": "kcache", "kv_lens": "seqlens_k", "value_dim": "head_size_v"}
     result = _decode(
         q, kcache, head_size_v, seqlens_k, block_table, softmax_scale, is_causal, names
     )
@@ -101,6 +99,7 @@ def _decode(
     causal: bool,
     names: dict[str, str],
 ) -> tuple[Tensor, Tensor]:
+    names["page_table"] = "block_table"
     layout = {"page_table": table, "kv_lens": lengths, "value_dim": value_dim}
     return attend(
         q, cache, None, names, True, scale=scale, causal=causal, empty_lse=math.inf, **layout
