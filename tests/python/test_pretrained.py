@@ -52,7 +52,7 @@ def test_a_left_padded_batch(loaded, expected):
 
 def test_continuous_batching_with_chunked_prefill(loaded, expected):
     tokenizer, model = loaded
-    model.set_attn_implementation("paged|quire")
+    model.set_attn_implementation("quire")
     prompts, calls = tokenizer(PROMPTS).input_ids, quire.call_count()
     results = model.generate_batch(
         prompts,

@@ -132,7 +132,6 @@ def test_a_compiled_forward_pass():
 def test_continuous_batching_chooses_tokens_that_eager_ranks_first(device, name):
     model = build(CONFIGS[name](), device)
     prompts = [torch.randint(2, 256, (length,)).tolist() for length in LENGTHS]
-    model.set_attn_implementation("paged|quire")
     calls = quire.call_count()
     results = model.generate_batch(
         prompts,
@@ -143,6 +142,7 @@ def test_continuous_batching_chooses_tokens_that_eager_ranks_first(device, name)
         progress_bar=False,
     )
     assert quire.call_count() > calls and len(results) == len(prompts)
+    assert model.config._attn_implementation == "quire"
     model.set_attn_implementation("eager")
     for result in results.values():
         tokens = torch.tensor([result.prompt_ids + result.generated_tokens], device=device)
@@ -163,6 +163,3 @@ def test_what_cannot_be_computed_is_refused():
         model(tokens, position_ids=torch.arange(12)[None] % 6, use_cache=False)
     with pytest.raises(NotImplementedError, match="padding between tokens"):
         model(tokens, attention_mask=torch.arange(12)[None] != 5)
-    model.set_attn_implementation("paged|quire")
-    with pytest.raises(ValueError, match="only for continuous batching"):
-        model(tokens)

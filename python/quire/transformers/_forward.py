@@ -18,6 +18,8 @@ def padded_forward(
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """attn_implementation="quire"."""
+    if "read_index" in kwargs:  # Continuous batching, in releases that have no "paged|" names.
+        return _gathered_forward(module, query, key, value, kwargs), None
     with torch.no_grad():
         # Under autocast, rotary embedding leaves queries and keys in float32.
         q, k, v = (x.transpose(1, 2).to(value.dtype) for x in (query, key, value))
@@ -57,29 +59,53 @@ def paged_forward(
     if isinstance(kv_offsets, dict):
         kv_offsets = kv_offsets["sliding_attention" if slides else "full_attention"]
 
-    q = query[0].transpose(0, 1)
+    layout = {"kv_offsets": kv_offsets, "max_query_len": kwargs["max_seqlen_q"]}
     if slides or reads[group].numel() == 0:
         # A window's new tokens overwrite slots that are still needed, so its keys are gathered.
-        (k, v), table = cache.update(key, value, module.layer_idx, reads, writes), None
+        k, v = cache.update(key, value, module.layer_idx, reads, writes)
     else:
         # The slots to read are a CSR table of one-token pages, so nothing is gathered.
         k, v = cache.key_cache[index][:, None], cache.value_cache[index][:, None]
-        quire.write_kv(key[0].transpose(0, 1), value[0].transpose(0, 1), k, v, writes[group])
-        table = reads[group]
-    out = quire.attention(
+        quire.write_kv(_tokens_first(key), _tokens_first(value), k, v, writes[group])
+        layout["page_table"] = reads[group]
+    return _attend_packed(query, k, v, window if slides else None, layout, kwargs), None
+
+
+def _gathered_forward(
+    module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, kwargs: dict[str, Any]
+) -> Tensor:
+    """The cache gathers each request's keys and values, and narrows `kwargs` to this layer."""
+    if kwargs.get("cache") is not None:  # Else the layer has asked it already.
+        key, value = kwargs["cache"].update(key, value, module.layer_idx, kwargs)
+    layout = {"kv_offsets": kwargs["cu_seq_lens_k"], "max_query_len": kwargs["max_length_q"]}
+    k, v = _tokens_first(key), _tokens_first(value)
+    return _attend_packed(query, k, v, kwargs.get("sliding_window"), layout, kwargs)[None]
+
+
+def _attend_packed(
+    query: Tensor,
+    k: Tensor,
+    v: Tensor,
+    window: int | None,
+    layout: dict[str, Any],
+    kwargs: dict[str, Any],
+) -> Tensor:
+    q = _tokens_first(query)
+    return quire.attention(
         q,
         k,
         v,
-        page_table=table,
         q_offsets=kwargs["cu_seq_lens_q"],
-        kv_offsets=kv_offsets,
-        max_query_len=kwargs["max_seqlen_q"],
         causal=True,
-        window=(window - 1, 0) if slides else (-1, -1),
+        window=(window - 1, 0) if window else (-1, -1),
         out=q.new_zeros((*q.shape[:-1], v.shape[-1])),  # A graph's padding rows are not written.
+        **layout,
         **_scoring(kwargs),
     )
-    return out, None
+
+
+def _tokens_first(packed: Tensor) -> Tensor:
+    return packed[0].transpose(0, 1)
 
 
 def _scoring(kwargs: dict[str, Any]) -> dict[str, Any]:
