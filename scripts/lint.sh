@@ -31,15 +31,24 @@ lint_cuda() {
   if has_cuda; then build_targets quire_backend; else say "No CUDA Toolkit: .cu files are not checked."; fi
 }
 
+# Prints a stamp and a source for each C++ file that has not passed since it was last compiled,
+# which it is whenever one of its headers changes. The largest come first, to balance the cores.
+untidy_sources() {
+  local object file
+  sed -n "s|.* -o \(.*\.o\) -c $PWD/\(.*\.cc\)\".*|\1 \2|p" build/compile_commands.json |
+    sort -uk2,2 | while read -r object file; do
+    if [[ $file != build/* && $file != .deps/* && -f build/$object ]] &&
+      [[ build/$object -nt build/$object.tidy || .clang-tidy -nt build/$object.tidy ]]; then
+      echo "$(stat -c %s "build/$object") build/$object.tidy $file"
+    fi
+  done | sort -rn | cut -d' ' -f2-
+}
+
 lint_tidy() {
-  local file
-  build_targets quire_rpc || return  # Generates the headers that other sources include.
-  # The largest go first, so that no core is left with one of them at the end.
-  sources '*.cc' | while read -r file; do
-    if grep -qF "\"$PWD/$file\"" build/compile_commands.json; then echo "$file"; fi
-  done | xargs ls -S | xargs -n1 -P"$(job_count)" "$(llvm_tool clang-tidy)" -p build --quiet \
-    --extra-arg=-Wno-unknown-warning-option --extra-arg=-Wno-ignored-optimization-argument \
-    2> >(grep -v 'warnings\? generated' >&2)
+  build_targets all || return
+  # shellcheck disable=SC2016  # The inner shell expands these.
+  untidy_sources | xargs -r -n2 -P"$(job_count)" sh -c '"$0" -p build --quiet "$2" && touch "$1"' \
+    "$(llvm_tool clang-tidy)" 2> >(grep -v 'warnings\? generated' >&2)
 }
 
 # run_linters [format|shell|python|cuda|tidy]...
