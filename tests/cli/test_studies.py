@@ -1,17 +1,14 @@
 """`quire info`, `quire bench` and `quire roofline`, run as a user runs them."""
 
 import json
-import os
-import pathlib
 import re
 import subprocess
 
 import pytest
+from serving import PROGRAM, ROOT, serve
 
 from quire.report.__main__ import main as report
 
-ROOT = pathlib.Path(__file__).parents[2]
-PROGRAM = os.environ.get("QUIRE_PROGRAM", ROOT / "build/quire")
 SMALL = ["--quick", "--check", "--filter", "^gqa-b1-k256$"]
 
 
@@ -92,10 +89,8 @@ def test_a_mistake_is_named_before_anything_runs(arguments, status, message):
 
 @pytest.fixture(scope="module")
 def target():
-    command = [PROGRAM, "serve", "--listen", "127.0.0.1:0", "--pages", "16"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        yield server.stdout.readline().split()[-1]
-        server.terminate()
+    with serve(backend="auto") as server:
+        yield server.target
 
 
 def test_a_server_runs_the_same_cases(target):

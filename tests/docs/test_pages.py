@@ -1,17 +1,14 @@
 """The manual agrees with the tree, the program and the results."""
 
 import json
-import os
-import pathlib
 import re
 import shutil
 import subprocess
 import sys
 
 import pytest
+from serving import PROGRAM, ROOT, serve
 
-ROOT = pathlib.Path(__file__).parents[2]
-PROGRAM = os.environ.get("QUIRE_PROGRAM", ROOT / "build/quire")
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
 
 
@@ -57,4 +54,6 @@ def test_the_performance_page_shows_every_measured_case(tmp_path):
     "example", re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S), ids=len
 )
 def test_a_readme_example_prints_what_its_last_comment_says(example):
-    assert output(sys.executable, "-c", example).strip() == example.rsplit("# ", 1)[1].strip()
+    with serve() as server:
+        printed = output(sys.executable, "-c", example.replace("127.0.0.1:50051", server.target))
+    assert printed.strip() == example.rsplit("# ", 1)[1].strip()
