@@ -93,8 +93,7 @@ absl::Status TranslateNewKv(const NewKvNames& names, const NewKv& source,
 cuda::Paging PagingOf(const AttentionConfig& config, bool holds_slots) {
   const int32_t page_size = config.table_form == PageTableForm::kRagged ? 1 : config.page_size;
   return {.page_size = cuda::Divisor(page_size),
-          .entry_step = holds_slots ? page_size : 1,
-          .holds_slots = holds_slots};
+          .entries_per_page = cuda::Divisor(holds_slots ? page_size : 1)};
 }
 
 absl::Status TranslateCacheTensor(const AttentionConfig& config, const KvCache& source,
@@ -136,14 +135,14 @@ absl::Status TranslateCache(const AttentionConfig& config, const KvCache& source
                             const cuda::Paging& paging, cuda::Cache& cache) {
   cache = {.paging = paging};
   const bool pointers = config.table_form == PageTableForm::kPointers;
-  cache.paging.first_page = pointers ? 1 : 0;
-  cache.paging.page_count = pointers ? INT64_MAX : source.num_pages;
+  const int64_t most_pages = INT32_MAX / paging.entries_per_page.value();
   // A table of int32 is read as unsigned, and a negative entry must stay outside the pool.
-  const int64_t pages = source.num_pages * (paging.holds_slots ? paging.page_size.value() : 1);
-  if (!pointers && pages > INT32_MAX) {
-    return InvalidArgument("cache.num_pages is %d; cuda takes at most %d %s", source.num_pages,
-                           INT32_MAX, paging.holds_slots ? "slots in a table of slots" : "pages");
+  if (!pointers && source.num_pages > most_pages) {
+    return InvalidArgument("cache.num_pages is %d; cuda takes at most %d with this table",
+                           source.num_pages, most_pages);
   }
+  cache.paging.first_entry = pointers ? 1 : 0;
+  cache.paging.entry_count = pointers ? INT64_MAX : source.num_pages * paging.entries_per_page.value();
   QUIRE_RETURN_IF_ERROR(TranslateCacheTensor(config, source, /*is_keys=*/true, cache));
   if (!config.latent) return TranslateCacheTensor(config, source, /*is_keys=*/false, cache);
   cache.values = cache.keys;

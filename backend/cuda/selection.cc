@@ -60,8 +60,8 @@ cuda::WideModel ModelOf(const cuda::WideTile& tile, const GpuBudget& gpu) {
 // it and wait. That is still four times the bytes in flight that the SM's share of DRAM needs.
 void SelectGqaDecode(const cuda::Shape& shape, const GpuBudget& gpu, KernelSelection& selection) {
   const cuda::GqaDecodeTile tile = cuda::GqaDecodeTileFor(shape);
-  int warps = Tune("Q_WARPS", 4);
-  int stages = Tune("Q_STAGES", 3);
+  int warps = Tune("Q_WARPS", 8);
+  int stages = Tune("Q_STAGES", 2);
   while (tile.shared_bytes(warps, stages) > gpu.shared_bytes && stages > 2) --stages;
   while (tile.shared_bytes(warps, stages) > gpu.shared_bytes && warps > 2) warps /= 2;
   selection.narrow = NarrowKernel::kGqa;
@@ -86,7 +86,7 @@ void SelectLatentDecode(const cuda::Shape& shape, const GpuBudget& gpu,
   int stages = Tune("Q_LSTAGES", 4);
   while (tile.shared_bytes(stages) > gpu.shared_bytes && stages > 2) --stages;
   selection.narrow = NarrowKernel::kLatent;
-  selection.narrow_warps = cuda::LatentDecodeTile::kWarps;
+  selection.narrow_warps = cuda::LatentDecodeTile::kThreads / cuda::kWarpSize;
   selection.narrow_stages = stages;
   selection.narrow_shared_bytes = tile.shared_bytes(stages);
 

@@ -72,10 +72,9 @@ struct RowTensor {
 // stride of one byte, and a ragged tensor has pages of one token and no table.
 struct Paging {
   Divisor page_size;
-  int32_t entry_step;  // Table entries per page.
-  bool holds_slots;
-  uint64_t first_page;  // Pages outside [first_page, first_page + page_count) are never followed.
-  uint64_t page_count;
+  Divisor entries_per_page;  // 1, or the page size in a table of slots.
+  uint64_t first_entry;  // Entries outside [first_entry, first_entry + entry_count) are not followed.
+  uint64_t entry_count;
 };
 
 struct PagedTensor {
@@ -129,6 +128,7 @@ struct AttendParams {
   // The narrow kernel was launched first and has already waited for this call's inputs.
   bool follows_narrow;
   int32_t tune;
+  unsigned long long* trace;
 };
 
 // Descriptors for Hopper's tensor copies, over (dim, token in page, head, page).

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 
 #ifdef __CUDACC__
 #define QUIRE_PORTABLE __host__ __device__ __forceinline__
@@ -42,6 +43,24 @@ QUIRE_PORTABLE constexpr T RoundUp(T value, T multiple) {
   return CeilDiv(value, multiple) * multiple;
 }
 
+// Indices that are known not to be negative multiply in half the instructions.
+QUIRE_PORTABLE int64_t Times(int32_t index, int64_t stride) {
+  return int64_t{static_cast<uint32_t>(index)} * stride;
+}
+
+// A word of global memory, or `otherwise`. On the device it is one predicated load; the compiler
+// would branch around the load and all the arithmetic that leads to it.
+QUIRE_PORTABLE uint32_t LoadIf(bool condition, const void* address, uint32_t otherwise) {
+#ifdef __CUDA_ARCH__
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.b32 %0, [%1]; }"
+               : "+r"(otherwise)
+               : "l"(address), "r"(static_cast<int>(condition)));
+#else
+  if (condition) memcpy(&otherwise, address, sizeof otherwise);
+#endif
+  return otherwise;
+}
+
 // The last index below `count` at which start(index) <= target.
 // REQUIRES: start ascends, and start(0) <= target.
 template <typename T, typename Start>
@@ -66,7 +85,7 @@ class Divisor {
 
   QUIRE_PORTABLE int32_t value() const { return value_; }
 
-  // REQUIRES: n >= 0.
+  // REQUIRES: n >= 0, unless the divisor is 1.
   QUIRE_PORTABLE int32_t Divide(int32_t n) const {
     const auto bits = static_cast<uint32_t>(n);
     const auto high = static_cast<uint32_t>((uint64_t{bits} * multiplier_) >> 32);

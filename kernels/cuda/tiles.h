@@ -44,7 +44,8 @@ constexpr GqaDecodeTile GqaDecodeTileFor(const Shape& shape) {
 
 struct LatentDecodeTile {
   static constexpr int kKeys = 32;
-  static constexpr int kWarps = 4;
+  static constexpr int kWarps = 4;  // That multiply. As many again load.
+  static constexpr int kThreads = 2 * kWarps * kWarpSize;
   static constexpr int kExchangeBytes = kWarps * kNarrowRows * kKeys * 4;
 
   Element kv_type;

@@ -35,12 +35,9 @@ struct Query {
 struct PartList {
   int32_t count;
   int32_t first;
-  int32_t second;
-  int32_t stride;  // From the second part on.
+  int32_t stride;
 
-  QUIRE_PORTABLE int32_t operator[](int32_t part) const {
-    return part == 0 ? first : second + ((part - 1) * stride);
-  }
+  QUIRE_PORTABLE int32_t operator[](int32_t part) const { return first + (part * stride); }
 };
 
 inline constexpr int32_t kNone = -1;
@@ -66,10 +63,10 @@ struct alignas(16) Piece {
   int32_t more;
 };
 
-// A span has at most two pieces whose rows continue in another span: its first and its last.
+// Rows that are cut among spans a to b take slots 2a to a + b. The next such rows start in span b
+// or later, so two slots a span are enough.
 QUIRE_PORTABLE PartList SpanParts(int32_t first_span, int32_t parts, int32_t slot_rows) {
-  const int32_t first = ((2 * first_span) + 1) * slot_rows;
-  return {.count = parts, .first = first, .second = first + slot_rows, .stride = 2 * slot_rows};
+  return {.count = parts, .first = 2 * first_span * slot_rows, .stride = slot_rows};
 }
 
 inline constexpr int kMergeTaskRows = 16;

@@ -20,10 +20,6 @@ QUIRE_DEVICE void ForEachStore(const Shape& shape, int64_t tokens, Visit visit) 
   });
 }
 
-QUIRE_DEVICE uint64_t CheckedPage(const Paging& paging, int64_t page) {
-  return static_cast<uint64_t>(page) < paging.page_count ? page : kNoPage;
-}
-
 __global__ void __launch_bounds__(kSimpleThreads)
     Write(const __grid_constant__ WriteParams params) {
   WaitForPreviousKernel();
@@ -37,7 +33,7 @@ __global__ void __launch_bounds__(kSimpleThreads)
     StoreElements(params.shape, params.cache, params.source,
                   {{.token = static_cast<int32_t>(token)}, head}, store,
                   [&](const PagedTensor& tensor) {
-                    return RowInPage(tensor, CheckedPage(paging, page), in_page, head);
+                    return RowInPage(paging, tensor, page, in_page, head);
                   });
   });
 }
@@ -72,7 +68,7 @@ __global__ void __launch_bounds__(kSimpleThreads)
       params.shape, int64_t{params.count} * page_size, [&](int64_t token, int head, int store) {
         const PagedTensor& tensor = store < key_stores ? cache.keys : cache.values;
         const auto row = [&](const Indices& pages) {
-          return RowInPage(tensor, CheckedPage(cache.paging, pages[token / page_size]),
+          return RowInPage(cache.paging, tensor, pages[token / page_size],
                            static_cast<int32_t>(token % page_size), head);
         };
         const char* from = row(params.sources);

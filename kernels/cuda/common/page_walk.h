@@ -9,47 +9,55 @@
 
 namespace quire::cuda {
 
+// An entry that is never followed.
 inline constexpr uint64_t kNoPage = ~uint64_t{0};
 
-// A negative entry comes back as a number above every page.
-// REQUIRES: 0 <= key < the sequence's kv_len.
-QUIRE_PORTABLE uint64_t ReadEntry(const Paging& paging, Indices entries, int64_t table,
-                                  int32_t key) {
-  const int64_t index = table + (int64_t{paging.page_size.Divide(key)} * paging.entry_step);
-  if (!entries) return index;
-  if (entries.is_int64) return static_cast<const uint64_t*>(entries.data)[index];
-  return static_cast<const uint32_t*>(entries.data)[index];
+// kNoPage unless `is_wanted`. A negative entry comes back as a number above every page. Nothing
+// here waits for the load.
+// REQUIRES: if `is_wanted`, 0 <= key < the sequence's kv_len.
+QUIRE_PORTABLE uint64_t ReadEntry(const Paging& paging, Indices entries, int64_t table, int32_t key,
+                                  bool is_wanted = true) {
+  const int64_t index =
+      table + static_cast<uint32_t>(paging.page_size.Divide(key) * paging.entries_per_page.value());
+  const char* address = static_cast<const char*>(entries.data) + (index << (entries.is_int64 ? 3 : 2));
+  const uint32_t low = LoadIf(is_wanted && entries, address, static_cast<uint32_t>(index));
+  const uint32_t high = LoadIf(is_wanted && entries.is_int64, address + 4, is_wanted ? 0 : ~0U);
+  return (uint64_t{high} << 32) | low;
 }
 
-// kNoPage if the entry points outside the pool.
+QUIRE_PORTABLE bool IsInPool(const Paging& paging, uint64_t entry) {
+  return entry - paging.first_entry < paging.entry_count;
+}
+
+// REQUIRES: the entry is in the pool. A slot has 31 bits, and any other entry is divided by 1.
 QUIRE_PORTABLE uint64_t PageOf(const Paging& paging, uint64_t entry) {
-  if (paging.holds_slots) {
-    if (entry > INT32_MAX) return kNoPage;
-    entry = paging.page_size.Divide(static_cast<int32_t>(entry));
-  }
-  return entry - paging.first_page < paging.page_count ? entry : kNoPage;
-}
-
-QUIRE_PORTABLE char* RowInPage(const PagedTensor& tensor, uint64_t page, int32_t token,
-                               int32_t head) {
-  if (page == kNoPage) return nullptr;
-  return tensor.data + ((static_cast<int64_t>(page) * tensor.page_stride) +
-                        (token * tensor.token_stride) + (head * tensor.head_stride));
+  const auto low = static_cast<uint32_t>(paging.entries_per_page.Divide(static_cast<int32_t>(entry)));
+  return (entry >> 32 << 32) | low;
 }
 
 // Null if the entry points outside the pool.
+QUIRE_PORTABLE char* RowInPage(const Paging& paging, const PagedTensor& tensor, uint64_t entry,
+                               int32_t token, int32_t head) {
+  const uint64_t offset = (PageOf(paging, entry) * tensor.page_stride) +
+                          Times(token, tensor.token_stride) + Times(head, tensor.head_stride);
+  const uint64_t keep = IsInPool(paging, entry) ? ~uint64_t{0} : 0;
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): a mask costs less than the branch that ?: becomes.
+  return reinterpret_cast<char*>((reinterpret_cast<uint64_t>(tensor.data) + offset) & keep);
+}
+
 QUIRE_PORTABLE char* FollowEntry(const Paging& paging, const PagedTensor& tensor, uint64_t entry,
                                  int32_t key, int32_t head) {
-  return RowInPage(tensor, PageOf(paging, entry), paging.page_size.Remainder(key), head);
+  return RowInPage(paging, tensor, entry, paging.page_size.Remainder(key), head);
 }
 
 QUIRE_PORTABLE char* FindRow(const Paging& paging, const PagedTensor& tensor, int64_t table,
-                             int32_t key, int32_t head) {
-  return FollowEntry(paging, tensor, ReadEntry(paging, tensor.entries, table, key), key, head);
+                             int32_t key, int32_t head, bool is_wanted = true) {
+  const uint64_t entry = ReadEntry(paging, tensor.entries, table, key, is_wanted);
+  return FollowEntry(paging, tensor, entry, key, head);
 }
 
 QUIRE_PORTABLE float ScaleOf(const PagedTensor& tensor, int32_t head) {
-  return tensor.scales == nullptr ? 1 : tensor.scales[int64_t{head} * tensor.scale_stride];
+  return tensor.scales == nullptr ? 1 : tensor.scales[Times(head, tensor.scale_stride)];
 }
 
 }  // namespace quire::cuda

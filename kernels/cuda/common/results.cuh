@@ -16,27 +16,27 @@ struct Partial {
   RowTotal total = {-kInfinity, 0};
   float4 output = {};
 
-  QUIRE_DEVICE void Raise(float max) {
-    const float factor = Rebase(total, fmaxf(total.max, max));
+  // In a fixed order, so that results repeat.
+  template <int kCount>
+  QUIRE_DEVICE void Add(const Partial (&others)[kCount]) {
+    float max = total.max;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) max = fmaxf(max, others[i].total.max);
+    const float factor = Rebase(total, max);
     output = {output.x * factor, output.y * factor, output.z * factor, output.w * factor};
-  }
-
-  // REQUIRES: other.total.max <= total.max.
-  QUIRE_DEVICE void AddLower(const Partial& other) {
-    const float weight = Exp2(other.total.max - Baseline(total.max));
-    total.sum = fmaf(weight, other.total.sum, total.sum);
-    output = {fmaf(weight, other.output.x, output.x), fmaf(weight, other.output.y, output.y),
-              fmaf(weight, other.output.z, output.z), fmaf(weight, other.output.w, output.w)};
-  }
-
-  QUIRE_DEVICE void Add(const Partial& other) {
-    Raise(other.total.max);
-    AddLower(other);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const float weight = Exp2(others[i].total.max - Baseline(max));
+      const float4& more = others[i].output;
+      total.sum = fmaf(weight, others[i].total.sum, total.sum);
+      output = {fmaf(weight, more.x, output.x), fmaf(weight, more.y, output.y),
+                fmaf(weight, more.z, output.z), fmaf(weight, more.w, output.w)};
+    }
   }
 };
 
 QUIRE_DEVICE float* PartialOutput(const AttendParams& params, int partial_row) {
-  return params.work.partial_outputs + (int64_t{partial_row} * params.shape.value_dim);
+  return params.work.partial_outputs + Times(partial_row, params.shape.value_dim);
 }
 
 QUIRE_DEVICE void StorePartial(const AttendParams& params, int partial_row, int column,
@@ -45,40 +45,32 @@ QUIRE_DEVICE void StorePartial(const AttendParams& params, int partial_row, int 
   if (column == 0) params.work.partial_totals[partial_row] = partial.total;
 }
 
-// Reads past L1, since another block wrote it.
-QUIRE_DEVICE Partial LoadPartial(const AttendParams& params, int partial_row, int column) {
-  const float2 total = __ldcg(reinterpret_cast<float2*>(params.work.partial_totals + partial_row));
-  return {{total.x, total.y},
-          __ldcg(reinterpret_cast<float4*>(PartialOutput(params, partial_row) + column))};
-}
-
-// Adds parts first, first + step, ... of kRows adjacent rows, with kBatch loads a row in flight.
-// The order is fixed, so results repeat.
+// Adds parts first, first + step, ... of the first `rows` of kRows adjacent rows, with kBatch loads
+// a row in flight. Reads past L1, since other blocks wrote them.
 template <int kBatch, int kRows>
 QUIRE_DEVICE void AddParts(const AttendParams& params, const PartList& parts, int first, int step,
                            int row, int rows, int column, Partial (&sums)[kRows]) {
+  const uint32_t row_bytes = params.shape.value_dim * sizeof(float);
+  const auto* totals = reinterpret_cast<const float2*>(params.work.partial_totals);
+  const auto* outputs = reinterpret_cast<const char*>(params.work.partial_outputs + column);
+  if (rows <= 0) return;
 #pragma unroll 1
   for (; first < parts.count; first += kBatch * step) {
+    // What lies past the end repeats the last and gets no weight, which spares a branch per load.
     Partial batch[kRows][kBatch];
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) {
+    for (int i = 0; i < kBatch; ++i) {
+      const int part = first + (i * step);
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const int part = first + (i * step);
-        if (part < parts.count && r < rows) {
-          batch[r][i] = LoadPartial(params, parts[part] + row + r, column);
-        }
+      for (int r = 0; r < kRows; ++r) {
+        const uint32_t index = parts[Min(part, parts.count - 1)] + row + Min(r, rows - 1);
+        const float2 total = __ldcg(totals + index);
+        batch[r][i] = {{part < parts.count ? total.x : -kInfinity, total.y},
+                       __ldcg(reinterpret_cast<const float4*>(outputs + (uint64_t{index} * row_bytes)))};
       }
     }
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) {
-      float max = -kInfinity;
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) max = fmaxf(max, batch[r][i].total.max);
-      sums[r].Raise(max);
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) sums[r].AddLower(batch[r][i]);
-    }
+    for (int r = 0; r < kRows; ++r) sums[r].Add(batch[r]);
   }
 }
 
@@ -86,7 +78,7 @@ QUIRE_DEVICE void AddParts(const AttendParams& params, const PartList& parts, in
 QUIRE_DEVICE float FinishRow(const AttendParams& params, const QueryRow& row, int kv_head,
                              RowTotal total, bool stores_lse) {
   float factor = ScaleOf(params.cache.values, kv_head);
-  if (params.scoring.sinks != nullptr) {
+  if (params.scoring.sinks != nullptr) [[unlikely]] {
     const float sink = kLog2E * params.scoring.sinks[row.head];
     factor *= Rebase(total, fmaxf(total.max, sink));
     total.sum += Exp2(sink - Baseline(total.max));

@@ -29,12 +29,13 @@ struct RowCopy {
   static QUIRE_DEVICE void Start(uint32_t rows, const char* source, int row_bytes,
                                  int first_chunk = 0) {
     const int chunk = Lane() % kLanes;
+    // Bit `first` says whether the row that this lane reads in that turn exists.
+    const uint32_t exist = __ballot_sync(kAllLanes, source != nullptr) >> (Lane() / kLanes);
+    const int bytes_left = row_bytes - (chunk * kChunkBytes);
 #pragma unroll kUnroll
     for (int first = 0; first < kRows; first += kRowsAtOnce) {
       const int row = first + (Lane() / kLanes);
-      const char* from = FromLane(source, row);
-      const int bytes_left = from == nullptr ? 0 : row_bytes - (chunk * kChunkBytes);
-      from += chunk * kChunkBytes;
+      const char* from = FromLane(source, row) + (chunk * kChunkBytes);
       const uint32_t to = rows + ChunkOffset<kTileRows>(row, first_chunk + chunk);
 #pragma unroll
       for (int round = 0; round < kRounds; ++round) {
@@ -42,8 +43,9 @@ struct RowCopy {
 #pragma unroll
         for (int byte = 0; byte < kChunkBytes; byte += kAlignment) {
           const int offset = (round * kPanelBytes) + byte;
+          const uint32_t wanted = offset < bytes_left ? exist : 0;
           CopyAsync<kAlignment>(to + (round * kTileRows * kPanelBytes) + byte, from + offset,
-                                offset >= bytes_left);
+                                (wanted & (1U << first)) == 0);
         }
       }
     }
@@ -97,11 +99,9 @@ QUIRE_DEVICE void GatherKeys(const AttendParams& params, const PagedTensor& tens
   const bool widens = params.shape.kv_type == Element::kFp8;
   const int skipped_bytes = widens ? first_dim : 2 * first_dim;
   const int key = first_key + (Lane() % kRows);
-  const char* source = nullptr;
-  if (key >= piece.sequence.first_key && key < piece.sequence.kv_len) {
-    source = FindRow(params.cache.paging, tensor, piece.sequence.table, key, piece.kv_head);
-    if (source != nullptr) source += skipped_bytes;
-  }
+  const bool exists = KeyRange{piece.sequence.first_key, piece.sequence.kv_len}.Contains(key);
+  const char* source = FindRow(params.cache.paging, tensor, piece.sequence.table, key, piece.kv_head, exists);
+  if (source != nullptr) source += skipped_bytes;
   if (widens) {
     // All the rows are asked for at once here, because Widen can hold only four in registers.
     for (int byte = 0; source != nullptr && byte < Min(kPanels * 64, tensor.row_bytes);

@@ -110,17 +110,34 @@ QUIRE_DEVICE void ForEachOutput(const AttendParams& params, const Piece& piece, 
   }
 }
 
+template <int kDim, int kCount>
+QUIRE_DEVICE Partial SumWarps(char* memory, const GqaDecodeControl& control, int first, int step,
+                              int row, int column) {
+  Partial parts[kCount];
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    const int warp = first + (i * step);
+    const OutputScratch<kDim> scratch(memory + control.scratch_offsets[warp]);
+    parts[i] = {control.totals[warp][row], scratch.Four(row, column)};
+  }
+  if (kCount == 1) return parts[0];
+  Partial sum;
+  sum.Add(parts);
+  return sum;
+}
+
 // Sums the warps' results and stores them, as output or as a partial result.
 template <int kDim>
 QUIRE_DEVICE void CombineWarps(const AttendParams& params, const Piece& piece, char* memory,
                                const GqaDecodeControl& control, int warps) {
   ForEachOutput<kDim>(params, piece, [&](int head, int row, int column) {
-    Partial sum;
-#pragma unroll 4
-    for (int warp = head; warp < warps; warp += 1 << piece.head_shift) {
-      const OutputScratch<kDim> scratch(memory + control.scratch_offsets[warp]);
-      sum.Add({control.totals[warp][row], scratch.Four(row, column)});
-    }
+    // Unrolled for each count, so that all the loads are in flight together.
+    const int count = warps >> piece.head_shift;
+    const int step = 1 << piece.head_shift;
+    const Partial sum = count == 8   ? SumWarps<kDim, 8>(memory, control, head, step, row, column)
+                        : count == 4 ? SumWarps<kDim, 4>(memory, control, head, step, row, column)
+                        : count == 2 ? SumWarps<kDim, 2>(memory, control, head, step, row, column)
+                                     : SumWarps<kDim, 1>(memory, control, head, step, row, column);
     StoreResult(params, piece, head, row, column, sum);
   });
 }
@@ -133,11 +150,16 @@ QUIRE_DEVICE void MergeIfLast(const AttendParams& params, const Piece& piece,
     control.merges = CountArrival(params.work.arrivals + piece.first_span, parts) == parts - 1;
   }
   __syncthreads();
+  TRACE(9);
   if (!control.merges) return;
   const PartList parts = SpanParts(piece.first_span, piece.parts, params.work.slot_rows);
   ForEachOutput<kDim>(params, piece, [&](int head, int row, int column) {
     Partial sum[1];
-    AddParts<16>(params, parts, 0, 1, (head * piece.rows) + row, 1, column, sum);
+    if (parts.count <= 4) {
+      AddParts<4>(params, parts, 0, 1, (head * piece.rows) + row, 1, column, sum);
+    } else {
+      AddParts<16>(params, parts, 0, 1, (head * piece.rows) + row, 1, column, sum);
+    }
     StoreOutput(params, piece, head, row, column, sum[0]);
   });
 }
@@ -152,25 +174,28 @@ __global__ void __launch_bounds__(GqaDecodeTile::kMaxWarps* kWarpSize, 1)
   auto& control =
       *reinterpret_cast<GqaDecodeControl*>(memory + (warps * params.stages * Config::kStageBytes));
 
-  const Span span(params.work);
+  TRACE(0);
+  const Span span(params);
   if (span.empty()) return;
+  TRACE(2);
   span.Append(params);
   WarpRing<Config> ring(params, span, SharedAddress(memory), warp, warps);
 
+  TRACE(3);
   Piece piece = span.front();
 #pragma unroll 1
   for (int next = 1;; ++next) {
     TileCursor<Config::kKeys> tile(piece, warp, warps);
     const DecodeQuery<Math, Config::kSteps> query(
-        params, piece, tile.head, [&](const QueryRow& row, int step, int dim) -> const char* {
-          dim += 16 * step;
-          if (dim >= params.shape.key_dim) return nullptr;
-          return AddressOf(params.query, row) + (dim * (Math::kFloatQuery ? 4 : 2));
+        params, piece, tile.head, params.shape.key_dim, [&](const QueryRow& row, int step) {
+          return AddressOf(params.query, row) + (step * 16 * (Math::kFloatQuery ? 4 : 2));
         });
     DecodeRows<Math, Config::kSteps> rows(params, piece, tile.head);
+    TRACE(4);
 #pragma unroll 1
     for (; !tile.done(); tile.Advance()) {
       const uint32_t stage = ring.Next();
+      TRACE(5);
       typename Math::Scores scores = {};
 #pragma unroll
       for (int step = 0; step < Config::kSteps; ++step) {
@@ -180,6 +205,7 @@ __global__ void __launch_bounds__(GqaDecodeTile::kMaxWarps* kWarpSize, 1)
       rows.Add(scores, tile.first_key, stage, Config::kRowChunks);
     }
 
+    TRACE(6);
     __syncwarp();
     const int scratch_offset = static_cast<int>(ring.free_stage() - SharedAddress(memory));
     const OutputScratch<Config::kDim> scratch(memory + scratch_offset);
@@ -192,10 +218,13 @@ __global__ void __launch_bounds__(GqaDecodeTile::kMaxWarps* kWarpSize, 1)
           [&](int row, int dim, float value) { scratch.At(first + row, dim) = value; });
     }
     __syncthreads();
+    TRACE(7);
     CombineWarps<Config::kDim>(params, piece, memory, control, warps);
+    TRACE(8);
     __syncthreads();
     if (piece.parts > 1) MergeIfLast<Config::kDim>(params, piece, control);
 
+    TRACE(10);
     if (next == span.size()) break;
     piece = span[next];
   }

@@ -15,25 +15,22 @@ namespace quire::cuda {
 template <typename Math, int kSteps>
 class DecodeQuery {
  public:
-  // locate(row, step, dim) is the address of element `dim` of that step, or null for zeros.
+  // locate(row, step) is the address of a step. The dims from `dims` on are zeros.
   template <typename Locate>
-  QUIRE_DEVICE DecodeQuery(const AttendParams& params, const Piece& piece, int kv_head,
+  QUIRE_DEVICE DecodeQuery(const AttendParams& params, const Piece& piece, int kv_head, int dims,
                            Locate locate) {
     const float factor = ScoreFactor(params, kv_head);
 #pragma unroll
     for (int r = 0; r < Math::kRowTiles; ++r) {
       const int index = (kRowsPerMma * r) + (Lane() / 4);
       const QueryRow row = RowOf(params.shape, piece.sequence, kv_head, piece.first_row + index);
-      Pair pairs[kSteps][2] = {};
+      const int dims_left = index < piece.rows ? dims - Math::QueryDim(0) : 0;
+      Pair pairs[kSteps][2];
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          const char* address = locate(row, step, Math::QueryDim(half));
-          if (index < piece.rows && address != nullptr) {
-            pairs[step][half] = *reinterpret_cast<const Pair*>(address);
-          }
-        }
+      for (int i = 0; i < 2 * kSteps; ++i) {
+        const int dim = Math::QueryDim(i % 2) - Math::QueryDim(0);
+        const char* address = locate(row, i / 2) + (Math::QueryDim(0) * (sizeof(Pair) / 2));
+        Load((16 * (i / 2)) + dim < dims_left, address + (dim * (sizeof(Pair) / 2)), pairs[i / 2][i % 2]);
       }
       const float unit = Keep(params.shape.query_type, r, pairs);
 #pragma unroll
@@ -60,6 +57,13 @@ class DecodeQuery {
  private:
   static constexpr bool kConverts = Math::kFp8 || Math::kFloatQuery;
   using Pair = std::conditional_t<Math::kFloatQuery, float2, uint32_t>;
+
+  static QUIRE_DEVICE void Load(bool exists, const char* address, uint32_t& pair) {
+    pair = LoadIf(exists, address, 0);
+  }
+  static QUIRE_DEVICE void Load(bool exists, const char* address, float2& pair) {
+    pair = {__uint_as_float(LoadIf(exists, address, 0)), __uint_as_float(LoadIf(exists, address + 4, 0))};
+  }
 
   static QUIRE_DEVICE float2 Widen(Element /*type*/, float2 pair) { return pair; }
   static QUIRE_DEVICE float2 Widen(Element type, uint32_t pair) { return Unpack(type, pair); }

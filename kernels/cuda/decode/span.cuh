@@ -13,9 +13,11 @@ class Span {
  public:
   // Waits for the kernel before, whose results the call may need, and only then lets the next one
   // start: a wide kernel that follows relies on that order.
-  QUIRE_DEVICE explicit Span(const Work& work) : pieces_(work.narrow_pieces) {
+  QUIRE_DEVICE explicit Span(const AttendParams& params) : pieces_(params.work.narrow_pieces) {
+    if (!(params.tune & 2)) PrefetchParams(params);
     WaitForPreviousKernel();
     LetNextKernelStart();
+    TRACE(1);
     first_ = pieces_[blockIdx.x];
   }
 
@@ -28,7 +30,7 @@ class Span {
 
   // Writes the new tokens that this block is about to read. No other block reads them.
   QUIRE_DEVICE void Append(const AttendParams& params) const {
-    if (params.append.keys.data == nullptr) return;
+    if (params.append.keys.data == nullptr) [[likely]] return;
     Piece piece = first_;
 #pragma unroll 1
     for (int index = 1;; ++index) {
@@ -91,8 +93,7 @@ class SpanCursor {
   // The table entry for key `offset` of the current tile.
   QUIRE_DEVICE uint64_t Entry(const Cache& cache, const PagedTensor& tensor, int offset) const {
     const int key = tile_.first_key + offset;
-    return tile_.keys.Contains(key) ? ReadEntry(cache.paging, tensor.entries, tile_.table, key)
-                                    : kNoPage;
+    return ReadEntry(cache.paging, tensor.entries, tile_.table, key, tile_.keys.Contains(key));
   }
 
   QUIRE_DEVICE const char* Row(const Cache& cache, const PagedTensor& tensor, uint64_t entry,
@@ -102,7 +103,7 @@ class SpanCursor {
 
  private:
   QUIRE_DEVICE void SkipFinishedPieces() {
-    while (tile_.done() && next_piece_ < span_.size()) {
+    while (tile_.done() && next_piece_ < span_.size()) [[unlikely]] {
       tile_ = TileCursor<kKeys>(span_[next_piece_++], reader_, readers_);
     }
   }

@@ -1,7 +1,7 @@
 // Absorbed MLA, 16 rows at a time, on every card. See docs/kernels/mla.md.
 //
 // Four warps share each tile. A warp scores a quarter of the dims, the quarters meet in shared
-// memory, and the warp then weighs a quarter of the output columns.
+// memory, and the warp then weighs a quarter of the output columns. Four more warps only load.
 
 #include <cstdint>
 
@@ -22,7 +22,11 @@ constexpr int kWarpColumns = kLatentValueDim / kWarps;
 constexpr int kValueSteps = kWarpColumns / 16;
 static_assert(kLatentKeyDim - kLatentValueDim == kWarps * 16, "Each warp takes one rotary step.");
 
-// The block's stages. Each warp fills a quarter of every stage's rows.
+// Every warp meets here before each tile, when that tile has landed and the previous one is free.
+QUIRE_DEVICE void MeetAll() { SyncAt(1, LatentDecodeTile::kThreads); }
+QUIRE_DEVICE void MeetConsumers() { SyncAt(2, kWarps * kWarpSize); }
+
+// The block's stages. Each loader warp fills a quarter of every stage's rows.
 template <Element kKvType>
 class BlockRing {
  public:
@@ -40,15 +44,11 @@ class BlockRing {
     for (int stage = 1; stage < stages_; ++stage) Refill();
   }
 
-  // The barrier both publishes the new tile and shows that every warp has left the previous one.
-  QUIRE_DEVICE uint32_t Next() {
+  QUIRE_DEVICE void Next() {
     WaitForCopies(stages_ - 2);
-    __syncthreads();
+    MeetAll();
     Refill();
-    return free_;
   }
-
-  QUIRE_DEVICE uint32_t free_stage() const { return free_; }
 
  private:
   static constexpr int kWarpRows = kKeys / kWarps;
@@ -88,7 +88,7 @@ struct Exchange {
       const float(&four)[4] = scores[i / 2][i % 2];
       quarters[warp][i][Lane()] = {four[0], four[1], four[2], four[3]};
     }
-    __syncthreads();
+    MeetConsumers();
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       float4 sum = quarters[0][i][Lane()];
@@ -122,45 +122,63 @@ QUIRE_DEVICE void StoreColumns(const AttendParams& params, const Piece& piece, c
         tile, [&](int row, RowTotal total) { staging.totals[row] = total; },
         [&](int row, int dim, float value) { scratch.At(row, dim) = value; });
     __syncwarp();
-#pragma unroll 4
-    for (int i = 0; i < Min(kRowsPerMma, piece.rows - (tile * kRowsPerMma)); ++i) {
-      StoreResult(params, piece, 0, (tile * kRowsPerMma) + i, column,
-                  {staging.totals[i], scratch.Four(i, 4 * Lane())});
+    const int first_row = tile * kRowsPerMma;
+    if (piece.partial_row != kNone) {
+#pragma unroll
+      for (int i = 0; i < kRowsPerMma; ++i) {
+        const Partial result = {staging.totals[i], scratch.Four(i, 4 * Lane())};
+        if (first_row + i < piece.rows) StorePartial(params, piece.partial_row + first_row + i, column, result);
+      }
+    } else {
+#pragma unroll 2
+      for (int i = 0; i < Min(kRowsPerMma, piece.rows - first_row); ++i) {
+        StoreOutput(params, piece, 0, first_row + i, column, {staging.totals[i], scratch.Four(i, 4 * Lane())});
+      }
     }
     __syncwarp();
   }
 }
 
 template <Element kKvType>
-__global__ void __launch_bounds__(kWarps* kWarpSize, 1)
-    LatentDecode(const __grid_constant__ AttendParams params) {
+QUIRE_DEVICE void Load(const AttendParams& params, const Span& span, char* memory, int warp) {
+  BlockRing<kKvType> ring(params, span, SharedAddress(memory), warp);
+  TRACE(3);
+  int tiles = KeysOf(span.front()).Tiles(kKeys);
+#pragma unroll 1
+  for (int next = 1;; ++next) {
+#pragma unroll 1
+    for (; tiles > 0; --tiles) ring.Next();
+    if (next == span.size()) break;
+    tiles = KeysOf(span[next]).Tiles(kKeys);
+  }
+}
+
+template <Element kKvType>
+QUIRE_DEVICE void Consume(const AttendParams& params, const Span& span, char* memory, int warp) {
   using Math = DecodeMath<kKvType, kKeys, kNarrowRows>;
-  extern __shared__ __align__(kTileAlignment) char memory[];
-  auto& exchange =
-      *reinterpret_cast<Exchange*>(memory + (params.stages * BlockRing<kKvType>::kStageBytes));
-  const int warp = Warp();
+  constexpr int kStageBytes = BlockRing<kKvType>::kStageBytes;
+  const int ring_bytes = params.stages * kStageBytes;
+  auto& exchange = *reinterpret_cast<Exchange*>(memory + ring_bytes);
   const uint32_t own_panels = ChunkOffset<kKeys>(0, warp * kValueSteps * Math::kChunksPerStep);
   const int rotary_chunk = ((kLatentValueDim / 16) + warp) * Math::kChunksPerStep;
-
-  const Span span(params.work);
-  if (span.empty()) return;
-  span.Append(params);
-  BlockRing<kKvType> ring(params, span, SharedAddress(memory), warp);
+  int offset = ring_bytes - kStageBytes;  // Of the stage last read, which no load is filling.
 
   Piece piece = span.front();
 #pragma unroll 1
   for (int next = 1;; ++next) {
     const DecodeQuery<Math, kValueSteps + 1> query(
-        params, piece, piece.kv_head, [&](const QueryRow& row, int step, int dim) -> const char* {
-          if (step == kValueSteps) {
-            return AddressOf(params.query_rope, row) + (2 * ((16 * warp) + dim));
-          }
-          return AddressOf(params.query, row) + (2 * ((warp * kWarpColumns) + (16 * step) + dim));
+        params, piece, piece.kv_head, kLatentKeyDim, [&](const QueryRow& row, int step) {
+          return step == kValueSteps ? AddressOf(params.query_rope, row) + (2 * 16 * warp)
+                                     : AddressOf(params.query, row) + (2 * warp * kWarpColumns) + (2 * 16 * step);
         });
     DecodeRows<Math, kValueSteps> rows(params, piece, piece.kv_head);
+    TRACE(4);
 #pragma unroll 1
     for (TileCursor<kKeys> tile(piece, 0, 1); !tile.done(); tile.Advance()) {
-      const uint32_t stage = ring.Next();
+      offset = offset + kStageBytes == ring_bytes ? 0 : offset + kStageBytes;
+      const uint32_t stage = SharedAddress(memory) + offset;
+      MeetAll();
+      TRACE(5);
       typename Math::Scores scores = {};
 #pragma unroll
       for (int step = 0; step < kValueSteps; ++step) {
@@ -171,11 +189,30 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 1)
       exchange.Sum(warp, scores);
       rows.Add(scores, tile.first_key, stage + own_panels, 0);
     }
+    TRACE(6);
 
-    __syncthreads();
-    StoreColumns(params, piece, rows, warp, memory + (ring.free_stage() - SharedAddress(memory)));
+    MeetConsumers();
+    StoreColumns(params, piece, rows, warp, memory + offset);
+    TRACE(8);
     if (next == span.size()) break;
     piece = span[next];
+  }
+}
+
+template <Element kKvType>
+__global__ void __launch_bounds__(LatentDecodeTile::kThreads, 1)
+    LatentDecode(const __grid_constant__ AttendParams params) {
+  extern __shared__ __align__(kTileAlignment) char memory[];
+  const int warp = Warp();
+  TRACE(0);
+  const Span span(params);
+  if (span.empty()) return;
+  TRACE(2);
+  span.Append(params);
+  if (warp < kWarps) {
+    Consume<kKvType>(params, span, memory, warp);
+  } else {
+    Load<kKvType>(params, span, memory, warp - kWarps);
   }
 }
 

@@ -100,6 +100,7 @@ class Consumer {
     int tiles = Uniform(KeysOf(piece_).Tiles(kKeys));
     shared_.query_handoff.WaitUntilFull(number);
     FenceAsyncProxy();
+    [[maybe_unused]] const AttendParams& params = params_; TRACE(15);
     if (tiles <= kSelf) shared_.query_handoff.Release();
     // The second consumer starts scoring after the first, so that the first's softmax runs under
     // those products, and its own under both consumers' products with the first tile's values.
@@ -131,8 +132,10 @@ class Consumer {
         FinishOtherTile();
       }
     }
+    TRACE(18);
     AddOtherSums();
     StoreTile<kType>(params_, piece_, rows_, output_, kSelf * kHalfColumns);
+    TRACE(19);
   }
 
  private:
@@ -190,7 +193,7 @@ class Consumer {
 
   QUIRE_DEVICE void AddOwnTile() {
     const SharedOperand<kKeys> values(Panel(kSelf, kSelf * kHalfPanels));
-    if (rows_.NeedsRescale()) rows_.Rescale(output_);
+    if (rows_.NeedsRescale()) [[unlikely]] rows_.Rescale(output_);
     Pin(weights_);
     Pin(output_);
     BeginWgmmas();
@@ -212,7 +215,7 @@ class Consumer {
     SyncAt(kWeightsReady + kOther, 2 * kWarpgroupSize);
 #pragma unroll
     for (int r = 0; r < 2; ++r) rows_.Raise(r, shared_.maxima[kOther][rows_.row(r)]);
-    if (rows_.NeedsRescale()) {
+    if (rows_.NeedsRescale()) [[unlikely]] {
       WaitForWgmmas<0>();  // Rare, and ptxas adds this wait if it is not written.
       Pin(output_);
       rows_.Rescale(output_);
@@ -274,7 +277,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     Sm90Latent(const __grid_constant__ AttendParams params,
                const __grid_constant__ TensorMaps maps) {
   extern __shared__ __align__(kTileAlignment) char memory[];
-  auto& shared = *reinterpret_cast<Shared*>(memory);
+  auto& shared = SharedAs<Shared>(memory);
+  TRACE(12);
   BeginPipeline(params, maps, [&] {
     constexpr int kWarps = kWarpgroupSize / kWarpSize;
     shared.pieces.Initialize(3 * kWarps);
@@ -283,6 +287,7 @@ __global__ void __launch_bounds__(kThreads, 1)
       for (Handoff& handoff : stage) handoff.Initialize(1, kWarps);
     }
   });
+  TRACE(13);
   const int warp = Warp();
   if (warp < kLoaderWarps) {
     LowerRegisterLimit<kLoaderRegisters>();

@@ -32,9 +32,10 @@ QUIRE_DEVICE void AddAcrossLanes(Partial& sum, int first_mask) {
 #pragma unroll 1
   for (int mask = first_mask; mask < kWarpSize; mask *= 2) {
     const auto across = [mask](float value) { return FromLaneXor(value, mask); };
-    sum.Add(
-        {{across(sum.total.max), across(sum.total.sum)},
-         {across(sum.output.x), across(sum.output.y), across(sum.output.z), across(sum.output.w)}});
+    const Partial other[] = {{{across(sum.total.max), across(sum.total.sum)},
+             {across(sum.output.x), across(sum.output.y), across(sum.output.z),
+              across(sum.output.w)}}};
+    sum.Add(other);
   }
 }
 
@@ -54,7 +55,9 @@ QUIRE_DEVICE void MergeTasks(const AttendParams& params, int tasks, int part_shi
     const int column = 4 * ((item % column_groups * lanes) + (Lane() % lanes));
     if (row >= task.rows) continue;
     const int rows = column < params.shape.value_dim ? task.rows - row : 0;
+    TRACE(25);
     WaitForPreviousKernel();
+    TRACE(26);
 
     Partial sums[kRows];
 #pragma unroll 1
@@ -77,7 +80,9 @@ QUIRE_DEVICE void MergeTasks(const AttendParams& params, int tasks, int part_shi
 __global__ void __launch_bounds__(kSimpleThreads, 2)
     MergeParts(const __grid_constant__ AttendParams params) {
   // The kernel before starts this one only once the plan is complete.
+  TRACE(24);
   LetNextKernelStart();
+  if (!(params.tune & 2)) PrefetchParams(params);
   const WorkCounts counts = LoadRecord(params.work.counts);
   if (counts.most_parts <= 4) {
     MergeTasks<4>(params, counts.merge_tasks, 0);
@@ -88,6 +93,7 @@ __global__ void __launch_bounds__(kSimpleThreads, 2)
   }
   // Whoever waits for this kernel must find the one before finished too.
   if (blockIdx.x == 0) WaitForPreviousKernel();
+  TRACE(27);
 }
 
 }  // namespace

@@ -241,7 +241,6 @@ class NarrowSpans {
       }
       state_.AddMergeTasks(entry.sequence, head, piece.first_row, piece.rows, own, shared);
       own.first += piece.rows;
-      own.second += piece.rows;
     }
   }
 

@@ -40,7 +40,7 @@ QUIRE_PORTABLE Sequence ReadSequence(const BatchView& batch, const Mask& mask, i
     entries = batch.width;
     sequence.table = row * batch.row_stride;
   }
-  const int64_t room = entries * (batch.paging.holds_slots ? 1 : batch.paging.page_size.value());
+  const int64_t room = entries * (batch.paging.entries_per_page.value() > 1 ? 1 : batch.paging.page_size.value());
   const int64_t offset = batch.kv_lens ? batch.kv_len_offset : 0;
   sequence.kv_len = ClampLength(Clamp<int64_t>(kv_len, INT32_MIN, INT32_MAX) + offset,
                                 Min<int64_t>(room, batch.max_kv_len));

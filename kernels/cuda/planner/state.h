@@ -97,7 +97,7 @@ struct PlannerState {
     Block::Raise(&scratch.most_parts, Max(own.count, shared.count));
     for (int32_t row = 0; row < rows; row += kMergeTaskRows) {
       const auto from_row = [row](const PartList& parts) {
-        return PartList{parts.count, parts.first + row, parts.second + row, parts.stride};
+        return PartList{parts.count, parts.first + row, parts.stride};
       };
       params.work.merge_tasks[index++] = {.own = from_row(own),
                                           .shared = from_row(shared),
@@ -114,7 +114,7 @@ struct PlannerState {
                                    int32_t row) const {
     const int32_t first = entry.partial_row + (kv_head * rows) + row;
     const int32_t stride = params.shape.kv_heads * rows;
-    return {.count = entry.parts, .first = first, .second = first + stride, .stride = stride};
+    return {.count = entry.parts, .first = first, .stride = stride};
   }
 };
 

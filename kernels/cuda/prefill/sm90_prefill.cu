@@ -120,11 +120,14 @@ class Consumer {
     for (int number = 0;; ++number) {
       const Piece* piece = shared_.pieces.Acquire(number);
       if (piece == nullptr) break;
+      [[maybe_unused]] const AttendParams& params = params_; TRACE(14);
       TileRows rows(params_, *piece, 16 * warp_);
       float output[Config::kValueDim / 2] = {};
       Attend(*piece, number, rows, output);
+      TRACE(18);
       rows.FinishSums();
       StoreTile<kType>(params_, *piece, rows, output);
+      TRACE(19);
       shared_.pieces.Release(number);
     }
   }
@@ -146,6 +149,7 @@ class Consumer {
     const uint32_t end = tile_ + Uniform(KeysOf(piece).Tiles(kKeys));
     query_handoff.WaitUntilFull(number / Config::kQueryBuffers);
     FenceAsyncProxy();
+    [[maybe_unused]] const AttendParams& params = params_; TRACE(15);
     if (tile_ == end) {
       query_handoff.Release();
       return;
@@ -159,17 +163,22 @@ class Consumer {
       if (++tile_ == end) query_handoff.Release();
       rows.Weigh(scores, first_key);
       first_key -= kKeys;
+      // Besides being due, this branch keeps ptxas from moving the wait for the values above the
+      // exponentials, which are meant to run under that product.
+      Pin(scores);
+      if (tile_ != end) WaitForKeys();
     };
 
     WaitForKeys();
+    TRACE(16);
     StartScores(queries, scores);
     WaitForWgmmas<0>();
     take_scores();
+    TRACE(17);
     PackWeights<kType>(scores, weights);
 #pragma unroll 1
     while (tile_ != end) {
       const uint32_t previous = tile_ - 1;
-      WaitForKeys();
       WaitForTurn();
       StartScores(queries, scores);
       StartValues(previous, rows, weights, output);
@@ -201,7 +210,7 @@ class Consumer {
   QUIRE_DEVICE void StartValues(uint32_t tile, const TileRows& rows, Weights& weights,
                                 Output& output) {
     const SharedOperand<kKeys> values(SharedAddress(shared_.values[tile % kStages]));
-    if (rows.NeedsRescale()) rows.Rescale(output);
+    if (rows.NeedsRescale()) [[unlikely]] rows.Rescale(output);
     shared_.value_handoffs[tile % kStages].WaitUntilFull(tile / kStages);
     Pin(weights);
     Pin(output);
@@ -241,7 +250,8 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
     Sm90Prefill(const __grid_constant__ AttendParams params,
                 const __grid_constant__ TensorMaps maps) {
   extern __shared__ __align__(kTileAlignment) char memory[];
-  auto& shared = *reinterpret_cast<typename Config::Shared*>(memory);
+  auto& shared = SharedAs<typename Config::Shared>(memory);
+  TRACE(12);
   BeginPipeline(params, maps, [&] {
     constexpr int kReaders = Config::kConsumerWarps;
     shared.pieces.Initialize(kLoaderWarps + kReaders);
@@ -249,6 +259,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
     for (Handoff& handoff : shared.key_handoffs) handoff.Initialize(1, kReaders);
     for (Handoff& handoff : shared.value_handoffs) handoff.Initialize(1, kReaders);
   });
+  TRACE(13);
   const int warp = Warp();
   if (warp < kLoaderWarps) {
     LowerRegisterLimit<Config::kLoaderRegisters>();

@@ -33,21 +33,21 @@ class Barrier {
                  : "memory");
   }
 
-  // Waits for the end of a phase, counted from 0. Phase -1 has always ended. A wait that can never
+  // A whole warp waits for the end of a phase, counted from 0. Phase -1 has always ended. A wait that can never
   // end fails the launch instead of hanging the card; the trap is inside the asm because a C++ one
   // makes ptxas ignore a warpgroup's raised register limit.
   QUIRE_DEVICE void Wait(int phase) {
     asm volatile(
         "{ .reg .pred ended; .reg .u32 tries;\n"
         "  mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;\n"
-        "  @ended bra DONE;\n"
+        "  @ended bra.uni DONE;\n"
         "  mov.u32 tries, 0;\n"
         "AGAIN:\n"
         "  mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;\n"
-        "  @ended bra DONE;\n"
+        "  @ended bra.uni DONE;\n"
         "  add.u32 tries, tries, 1;\n"
         "  setp.lt.u32 ended, tries, 0x4000000;\n"
-        "  @ended bra AGAIN;\n"
+        "  @ended bra.uni AGAIN;\n"
         "  trap;\n"
         "DONE: }" ::"r"(address()),
         "r"(phase & 1)

@@ -8,6 +8,11 @@
 
 namespace quire::cuda {
 
+#ifdef QUIRE_TRACE
+#define TRACE(i) if (params.trace && threadIdx.x % 128 == 0) { unsigned long long t_; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t_) :: "memory"); params.trace[((i) * 4 + threadIdx.x / 128) * 264 + blockIdx.x] = t_; }
+#else
+#define TRACE(i)
+#endif
 inline constexpr uint32_t kAllLanes = 0xFFFFFFFF;
 
 QUIRE_DEVICE int Thread() { return static_cast<int>(threadIdx.x); }
@@ -79,6 +84,20 @@ QUIRE_DEVICE void LetNextKernelStart() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
+}
+
+// A kernel's arguments start out in no cache. This takes their misses together, and before the
+// wait, in place of one by one along the critical path.
+template <typename Params>
+QUIRE_DEVICE void PrefetchParams(const Params& params) {
+  constexpr int kLineWords = 16;
+  uint32_t mixed = 0;
+#pragma unroll
+  for (int i = 0; i < sizeof(Params) / sizeof(uint32_t); i += kLineWords) {
+    mixed ^= reinterpret_cast<const uint32_t*>(&params)[i];
+  }
+  // Harmless, and the compiler cannot drop it.
+  if (mixed == 1) __nanosleep(0);
 }
 
 // Returns how many arrived earlier. The counter is zero again after `total` arrivals. What the

@@ -14,6 +14,13 @@ namespace quire::cuda {
 
 inline constexpr int kLoaderWarps = kWarpgroupSize / kWarpSize;
 
+// Shared memory at an address that the compiler must keep. It would otherwise derive it afresh from
+// a slow special register, inside the main loop.
+template <typename T>
+QUIRE_DEVICE T& SharedAs(char* memory) {
+  return *static_cast<T*>(__cvta_shared_to_generic(Uniform(static_cast<int>(SharedAddress(memory)))));
+}
+
 // Guards one buffer. Both sides count its uses from 0.
 struct Handoff {
   Barrier full;
@@ -101,8 +108,8 @@ class TileLoader {
     if (row < kKeys) {
       const Indices entries = buffer.tensor.entries;
       const uint64_t entry = ReadEntry(paging, entries, piece.sequence.table, first_key + row);
-      // kNoPage becomes -1, which is outside the map. A ragged tensor is mapped as one long page.
-      const int number = static_cast<int>(PageOf(paging, entry));
+      // Page -1 is outside the map. A ragged tensor is mapped as one long page.
+      const int number = IsInPool(paging, entry) ? static_cast<int>(PageOf(paging, entry)) : -1;
       page = entries ? number : 0;
       token = entries ? paging.page_size.Remainder(first_key + row) : static_cast<int>(entry);
     }

@@ -11,6 +11,7 @@ namespace quire::cuda {
 
 // After a narrow kernel there is nothing to wait for, and the two run side by side.
 QUIRE_DEVICE void BeginWideKernel(const AttendParams& params) {
+  if (!(params.tune & 2)) PrefetchParams(params);
   if (!params.follows_narrow) WaitForPreviousKernel();
   LetNextKernelStart();
 }

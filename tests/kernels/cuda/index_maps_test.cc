@@ -89,7 +89,7 @@ TEST(Mask, H06AWindowCountsKeysToTheLeft) {
 TEST(PageWalk, H07FollowsOnlyEntriesInsideThePool) {
   std::array<char, 64> pool = {};
   const std::array<int32_t, 3> entries = {7, 8, -1};
-  const Paging paging = {.page_size = Divisor(4), .entry_step = 1, .page_count = 8};
+  const Paging paging = {.page_size = Divisor(4), .entry_count = 8};
   const PagedTensor tensor = {
       .entries = {entries.data(), false}, .data = pool.data(), .page_stride = 8, .token_stride = 2};
   EXPECT_EQ(FindRow(paging, tensor, 0, 3, 0), &pool[(7 * 8) + (3 * 2)]);
