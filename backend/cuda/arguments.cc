@@ -187,15 +187,17 @@ cuda::BatchView ViewOf(const AttentionConfig& config, const BatchLimits& limits,
   cuda::BatchView view = {
       .sequences = batch.num_sequences,
       .tokens = batch.num_tokens,
+      .even_tokens = batch.num_tokens / batch.num_sequences,
       .max_query_len = limits.max_query_len,
       .max_kv_len = std::min(limits.max_kv_len, cuda::kUnbounded),
       .q_offsets = IndicesOf(batch.q_offsets),
       .q_lens = IndicesOf(batch.q_lens),
       .kv_lens = IndicesOf(batch.kv_lens),
-      .kv_len_offset = batch.kv_len_offset,
+      .kv_len_offset = batch.kv_lens ? batch.kv_len_offset : 0,
       .kv_starts = IndicesOf(batch.kv_starts),
       .total_lens = IndicesOf(batch.shard.world_size > 1 ? batch.shard.total_lens : IndexArray()),
       .paging = PagingOf(config, form == PageTableForm::kTable && table.holds_slots)};
+  view.keys_per_entry = view.paging.entries_per_page.Divide(view.paging.page_size.value());
   if (form == PageTableForm::kPointers) {
     view.key_entries = {static_cast<const void*>(table.key_pages), true};
     view.value_entries = {
@@ -205,7 +207,10 @@ cuda::BatchView ViewOf(const AttentionConfig& config, const BatchLimits& limits,
   }
   if (form == PageTableForm::kCsr || form == PageTableForm::kRagged) {
     view.offsets = IndicesOf(table.offsets);
-    view.entries = form == PageTableForm::kCsr ? table.num_entries : INT32_MAX;
+    view.entries = INT32_MAX;
+    if (form == PageTableForm::kCsr && table.num_entries < INT32_MAX) {
+      view.entries = static_cast<int32_t>(table.num_entries);
+    }
   } else {
     view.rows = IndicesOf(table.rows);
     view.row_count = table.rows ? table.num_rows : batch.num_sequences;

@@ -52,7 +52,7 @@ Launches LaunchesOf(const CudaTarget& target, const cuda::Shape& shape, const Ba
   if (selection.narrow != NarrowKernel::kNone) {
     launches.narrow = {
         .kernel = shape.latent ? cuda::LatentDecodeKernel(shape.kv_type)
-                               : cuda::GqaDecodeKernel(shape, selection.narrow_model.tile_rows),
+                               : cuda::GqaDecodeKernel(shape, selection.narrow_model.tile_rows.value()),
         .blocks = selection.narrow_model.spans,
         .threads = selection.narrow_warps * cuda::kWarpSize,
         .shared_bytes = selection.narrow_shared_bytes};
@@ -62,9 +62,9 @@ Launches LaunchesOf(const CudaTarget& target, const cuda::Shape& shape, const Ba
         target.SimpleLaunch(cuda::AppendKernel(), int64_t{limits.max_tokens} * shape.kv_heads *
                                                       cuda::StoresPerHead(shape));
   }
-  if (selection.has_merge_kernel && Tune("Q_MERGE", 2) > 0) {
+  if (selection.has_merge_kernel) {
     launches.merge = {.kernel = cuda::MergePartsKernel(),
-                      .blocks = Tune("Q_MERGE", 2) * target.budget.sms,
+                      .blocks = target.budget.sms,
                       .threads = cuda::kSimpleThreads};
   }
   for (cuda::Launch* launch :

@@ -48,12 +48,12 @@ cuda::WideModel ModelOf(const cuda::WideTile& tile, const GpuBudget& gpu) {
   const int key_bytes = (tile.key_bytes() + tile.value_bytes()) / tile.keys;
   const auto part_bytes = static_cast<float>(tile.rows * tile.value_dim) * sizeof(float);
   return {.blocks = gpu.sms,
-          .tile_rows = tile.rows,
-          .tile_keys = tile.keys,
+          .tile_rows = cuda::Divisor(tile.rows),
+          .tile_keys = cuda::Divisor(tile.keys),
           .cached_keys = (Tune("Q_L2", 32) << 20) / key_bytes,
           .step_time = static_cast<float>(step_flops) / kFlopsPerSm,
           .piece_time = 1 + (static_cast<float>(tile.query_bytes()) / kBytesPerSm),
-          .part_time = part_bytes / kBytesPerSm};
+          .part_time = Tune("Q_PART", 130) / 100.0F * part_bytes / kBytesPerSm};
 }
 
 // Prefers a block of under half an SM's shared memory, so that the next layer's can move in beside
@@ -71,8 +71,8 @@ void SelectGqaDecode(const cuda::Shape& shape, const GpuBudget& gpu, KernelSelec
 
   const auto step_bytes = static_cast<float>(warps * tile.stage_bytes());
   cuda::NarrowModel& model = selection.narrow_model;
-  model.tile_keys = tile.keys();
-  model.readers = warps;
+  model.tile_keys = cuda::Divisor(tile.keys());
+  model.reader_shift = std::countr_zero(static_cast<unsigned>(warps));
   model.max_head_shift =
       std::min(Tune("Q_SHIFT", 3), std::countr_zero(static_cast<unsigned>(shape.kv_heads | warps)));
   model.merges = true;
@@ -91,8 +91,7 @@ void SelectLatentDecode(const cuda::Shape& shape, const GpuBudget& gpu,
   selection.narrow_shared_bytes = tile.shared_bytes(stages);
 
   cuda::NarrowModel& model = selection.narrow_model;
-  model.tile_keys = cuda::LatentDecodeTile::kKeys;
-  model.readers = 1;
+  model.tile_keys = cuda::Divisor(cuda::LatentDecodeTile::kKeys);
   model.step_time = static_cast<float>(tile.stage_bytes()) / kBytesPerSm;
   // The merge kernel spreads the parts over every SM.
   model.merge_steps = static_cast<float>(shape.value_dim) * sizeof(float) /
@@ -153,8 +152,7 @@ absl::StatusOr<KernelSelection> SelectKernels(const AttentionConfig& config,
     cuda::NarrowModel& model = selection.narrow_model;
     model.spans = gpu.sms - Tune("Q_SPARE", 0);
     model.max_rows = can_be_wide ? narrow_rows : INT32_MAX;
-    model.tile_rows = static_cast<int32_t>(std::min<int64_t>(most_rows, narrow_rows));
-    model.min_steps = Tune("Q_MIN", 1);
+    model.tile_rows = cuda::Divisor(static_cast<int32_t>(std::min<int64_t>(most_rows, narrow_rows)));
     selection.fuses_append = most_rows <= narrow_rows;
     if (selection.narrow_shared_bytes > gpu.shared_bytes) {
       return Unimplemented(
@@ -163,8 +161,7 @@ absl::StatusOr<KernelSelection> SelectKernels(const AttentionConfig& config,
           config.key_dim, config.value_dim, selection.narrow_shared_bytes, gpu.shared_bytes);
     }
   }
-  selection.has_merge_kernel = !config.batch_invariant && (selection.wide != WideKernel::kNone ||
-                                                           !selection.narrow_model.merges);
+  selection.has_merge_kernel = !config.batch_invariant && selection.wide == WideKernel::kNone && !selection.narrow_model.merges;
   return selection;
 }
 

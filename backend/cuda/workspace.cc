@@ -10,7 +10,7 @@ namespace quire {
 namespace {
 
 // Keeps every count of rows and pieces, and sums of a few of them, within 32 bits.
-constexpr int64_t kMaxRows = int64_t{1} << 28;
+constexpr int64_t kMaxRows = int64_t{1} << 27;
 
 class Carver {
  public:
@@ -58,21 +58,21 @@ absl::StatusOr<WorkspaceLayout> LayOutWorkspace(const AttentionConfig& config,
   int64_t shared_queries = 0;
   if (narrow.spans > 0) {
     narrow_pieces =
-        narrow.spans + (wide.blocks > 0 ? sequence_heads : uncut_pieces(narrow.tile_rows));
-    if (!config.batch_invariant) planner.work.slot_rows = narrow.tile_rows << narrow.max_head_shift;
+        narrow.spans + (wide.blocks > 0 ? sequence_heads : uncut_pieces(narrow.tile_rows.value()));
+    if (!config.batch_invariant) planner.work.slot_rows = narrow.tile_rows.value() << narrow.max_head_shift;
   }
   if (selection.shares_prefixes) {
     sharing_sequences = std::min(limits.max_sequences, cuda::kMaxSharingSequences);
     shared_queries = std::min<int64_t>(
-        limits.max_tokens, sharing_sequences * (narrow.tile_rows / planner.shape.group.value()));
+        limits.max_tokens, sharing_sequences * (narrow.tile_rows.value() / planner.shape.group.value()));
   }
   const auto shared_rows = static_cast<int32_t>(shared_queries * config.query_heads);
   planner.first_member_row = 2 * narrow.spans * planner.work.slot_rows;
   if (wide.blocks > 0) {
     // Cuts are only made to fill the card, so there is room for two waves of them.
-    const int64_t most_parts = config.batch_invariant ? 0 : limits.max_kv_len / wide.tile_keys + 2;
-    const int64_t cut_rows = std::min<int64_t>(2 * wide.blocks * wide.tile_rows, rows * most_parts);
-    wide.max_pieces = static_cast<int32_t>(uncut_pieces(wide.tile_rows) + (4 * wide.blocks));
+    const int64_t most_parts = config.batch_invariant ? 0 : limits.max_kv_len / wide.tile_keys.value() + 2;
+    const int64_t cut_rows = std::min<int64_t>(2 * wide.blocks * wide.tile_rows.value(), rows * most_parts);
+    wide.max_pieces = static_cast<int32_t>(uncut_pieces(wide.tile_rows.value()) + (4 * wide.blocks));
     wide.first_partial_row = planner.first_member_row + shared_rows;
     wide.partial_rows = static_cast<int32_t>(shared_rows + cut_rows);
   }
@@ -84,7 +84,7 @@ absl::StatusOr<WorkspaceLayout> LayOutWorkspace(const AttentionConfig& config,
   Carver carver(base);
   cuda::Work& work = planner.work;
   carver.Take(work.counts, 1);
-  carver.Take(work.tickets, 1);
+  carver.Take(work.queue, 1);
   carver.Take(work.arrivals, narrow.spans);
   carver.Take(work.narrow_pieces, narrow_pieces);
   carver.Take(work.wide_pieces, wide.max_pieces);

@@ -20,6 +20,8 @@ if(QUIRE_HOPPER_ONLY)
 endif()
 set_source_files_properties(${hopper_sources} PROPERTIES COMPILE_OPTIONS ${hopper})
 set_source_files_properties(${portable_sources} PROPERTIES COMPILE_OPTIONS "${hopper};${ampere}")
+# The planner's floats are only estimates.
+set_property(SOURCE planner/planner.cu APPEND PROPERTY COMPILE_OPTIONS --use_fast_math)
 target_compile_options(quire_cuda_kernels PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=-v>)
 set_target_properties(quire_cuda_kernels PROPERTIES
   CUDA_ARCHITECTURES OFF

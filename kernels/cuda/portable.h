@@ -92,6 +92,7 @@ class Divisor {
     return static_cast<int32_t>((high + bits) >> shift_);
   }
 
+  QUIRE_PORTABLE int32_t DivideUp(int32_t n) const { return Divide(n + value_ - 1); }
   QUIRE_PORTABLE int32_t Remainder(int32_t n) const { return n - (Divide(n) * value_); }
 
  private:

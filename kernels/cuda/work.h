@@ -84,12 +84,19 @@ struct alignas(16) MergeTask {
 
 struct alignas(16) WorkCounts {
   int32_t wide_pieces;
-  // Whether the wide kernel has the card to itself, so that block b can begin with piece b.
-  int32_t wide_alone;
+  // Whether wide block b begins with piece b, which saves it a ticket. Not if some blocks start late,
+  // nor if some wait for others: a block may wait only for pieces that a running block has taken.
+  int32_t deals_first_pieces;
   int32_t merge_tasks;
   int32_t most_parts;  // Of any merge task.
   int32_t sequences;
   int32_t tokens;
+};
+
+struct QueueCounters {
+  uint32_t tickets;
+  uint32_t finished_pieces;
+  uint32_t merging_blocks;
 };
 
 // The softmax of a partial result, whose output is not yet divided by `sum`.
@@ -106,9 +113,9 @@ struct Work {
   Piece* wide_pieces;    // In the order in which they should start.
   MergeTask* merge_tasks;
   Query* shared_queries;
-  // These wrap to zero after their last use in a launch, so a graph needs no memset.
+  // These return to zero after their last use in a launch, so a graph needs no memset.
   uint32_t* arrivals;  // [spans]
-  uint32_t* tickets;   // The wide queue's head.
+  QueueCounters* queue;
   RowTotal* partial_totals;
   float* partial_outputs;  // [rows][value_dim]
   int32_t slot_rows;       // Partial rows for one narrow piece.

@@ -19,6 +19,9 @@ struct KeyRange {
   QUIRE_PORTABLE int32_t Tiles(int32_t keys) const {
     return end > begin ? ((end - 1) / keys) - (begin / keys) + 1 : 0;
   }
+  QUIRE_PORTABLE int32_t Tiles(const Divisor& keys) const {
+    return end > begin ? keys.Divide(end - 1) - keys.Divide(begin) + 1 : 0;
+  }
 };
 
 QUIRE_PORTABLE KeyRange Intersect(KeyRange a, KeyRange b) {

@@ -20,7 +20,7 @@ QUIRE_PORTABLE uint64_t ReadEntry(const Paging& paging, Indices entries, int64_t
   const int64_t index =
       table + static_cast<uint32_t>(paging.page_size.Divide(key) * paging.entries_per_page.value());
   const char* address = static_cast<const char*>(entries.data) + (index << (entries.is_int64 ? 3 : 2));
-  const uint32_t low = LoadIf(is_wanted && entries, address, static_cast<uint32_t>(index));
+  const uint32_t low = LoadIf(is_wanted && entries, address, is_wanted ? static_cast<uint32_t>(index) : ~0U);
   const uint32_t high = LoadIf(is_wanted && entries.is_int64, address + 4, is_wanted ? 0 : ~0U);
   return (uint64_t{high} << 32) | low;
 }

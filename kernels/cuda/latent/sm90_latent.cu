@@ -25,6 +25,7 @@ constexpr int kHalfPanels = kHalfColumns / 64;
 // No value lies in it, so once a tile is scored this panel carries the tile's weights.
 constexpr int kRotaryPanel = 2 * kHalfPanels;
 constexpr int kThreads = Sm90LatentTile().threads;
+constexpr int kConsumerWarps = 8;
 constexpr int kLoaderRegisters = 40;
 constexpr int kConsumerRegisters = 232;
 
@@ -260,13 +261,14 @@ class Consumer {
   float output_[kHalfColumns / 2] = {};
 };
 
+// Returns how many pieces the block has done.
 template <Element kType, int kSelf>
-QUIRE_DEVICE void Consume(const AttendParams& params, Shared& shared, int warp) {
+QUIRE_DEVICE int Consume(const AttendParams& params, Shared& shared, int warp) {
   int uses[2] = {};
 #pragma unroll 1
   for (int number = 0;; ++number) {
     const Piece* piece = shared.pieces.Acquire(number);
-    if (piece == nullptr) break;
+    if (piece == nullptr) return number;
     Consumer<kType, kSelf>(params, shared, *piece, warp, uses).Run(number);
     shared.pieces.Release(number);
   }
@@ -292,14 +294,11 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (warp < kLoaderWarps) {
     LowerRegisterLimit<kLoaderRegisters>();
     Load<kType>(params, maps, shared, warp);
-    EndWideKernel(params);
   } else {
     RaiseRegisterLimit<kConsumerRegisters>();
-    if (warp < 2 * kLoaderWarps) {
-      Consume<kType, 0>(params, shared, warp % 4);
-    } else {
-      Consume<kType, 1>(params, shared, warp % 4);
-    }
+    const int pieces = warp < 2 * kLoaderWarps ? Consume<kType, 0>(params, shared, warp % 4)
+                                               : Consume<kType, 1>(params, shared, warp % 4);
+    EndWideKernel<kConsumerWarps>(params, warp - kLoaderWarps, pieces);
   }
 }
 

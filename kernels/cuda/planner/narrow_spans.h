@@ -13,34 +13,24 @@
 
 namespace quire::cuda {
 
-// Over the narrow sequences, for one KV head.
-struct NarrowLoad {
-  int64_t tiles;
-  int32_t units;
-  int32_t longest;  // In tiles.
-  int32_t most_rows;
-
-  QUIRE_PORTABLE NarrowLoad operator+(const NarrowLoad& other) const {
-    return {tiles + other.tiles, units + other.units, Max(longest, other.longest),
-            Max(most_rows, other.most_rows)};
-  }
-};
-
 template <typename Block>
 class NarrowSpans {
  public:
   QUIRE_PORTABLE explicit NarrowSpans(const PlannerState<Block>& state)
       : state_(state), model_(state.params.narrow) {}
 
-  QUIRE_PORTABLE NarrowLoad LoadOf(const Entry& entry) const {
+  QUIRE_PORTABLE void Weigh(const Entry& entry, NarrowLoad& load) const {
     const int32_t units = RowTiles(entry);
-    if (units == 0) return {};
+    if (units == 0) return;
     const int32_t tiles = Max(entry.keys.Tiles(model_.tile_keys), 1);
-    return {int64_t{units} * tiles, units, tiles, Min(state_.RowsOf(entry), model_.tile_rows)};
+    load.tiles.Add<Block>(int64_t{units} * tiles);
+    Block::Add(&load.units, units);
+    Block::Raise(&load.longest, tiles);
+    Block::Raise(&load.most_rows, Min(state_.RowsOf(entry), model_.tile_rows.value()));
   }
 
   QUIRE_PORTABLE float TimeOf(const NarrowLoad& load) const {
-    const float steps = static_cast<float>(load.tiles) / static_cast<float>(model_.readers);
+    const float steps = load.tiles.value() / static_cast<float>(1 << model_.reader_shift);
     return (steps + static_cast<float>(load.units)) * model_.step_time *
            static_cast<float>(state_.params.shape.kv_heads);
   }
@@ -49,7 +39,7 @@ class NarrowSpans {
   QUIRE_PORTABLE void Fill(const NarrowLoad& load, int32_t blocks) {
     Entry* entries = state_.entries;
     if (load.units > 0) {
-      head_shift_ = ChooseHeadShift(load, blocks);
+      ChooseStep(load, blocks);
       ChooseSpan(load, blocks);
       end_ = state_.block.Scan(
           state_.count, [&](int32_t s) { return ExtentOf(entries[s]); },
@@ -57,19 +47,17 @@ class NarrowSpans {
             entries[s].start = before.steps;
             entries[s].first_unit = before.units;
           });
-      span_steps_ = Max(span_steps_, CeilDiv<int64_t>(end_.steps, blocks));
+      span_steps_ = Max(span_steps_, CeilDiv(end_.steps, blocks));
     }
     state_.block.ForEach(model_.spans + end_.units, [&](int32_t index) {
-      const bool is_first = index < model_.spans;
-      if (is_first) state_.params.work.arrivals[index] = 0;
-      state_.params.work.narrow_pieces[index] =
-          is_first ? FirstPieceOf(index) : UnitPiece(index - model_.spans);
+      if (index < model_.spans) state_.params.work.arrivals[index] = 0;
+      state_.params.work.narrow_pieces[index] = PieceAt(index);
     });
   }
 
  private:
   struct Extent {
-    int64_t steps;
+    int32_t steps;
     int32_t units;
 
     QUIRE_PORTABLE Extent operator+(const Extent& other) const {
@@ -77,26 +65,18 @@ class NarrowSpans {
     }
   };
 
-  struct Unit {
-    const Entry& entry;
-    int32_t index;  // Within the entry.
-  };
-
   QUIRE_PORTABLE int32_t RowTiles(const Entry& entry) const {
-    if (entry.is_wide || entry.sequence.q_len == 0) return 0;
-    return CeilDiv(state_.RowsOf(entry), model_.tile_rows);
+    return entry.is_wide ? 0 : model_.tile_rows.DivideUp(state_.RowsOf(entry));
   }
   QUIRE_PORTABLE int32_t HeadGroups() const { return state_.params.shape.kv_heads >> head_shift_; }
-  QUIRE_PORTABLE int32_t TilesPerStep() const { return model_.readers >> head_shift_; }
-
+  QUIRE_PORTABLE int32_t StepsIn(int32_t tiles) const { return (Max(tiles - 1, 0) >> step_shift_) + 1; }
   QUIRE_PORTABLE int32_t StepsOf(const Entry& entry) const {
-    return Max(CeilDiv(entry.keys.Tiles(model_.tile_keys), TilesPerStep()), 1);
+    return StepsIn(entry.keys.Tiles(model_.tile_keys));
   }
 
   // From the start of one of the entry's units to the start of the next.
-  QUIRE_PORTABLE int64_t StrideOf(const Entry& entry) const {
-    if (lead_ > 0) return lead_ + StepsOf(entry);
-    return RoundUp<int64_t>(StepsOf(entry), span_steps_);
+  QUIRE_PORTABLE int32_t StrideOf(const Entry& entry) const {
+    return lead_ > 0 ? lead_ + StepsOf(entry) : RoundUp(StepsOf(entry), span_steps_);
   }
 
   QUIRE_PORTABLE Extent ExtentOf(const Entry& entry) const {
@@ -106,106 +86,98 @@ class NarrowSpans {
 
   // Adjacent heads lie side by side in memory, so reading them together suits DRAM. But a unit then
   // has more parts, and each is larger, so this is only for batches that leave few cuts in a unit.
-  QUIRE_PORTABLE int32_t ChooseHeadShift(const NarrowLoad& load, int32_t blocks) const {
-    constexpr float kMaxMergeSteps = 1;
-    if (state_.params.invariant) return 0;
-    const float parts = static_cast<float>(blocks) * static_cast<float>(load.longest) /
-                        (static_cast<float>(load.tiles) * static_cast<float>(HeadGroups()));
-    int32_t shift = model_.max_head_shift;
-    for (; shift > 0; --shift) {
-      const auto heads = static_cast<float>(1 << shift);
-      const float merged_rows = ((parts * heads) + 1) * heads * static_cast<float>(load.most_rows);
-      const bool has_enough = load.tiles * HeadGroups() >= int64_t{blocks} * model_.readers * 32;
-      if (has_enough && merged_rows * model_.merge_steps <= kMaxMergeSteps) break;
+  QUIRE_PORTABLE void ChooseStep(const NarrowLoad& load, int32_t blocks) {
+    constexpr int32_t kMinStepsForHeads = 32;
+    const float tiles = load.tiles.value() * static_cast<float>(state_.params.shape.kv_heads);
+    if (!state_.params.invariant &&
+        tiles >= static_cast<float>((blocks * kMinStepsForHeads) << model_.reader_shift)) {
+      const float parts = static_cast<float>(blocks) * static_cast<float>(load.longest) / tiles;
+      const float part_steps = static_cast<float>(load.most_rows) * model_.merge_steps;
+      for (head_shift_ = model_.max_head_shift; head_shift_ > 0; --head_shift_) {
+        const auto heads = static_cast<float>(1 << head_shift_);
+        if (((parts * heads) + 1) * heads * part_steps <= 1) break;
+      }
     }
-    return shift;
+    // Longer steps keep even the line of an enormous batch within 32 bits.
+    step_shift_ = model_.reader_shift - head_shift_;
+    while (tiles > 0x1p29F * static_cast<float>(1 << step_shift_)) ++step_shift_;
   }
 
   // Sets the least length of a span, and whether each unit starts a span of its own.
   QUIRE_PORTABLE void ChooseSpan(const NarrowLoad& load, int32_t blocks) {
-    const int32_t longest = CeilDiv(load.longest, TilesPerStep());
-    const int64_t units = int64_t{load.units} * HeadGroups();
-    const float steps = static_cast<float>(load.tiles) * static_cast<float>(HeadGroups()) /
-                        static_cast<float>(TilesPerStep());
-    const float share = steps / static_cast<float>(blocks);
-
+    const int32_t longest = StepsIn(load.longest);
     // Past this, a further part costs the merge more than it saves the reading.
-    const float merge_steps =
-        model_.merge_steps * static_cast<float>(load.most_rows << head_shift_);
-    int32_t least = Max(model_.min_steps,
-                        static_cast<int32_t>(sqrtf(static_cast<float>(longest) * merge_steps)));
+    const float merge_steps = model_.merge_steps * static_cast<float>(load.most_rows << head_shift_);
+    int32_t least = Max(static_cast<int32_t>(sqrtf(static_cast<float>(longest) * merge_steps)), 1);
     if (state_.params.forced_parts > 0) least = CeilDiv(longest, state_.params.forced_parts);
 
     // A block that has one piece starts and ends sooner, which is worth a few idle ones.
-    if (units <= blocks) {
-      const float fair_parts = static_cast<float>(longest) / share;
-      const int32_t parts = state_.params.invariant ? 1 : static_cast<int32_t>(fair_parts + 0.01F);
+    if (load.units * HeadGroups() <= blocks) {
+      const float share = load.tiles.value() * static_cast<float>(HeadGroups()) /
+                          static_cast<float>(blocks << step_shift_);
+      const auto parts = static_cast<int32_t>((static_cast<float>(longest) / share) + 0.01F);
       lead_ = 0;
-      span_steps_ = Max(least, CeilDiv(longest, Max(parts, 1)));
-      const bool is_even = static_cast<float>(span_steps_) <= Max<float>(least, (1.1F * share) + 3);
+      span_steps_ = state_.params.invariant ? longest : Max(least, CeilDiv(longest, Max(parts, 1)));
       if (state_.params.invariant) return;
-      if (is_even) {
-        const auto extent = [&](int32_t s) { return ExtentOf(state_.entries[s]).steps; };
-        if (state_.block.Sum(state_.count, extent) <= blocks * span_steps_) return;
+      if (span_steps_ <= Max(least, static_cast<int32_t>(1.1F * share) + 3)) {
+        const auto steps = [&](int32_t s) { return ExtentOf(state_.entries[s]).steps; };
+        if (state_.block.Sum(state_.count, steps) <= blocks * span_steps_) return;
       }
     }
     lead_ = 1;
     span_steps_ = Max(least, lead_ + 1);
   }
 
-  QUIRE_PORTABLE Unit UnitAt(int64_t step) const {
-    const Entry& entry = state_.entries[FindLastAtMost(
-        state_.count, step, [&](int32_t s) { return state_.entries[s].start; })];
-    return {entry, static_cast<int32_t>((step - entry.start) / StrideOf(entry))};
+  QUIRE_PORTABLE const Entry& EntryAt(int32_t Entry::*field, int32_t value) const {
+    return state_.entries[FindLastAtMost(state_.count, value,
+                                         [&](int32_t s) { return state_.entries[s].*field; })];
   }
 
-  QUIRE_PORTABLE Piece FirstPieceOf(int32_t span) const {
-    const int64_t begin = span * span_steps_;
-    if (begin >= end_.steps) return {.parts = 1};
-    const Unit first = UnitAt(begin);
-    const Unit last = UnitAt(Min(begin + span_steps_ - lead_, end_.steps) - 1);
-    const int32_t number = first.entry.first_unit + first.index;
-    Piece piece = MakePiece(first, span);
-    piece.next = model_.spans + number + 1;
-    piece.more = last.entry.first_unit + last.index - number;
+  // The list holds the first piece of each span, and then the first part of each unit. A span that
+  // begins with such a part has its own copy, and the unit's is then only the place to ask for a merge.
+  QUIRE_PORTABLE Piece PieceAt(int32_t index) const {
+    const bool starts_span = index < model_.spans;
+    const int32_t place = starts_span ? index * span_steps_ : index - model_.spans;
+    if (starts_span && place >= end_.steps) return {.parts = 1};
+    const Entry& entry = EntryAt(starts_span ? &Entry::start : &Entry::first_unit, place);
+    const int32_t unit = starts_span ? (place - entry.start) / StrideOf(entry) : place - entry.first_unit;
+    Piece piece = MakePiece(entry, unit, starts_span ? index : kNone);
+    if (starts_span && lead_ > 0) {
+      const int32_t last_step = Min(place + span_steps_ - lead_, end_.steps) - 1;
+      const Entry& last = EntryAt(&Entry::start, last_step);
+      const int32_t number = entry.first_unit + unit;
+      piece.next = model_.spans + number + 1;
+      piece.more = last.first_unit + ((last_step - last.start) / StrideOf(last)) - number;
+    }
     return piece;
   }
 
-  // The first part of a unit. Each unit has one here, which also makes it the place to ask for its
-  // merge, but a span that begins with it has its own copy.
-  QUIRE_PORTABLE Piece UnitPiece(int32_t number) const {
-    const Entry& entry = state_.entries[FindLastAtMost(
-        state_.count, number, [&](int32_t s) { return state_.entries[s].first_unit; })];
-    return MakePiece({entry, number - entry.first_unit}, kNone);
-  }
-
-  QUIRE_PORTABLE Piece MakePiece(const Unit& unit, int32_t span) const {
-    const Entry& entry = unit.entry;
-    const int64_t begin = entry.start + (unit.index * StrideOf(entry)) + lead_;
-    const int32_t steps = StepsOf(entry);
-    const auto first_span = static_cast<int32_t>(begin / span_steps_);
+  // The part of one of the entry's units that lies in `span`, or for kNone its first.
+  QUIRE_PORTABLE Piece MakePiece(const Entry& entry, int32_t unit, int32_t span) const {
+    const int32_t begin = entry.start + (unit * StrideOf(entry)) + lead_;
+    const int32_t first_span = begin / span_steps_;
     const int32_t part = span == kNone ? 0 : span - first_span;
     const bool is_whole = state_.params.invariant;
     if (is_whole && part > 0) return {.parts = 1};
-    const int32_t parts =
-        is_whole ? 1 : static_cast<int32_t>((begin + steps - 1) / span_steps_) - first_span + 1;
+    const int32_t parts = is_whole ? 1 : ((begin + StepsOf(entry) - 1) / span_steps_) - first_span + 1;
 
     Piece piece = {.sequence = entry.sequence,
-                   .kv_head = (unit.index % HeadGroups()) << head_shift_,
-                   .first_row = unit.index / HeadGroups() * model_.tile_rows,
+                   .kv_head = (unit % HeadGroups()) << head_shift_,
+                   .first_row = unit / HeadGroups() * model_.tile_rows.value(),
                    .partial_row = kNone,
                    .shared_queries = kNone,
                    .head_shift = head_shift_,
                    .first_span = first_span,
                    .parts = 1};
-    piece.rows = Min(model_.tile_rows, state_.RowsOf(entry) - piece.first_row);
+    piece.rows = Min(model_.tile_rows.value(), state_.RowsOf(entry) - piece.first_row);
     KeyRange keys = entry.keys;
     if (parts > 1) {
-      keys = TilesOf(keys, model_.tile_keys,
-                     (((first_span + part) * span_steps_) - begin) * TilesPerStep(),
-                     span_steps_ * TilesPerStep());
+      const int64_t first_step = ((first_span + part) * span_steps_) - begin;
+      keys = TilesOf(keys, model_.tile_keys, first_step << step_shift_, int64_t{span_steps_} << step_shift_);
     }
-    keys = state_.KeysOfRows(entry.sequence, keys, piece.first_row, piece.rows);
+    if (piece.rows < state_.RowsOf(entry)) {
+      keys = state_.KeysOfRows(entry.sequence, keys, piece.first_row, piece.rows);
+    }
     piece.key_begin = keys.begin;
     piece.key_end = keys.end;
     if (parts == 1 && entry.leader == kNone) return piece;
@@ -247,8 +219,9 @@ class NarrowSpans {
   const PlannerState<Block>& state_;
   const NarrowModel& model_;
   int32_t head_shift_ = 0;
+  int32_t step_shift_ = 0;  // A step is 1 << step_shift_ tiles of each head.
   int32_t lead_ = 0;  // 0 if each unit starts a span.
-  int64_t span_steps_ = 1;
+  int32_t span_steps_ = 1;
   Extent end_ = {};
 };
 

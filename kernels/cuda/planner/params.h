@@ -12,6 +12,7 @@ namespace quire::cuda {
 struct BatchView {
   int32_t sequences;
   int32_t tokens;
+  int32_t even_tokens;  // Of each sequence, without q_offsets.
   int32_t max_query_len;
   int32_t max_kv_len;
   Indices q_offsets;
@@ -22,11 +23,12 @@ struct BatchView {
   Indices total_lens;  // Of a context shard.
 
   Paging paging;
+  int32_t keys_per_entry;
   Indices key_entries;
   Indices value_entries;
   // A sequence's entries are a range of `offsets` if that is set, and otherwise a row.
   Indices offsets;
-  int64_t entries;
+  int32_t entries;
   Indices rows;
   int32_t row_count;
   int32_t width;
@@ -38,12 +40,11 @@ struct BatchView {
 struct NarrowModel {
   int32_t spans;     // Blocks; 0 if the plan has no narrow kernel.
   int32_t max_rows;  // A sequence with more rows is wide.
-  int32_t tile_rows;
-  int32_t tile_keys;
-  int32_t readers;  // A step of a block is one tile for each.
+  Divisor tile_rows;
+  Divisor tile_keys;
+  int32_t reader_shift;  // A step of a block is one tile for each of its 1 << reader_shift readers.
   int32_t max_head_shift;
   bool merges;        // In the kernel, so that one block reads all the parts of a row.
-  int32_t min_steps;  // In a span.
   float step_time;
   // How many steps a block could read in the time that it takes to merge one row of one part.
   float merge_steps;
@@ -51,8 +52,8 @@ struct NarrowModel {
 
 struct WideModel {
   int32_t blocks;  // 0 if the plan has no wide kernel.
-  int32_t tile_rows;
-  int32_t tile_keys;
+  Divisor tile_rows;
+  Divisor tile_keys;
   int32_t cached_keys;  // Of one head, that L2 should keep.
   int32_t max_pieces;
   int32_t first_partial_row;

@@ -113,9 +113,11 @@ __global__ void __launch_bounds__(kPlannerThreads, 1)
   extern __shared__ __align__(16) char memory[];
   __shared__ PlannerScratch scratch;
   __shared__ WarpSums sums;
+  DeviceBlock block(sums);
+  PrefetchParams(params);
+  ClearScratch(block, scratch);
   WaitForPreviousKernel();
   LetNextKernelStart();
-  DeviceBlock block(sums);
   PlanStep(params, block, scratch,
            kEntriesAreShared ? reinterpret_cast<Entry*>(memory) : params.entries);
 }

@@ -34,11 +34,12 @@ class PrefixFinder {
  public:
   QUIRE_PORTABLE explicit PrefixFinder(const PlannerState<Block>& state) : state_(state) {}
 
+  // Returns whether any entry may have changed.
   // REQUIRES: the entries' probes are read, and the probe slots hold kNone.
-  QUIRE_PORTABLE void Run() const {
+  QUIRE_PORTABLE bool Run() const {
     Block& block = state_.block;
     block.ForEach(state_.count, [&](int32_t s) { ClaimSlot(s); });
-    if (state_.scratch.has_groups == 0) return;
+    if (state_.scratch.has_groups == 0) return false;
     block.ForEach(state_.count, [&](int32_t s) { Join(s); });
     block.ForEach(state_.count * kWarpSize,
                   [&](int32_t i) { Compare(i / kWarpSize, i % kWarpSize); });
@@ -46,6 +47,7 @@ class PrefixFinder {
         state_.count, [&](int32_t s) { return Settle(state_.entries[s]); },
         [&](int32_t s, int32_t before) { state_.entries[s].first_shared_query = before; });
     block.ForEach(state_.count, [&](int32_t s) { TakeOffPrefix(state_.entries[s]); });
+    return true;
   }
 
  private:
@@ -82,20 +84,19 @@ class PrefixFinder {
     const BatchView& batch = state_.params.batch;
     const int64_t page_size = batch.paging.page_size.value();
     const int32_t end = Min(SharableKeys(entry), SharableKeys(leader));
-    const auto differs = [&](const Indices& entries, int32_t key) {
-      return ReadEntry(batch.paging, entries, entry.sequence.table, key) !=
-             ReadEntry(batch.paging, entries, leader.sequence.table, key);
-    };
     int32_t mismatch = end;
-    for (int64_t first = lane * page_size; first < end && mismatch == end;
-         first += page_size * kBatch * kWarpSize) {
-      for (int i = 0; i < kBatch; ++i) {
-        const int64_t key = first + (page_size * i * kWarpSize);
-        const int32_t read = ClampLength(key, end - 1);
-        // Both are read whatever the first says, so that no load waits for another.
-        const bool keys_differ = differs(batch.key_entries, read);
-        const bool values_differ = differs(batch.value_entries, read);
-        if (keys_differ || values_differ) mismatch = Min(mismatch, ClampLength(key, end));
+    // Only page pointers have a table for the values.
+    const int tables = batch.key_entries.data == batch.value_entries.data ? 1 : 2;
+    for (int table = 0; table < tables; ++table) {
+      const Indices& entries = table == 0 ? batch.key_entries : batch.value_entries;
+      for (int32_t first = lane; first * page_size < mismatch; first += kBatch * kWarpSize) {
+        uint64_t differences[kBatch];  // NOLINT(modernize-avoid-c-arrays)
+        const auto key = [&](int i) { return ClampLength((first + (i * kWarpSize)) * page_size, end); };
+        for (int i = 0; i < kBatch; ++i) {
+          differences[i] = ReadEntry(batch.paging, entries, entry.sequence.table, key(i), key(i) < end) ^
+                           ReadEntry(batch.paging, entries, leader.sequence.table, key(i), key(i) < end);
+        }
+        for (int i = 0; i < kBatch; ++i) mismatch = Min(mismatch, differences[i] == 0 ? end : key(i));
       }
     }
     if (mismatch < end) Block::Lower(&leader.prefix, mismatch);
@@ -103,7 +104,7 @@ class PrefixFinder {
 
   // Keeps or drops the group that `entry` leads, and returns how many queries it has.
   QUIRE_PORTABLE int32_t Settle(Entry& entry) const {
-    entry.prefix -= entry.prefix % state_.params.wide.tile_keys;
+    entry.prefix -= state_.params.wide.tile_keys.Remainder(entry.prefix);
     if (int64_t{entry.members - 1} * entry.prefix < kMinSavedKeys) entry.queries = 0;
     return entry.queries;
   }
@@ -116,7 +117,7 @@ class PrefixFinder {
       return;
     }
     entry.keys.begin = leader.prefix;
-    if (&entry == &leader) entry.job_tiles = leader.prefix / state_.params.wide.tile_keys;
+    if (&entry == &leader) entry.job_tiles = state_.params.wide.tile_keys.Divide(leader.prefix);
     Query* queries = state_.params.work.shared_queries + leader.first_shared_query;
     for (int32_t i = 0; i < entry.sequence.q_len; ++i) {
       queries[entry.first_query + i] = QueryOf(entry.sequence, i);

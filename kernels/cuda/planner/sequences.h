@@ -14,42 +14,55 @@ QUIRE_PORTABLE int32_t ClampLength(int64_t length, int64_t limit) {
   return static_cast<int32_t>(Clamp<int64_t>(length, 0, limit));
 }
 
-// Reads first and clamps afterwards, so that all the loads are in flight together.
-QUIRE_PORTABLE Sequence ReadSequence(const BatchView& batch, const Mask& mask, int32_t index) {
-  const auto read = [index](const Indices& values, int32_t step, int64_t otherwise) {
-    return values ? values[index + step] : otherwise;
-  };
-  const int64_t even_tokens = batch.q_offsets ? 0 : batch.tokens / batch.sequences;
-  const int64_t token_begin = read(batch.q_offsets, 0, index * even_tokens);
-  const int64_t token_end = read(batch.q_offsets, 1, (index + 1) * even_tokens);
-  const int64_t q_len = read(batch.q_lens, 0, kUnbounded);
-  const int64_t kv_len = read(batch.kv_lens, 0, kUnbounded);
-  const int64_t kv_start = read(batch.kv_starts, 0, 0);
-  const int64_t total_len = read(batch.total_lens, 0, 0);
-  const int64_t row = read(batch.rows, 0, index);
-  const int64_t entry_begin = Clamp<int64_t>(read(batch.offsets, 0, 0), 0, batch.entries);
-  const int64_t entry_end = Clamp<int64_t>(read(batch.offsets, 1, 0), 0, batch.entries);
-
-  Sequence sequence = {.index = index, .first_token = ClampLength(token_begin, batch.tokens)};
-  const int32_t tokens = ClampLength(token_end, batch.tokens) - sequence.first_token;
-  sequence.q_len = ClampLength(q_len, Min(tokens, batch.max_query_len));
-
-  int64_t entries = Min<int64_t>(entry_end - entry_begin, kUnbounded);
-  sequence.table = entry_begin;
-  if (!batch.offsets && row >= 0 && row < batch.row_count) {
-    entries = batch.width;
-    sequence.table = row * batch.row_stride;
+// Waits for nothing until the value is used.
+class LazyIndex {
+ public:
+  QUIRE_PORTABLE LazyIndex(const Indices& values, int32_t index, int32_t otherwise)
+      : is_int64_(values && values.is_int64) {
+    const char* address = static_cast<const char*>(values.data) + Times(index, is_int64_ ? 8 : 4);
+    low_ = static_cast<int32_t>(LoadIf(bool{values}, address, otherwise));
+    high_ = static_cast<int32_t>(LoadIf(is_int64_, address + 4, 0));
   }
-  const int64_t room = entries * (batch.paging.entries_per_page.value() > 1 ? 1 : batch.paging.page_size.value());
-  const int64_t offset = batch.kv_lens ? batch.kv_len_offset : 0;
-  sequence.kv_len = ClampLength(Clamp<int64_t>(kv_len, INT32_MIN, INT32_MAX) + offset,
-                                Min<int64_t>(room, batch.max_kv_len));
 
-  const int32_t length = batch.total_lens ? ClampLength(total_len, kUnbounded) : sequence.kv_len;
+  // Saturated.
+  QUIRE_PORTABLE int32_t value() const {
+    if (!is_int64_ || high_ == low_ >> 31) return low_;
+    return high_ < 0 ? INT32_MIN : INT32_MAX;
+  }
+
+ private:
+  bool is_int64_;
+  int32_t low_;
+  int32_t high_;
+};
+
+// Its q_len is negative if its query offsets descend.
+QUIRE_PORTABLE Sequence ReadSequence(const BatchView& batch, const Mask& mask, int32_t index) {
+  const LazyIndex token_begin(batch.q_offsets, index, index * batch.even_tokens);
+  const LazyIndex token_end(batch.q_offsets, index + 1, (index + 1) * batch.even_tokens);
+  const LazyIndex q_len(batch.q_lens, index, kUnbounded);
+  const LazyIndex kv_len(batch.kv_lens, index, kUnbounded);
+  const LazyIndex kv_start(batch.kv_starts, index, 0);
+  const LazyIndex total_len(batch.total_lens, index, 0);
+  const LazyIndex row(batch.rows, index, index);
+  const LazyIndex entry_begin(batch.offsets, index, 0);
+  const LazyIndex entry_end(batch.offsets, index + 1, 0);
+
+  Sequence sequence = {.index = index, .first_token = Clamp(token_begin.value(), 0, batch.tokens)};
+  const int32_t tokens = Clamp(token_end.value(), 0, batch.tokens) - sequence.first_token;
+  sequence.q_len = Min(Clamp(q_len.value(), 0, batch.max_query_len), tokens);
+
+  const int32_t first_entry = Clamp(entry_begin.value(), 0, batch.entries);
+  const bool has_row = row.value() >= 0 && row.value() < batch.row_count;
+  sequence.table = has_row ? Times(row.value(), batch.row_stride) : first_entry;
+  const int32_t entries = has_row ? batch.width : Clamp(entry_end.value(), 0, batch.entries) - first_entry;
+  const int32_t room = ClampLength(int64_t{entries} * batch.keys_per_entry, batch.max_kv_len);
+  sequence.kv_len = ClampLength(int64_t{kv_len.value()} + batch.kv_len_offset, room);
+
+  const int32_t length = batch.total_lens ? Clamp(total_len.value(), 0, kUnbounded) : sequence.kv_len;
   sequence.kv_len = Min(sequence.kv_len, KeysBelow(mask, length));
   sequence.position = length - sequence.q_len;
-  const int32_t first_position =
-      Max(ClampLength(kv_start, kUnbounded), sequence.position - mask.left);
+  const int32_t first_position = Max(kv_start.value(), sequence.position - mask.left);
   sequence.first_key = Min(KeysBelow(mask, first_position), sequence.kv_len);
   return sequence;
 }

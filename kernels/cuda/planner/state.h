@@ -34,7 +34,7 @@ struct Entry {
 
   // Narrow: where its units begin, on the line that is cut into spans.
   int32_t first_unit;
-  int64_t start;
+  int32_t start;
 
   // Wide: a job is a wide sequence, or a group's prefix.
   int32_t job_tiles;  // Of its longest piece before any cut; kNone if there is no job.
@@ -50,8 +50,46 @@ inline constexpr int kMaxSharingSequences = 1024;
 inline constexpr int kProbeSlots = 2 * kMaxSharingSequences;
 inline constexpr int kCandidates = 32;
 
+// A sum beyond 32 bits, from the 32-bit atomics that shared memory has.
+struct Tally {
+  int32_t high;
+  int32_t low;
+
+  template <typename Block>
+  QUIRE_PORTABLE void Add(int64_t amount) {
+    Block::Add(&high, static_cast<int32_t>(amount >> 12));
+    Block::Add(&low, static_cast<int32_t>(amount & 0xFFF));
+  }
+  QUIRE_PORTABLE float value() const {
+    return (4096 * static_cast<float>(high)) + static_cast<float>(static_cast<uint32_t>(low));
+  }
+};
+
+// Over the narrow sequences, for one KV head.
+struct NarrowLoad {
+  Tally tiles;
+  int32_t units;
+  int32_t longest;  // In tiles.
+  int32_t most_rows;
+};
+
+// Over the wide jobs, before any cut.
+struct WideLoad {
+  Tally tiles;
+  int32_t pieces;
+  int32_t longest;
+};
+
+struct StepLoad {
+  NarrowLoad narrow;
+  WideLoad wide;
+};
+
 // NOLINTBEGIN(modernize-avoid-c-arrays): device code has no std::array.
 struct PlannerScratch {
+  StepLoad load;
+  StepLoad load_with_groups;
+  int32_t is_malformed;
   int32_t merge_tasks;
   int32_t most_parts;
   int32_t has_groups;
@@ -119,12 +157,12 @@ struct PlannerState {
 };
 
 // Tiles [first, first + count) of a range, counting from the tile that holds its first key.
-QUIRE_PORTABLE KeyRange TilesOf(KeyRange keys, int32_t tile_keys, int64_t first, int64_t count) {
-  const int64_t begin = ((keys.begin / tile_keys) + first) * tile_keys;
+QUIRE_PORTABLE KeyRange TilesOf(KeyRange keys, const Divisor& tile_keys, int64_t first, int64_t count) {
+  const int64_t begin = (tile_keys.Divide(keys.begin) + first) * tile_keys.value();
   const auto clamp = [&](int64_t key) {
     return static_cast<int32_t>(Clamp<int64_t>(key, keys.begin, keys.end));
   };
-  return {clamp(begin), clamp(begin + (count * tile_keys))};
+  return {clamp(begin), clamp(begin + (count * tile_keys.value()))};
 }
 
 }  // namespace quire::cuda

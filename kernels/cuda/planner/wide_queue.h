@@ -18,28 +18,32 @@ class WideQueue {
 
   // The tiles of the last rows of a wide sequence, which see the most keys.
   QUIRE_PORTABLE int32_t LongestPiece(const Entry& entry) const {
-    const int32_t rows = Min(state_.RowsOf(entry), model_.tile_rows);
+    const int32_t rows = Min(state_.RowsOf(entry), model_.tile_rows.value());
     return PieceKeys(entry, state_.RowsOf(entry) - rows, rows).Tiles(model_.tile_keys);
   }
 
-  QUIRE_PORTABLE float TimeOf(const Entry& entry) const {
-    if (entry.job_tiles == kNone) return 0;
-    const int32_t first =
-        PieceKeys(entry, 0, Min(RowsOf(entry), model_.tile_rows)).Tiles(model_.tile_keys);
-    const float steps = 0.5F * static_cast<float>(first + entry.job_tiles);
-    return static_cast<float>(UncutPieces(entry)) *
-           ((steps * model_.step_time) + model_.piece_time);
+  QUIRE_PORTABLE void Weigh(const Entry& entry, WideLoad& load) const {
+    if (entry.job_tiles == kNone) return;
+    const int32_t rows = Min(RowsOf(entry), model_.tile_rows.value());
+    const int32_t first = PieceKeys(entry, 0, rows).Tiles(model_.tile_keys);
+    load.tiles.Add<Block>(int64_t{UncutPieces(entry)} * (first + entry.job_tiles) / 2);
+    Block::Add(&load.pieces, UncutPieces(entry));
+    Block::Raise(&load.longest, entry.job_tiles);
   }
 
-  // `time` is the sum of TimeOf, and `longest` the largest job_tiles. Returns how many pieces.
-  QUIRE_PORTABLE int32_t Fill(float time, int32_t longest) const {
+  QUIRE_PORTABLE float TimeOf(const WideLoad& load) const {
+    return (load.tiles.value() * model_.step_time) + (static_cast<float>(load.pieces) * model_.piece_time);
+  }
+
+  // Returns how many pieces there are.
+  QUIRE_PORTABLE int32_t Fill(const WideLoad& load) const {
     Entry* entries = state_.entries;
     const int32_t jobs = state_.block.Scan(
         state_.count, [&](int32_t s) { return entries[s].job_tiles == kNone ? 0 : 1; },
         [&](int32_t s, int32_t before) {
           if (entries[s].job_tiles != kNone) entries[before].job = s;
         });
-    const int32_t most_tiles = ChooseCut(jobs, time, longest);
+    const int32_t most_tiles = ChooseCut(jobs, TimeOf(load), load.longest);
     state_.block.ForEach(jobs, [&](int32_t j) {
       entries[Rank(jobs, j)].ranked_job = entries[j].job;
       Entry& entry = entries[entries[j].job];
@@ -95,7 +99,7 @@ class WideQueue {
   }
 
   QUIRE_PORTABLE int32_t UncutPieces(const Entry& entry) const {
-    return CeilDiv(RowsOf(entry), model_.tile_rows) * state_.params.shape.kv_heads;
+    return model_.tile_rows.DivideUp(RowsOf(entry)) * state_.params.shape.kv_heads;
   }
 
   QUIRE_PORTABLE KeyRange PieceKeys(const Entry& entry, int32_t first_row, int32_t rows) const {
@@ -167,7 +171,7 @@ class WideQueue {
                                 int32_t most_tiles) const {
     const auto pieces = static_cast<float>(demand.pieces);
     const auto parts =
-        static_cast<float>(demand.partial_rows) / static_cast<float>(model_.tile_rows);
+        static_cast<float>(demand.partial_rows) / static_cast<float>(model_.tile_rows.value());
     const float added = (pieces - static_cast<float>(uncut_pieces)) * model_.piece_time;
     const float mean = (uncut_time + added) / pieces;
     const float waves = static_cast<float>(CeilDiv(demand.pieces, model_.blocks)) * mean;
@@ -196,11 +200,11 @@ class WideQueue {
   QUIRE_PORTABLE Piece MakePiece(const Entry& entry, int32_t index) const {
     const int32_t kv_heads = state_.params.shape.kv_heads;
     const int32_t rows = RowsOf(entry);
-    const int32_t row_tiles = CeilDiv(rows, model_.tile_rows);
+    const int32_t row_tiles = model_.tile_rows.DivideUp(rows);
     const int32_t part = index / (row_tiles * kv_heads);
     index -= part * row_tiles * kv_heads;
 
-    const int32_t keys = Max(entry.job_tiles / entry.parts, 1) * model_.tile_keys;
+    const int32_t keys = Max(entry.job_tiles / entry.parts, 1) * model_.tile_keys.value();
     const int32_t sections = CeilDiv(kv_heads, Max(model_.cached_keys / keys, 1));
     const int32_t section_heads = CeilDiv(kv_heads, sections);
     const int32_t first_head = index / (row_tiles * section_heads) * section_heads;
@@ -209,10 +213,10 @@ class WideQueue {
 
     Piece piece = {.sequence = entry.sequence,
                    .kv_head = first_head + (index % heads),
-                   .first_row = (row_tiles - 1 - (index / heads)) * model_.tile_rows,
+                   .first_row = (row_tiles - 1 - (index / heads)) * model_.tile_rows.value(),
                    .partial_row = kNone,
                    .shared_queries = kNone};
-    piece.rows = Min(model_.tile_rows, rows - piece.first_row);
+    piece.rows = Min(model_.tile_rows.value(), rows - piece.first_row);
     const KeyRange all = PieceKeys(entry, piece.first_row, piece.rows);
     const int32_t part_tiles = CeilDiv(all.Tiles(model_.tile_keys), entry.parts);
     const KeyRange own = TilesOf(all, model_.tile_keys, int64_t{part} * part_tiles, part_tiles);

@@ -135,15 +135,16 @@ __global__ void __launch_bounds__(Config::kWarps* kWarpSize, 1)
   auto& shared = *reinterpret_cast<typename Config::Shared*>(memory);
   const int warp = Warp();
   BeginWideKernel(params);
+  int pieces = 0;
 #pragma unroll 1
-  for (bool is_first = true;; is_first = false) {
-    if (warp == 0) TakePiece(params, is_first, shared.piece);
+  for (;; ++pieces) {
+    if (warp == 0) TakePiece(params, pieces == 0, shared.piece);
     __syncthreads();
     if (shared.piece.rows == 0) break;
     AttendToPiece<Config>(params, shared, warp);
     __syncthreads();
   }
-  EndWideKernel(params);
+  EndWideKernel<Config::kWarps>(params, warp, pieces);
 }
 
 template <PrefillDims kDims, Element kType>

@@ -49,16 +49,16 @@ struct Sm90Config {
                 "The warpgroups share the registers that the block was launched with.");
 };
 
-// The two warps that load V also load Q, which is due a step earlier.
+// Each loader warp brings a quarter of Q.
 template <typename Config>
 QUIRE_DEVICE void LoadQueries(const AttendParams& params, typename Config::Shared& shared,
-                              const Piece& piece, int number, int half) {
+                              const Piece& piece, int number, int warp) {
   const int buffer = number % Config::kQueryBuffers;
   Handoff& handoff = shared.query_handoffs[buffer];
   if (Config::kQueryBuffers == 1 && number > 0) {
     // The buffer is busy until the last moment, so bring the rows as near as they can come.
 #pragma unroll 1
-    for (int row = (half * kWarpSize) + Lane(); row < piece.rows; row += 2 * kWarpSize) {
+    for (int row = (warp * kWarpSize) + Lane(); row < piece.rows; row += kWarpgroupSize) {
       const char* source = AddressOf(params.query, WideRowOf(params, piece, row));
       for (int byte = 0; byte < 2 * params.shape.key_dim; byte += kPanelBytes) {
         PrefetchToL2(source + byte);
@@ -68,7 +68,7 @@ QUIRE_DEVICE void LoadQueries(const AttendParams& params, typename Config::Share
   }
   handoff.WaitUntilEmpty(number / Config::kQueryBuffers);
 #pragma unroll 1
-  for (int row = 16 * half; row < Config::kRows; row += 32) {
+  for (int row = 16 * warp; row < Config::kRows; row += 16 * kLoaderWarps) {
     GatherQueries<Config::kRows, Config::kKeyDim / 64>(params, params.query, params.shape.key_dim,
                                                        piece, row,
                                                        SharedAddress(shared.queries[buffer]));
@@ -96,10 +96,15 @@ QUIRE_DEVICE void Load(const AttendParams& params, const TensorMaps& maps,
     if (kLoadsKeys && tile == 0) shared.pieces.Fetch(params, number);
     const Piece* piece = shared.pieces.Acquire(number);
     if (piece == nullptr) break;
-    if (!kLoadsKeys) LoadQueries<Config>(params, shared, *piece, number, stage);
     const int tiles = Uniform(KeysOf(*piece).Tiles(kKeys));
+    // Q is due with the first tile of K, and before any other.
+    const int tile_after_queries = kLoadsKeys && tile == 0 && tiles > 0 ? kStages : tile;
 #pragma unroll 1
-    for (; tile < tiles; tile += kStages) {
+    for (;; tile += kStages) {
+      if (tile == tile_after_queries) {
+        LoadQueries<Config>(params, shared, *piece, number, kLoadsKeys ? stage : kStages + stage);
+      }
+      if (tile >= tiles) break;
       Loader::Load(params, maps.box_tokens, buffer, use++, *piece,
                    LastTileKey<kKeys>(*piece) - (tile * kKeys));
     }
@@ -116,8 +121,9 @@ class Consumer {
 
   QUIRE_DEVICE void Run() {
     if (warpgroup_ == Config::kConsumers - 1) PassTurn();
+    int number = 0;
 #pragma unroll 1
-    for (int number = 0;; ++number) {
+    for (;; ++number) {
       const Piece* piece = shared_.pieces.Acquire(number);
       if (piece == nullptr) break;
       [[maybe_unused]] const AttendParams& params = params_; TRACE(14);
@@ -130,6 +136,7 @@ class Consumer {
       TRACE(19);
       shared_.pieces.Release(number);
     }
+    EndWideKernel<Config::kConsumerWarps>(params_, warp_, number);
   }
 
  private:
@@ -171,7 +178,9 @@ class Consumer {
 
     WaitForKeys();
     TRACE(16);
+    if (!(params_.tune & 4)) WaitForTurn();
     StartScores(queries, scores);
+    if (!(params_.tune & 4)) PassTurn();
     WaitForWgmmas<0>();
     take_scores();
     TRACE(17);
@@ -255,7 +264,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
   BeginPipeline(params, maps, [&] {
     constexpr int kReaders = Config::kConsumerWarps;
     shared.pieces.Initialize(kLoaderWarps + kReaders);
-    for (Handoff& handoff : shared.query_handoffs) handoff.Initialize(2 * kWarpSize, kReaders);
+    for (Handoff& handoff : shared.query_handoffs) handoff.Initialize(kWarpgroupSize, kReaders);
     for (Handoff& handoff : shared.key_handoffs) handoff.Initialize(1, kReaders);
     for (Handoff& handoff : shared.value_handoffs) handoff.Initialize(1, kReaders);
   });
@@ -268,7 +277,6 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
     } else {
       Load<Config, false>(params, maps, shared, warp - kStages);
     }
-    EndWideKernel(params);
   } else {
     RaiseRegisterLimit<Config::kConsumerRegisters>();
     Consumer<Config>(params, shared, warp - kLoaderWarps).Run();

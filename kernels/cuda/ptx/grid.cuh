@@ -111,4 +111,26 @@ QUIRE_DEVICE uint32_t CountArrival(uint32_t* counter, uint32_t total) {
   return earlier;
 }
 
+QUIRE_DEVICE void AddAndRelease(uint32_t* counter, uint32_t amount) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(amount) : "memory");
+}
+
+// Fails the launch, rather than hang the card, if that takes minutes.
+QUIRE_DEVICE void AcquireWhenEqual(const uint32_t* counter, uint32_t value) {
+  asm volatile(
+      "{ .reg .pred p; .reg .u32 seen, tries;\n"
+      "  mov.u32 tries, 0;\n"
+      "AGAIN:\n"
+      "  ld.acquire.gpu.global.u32 seen, [%0];\n"
+      "  setp.eq.u32 p, seen, %1;\n"
+      "  @p bra DONE;\n"
+      "  add.u32 tries, tries, 1;\n"
+      "  setp.lt.u32 p, tries, 0x20000000;\n"
+      "  @p bra AGAIN;\n"
+      "  trap;\n"
+      "DONE: }" ::"l"(counter),
+      "r"(value)
+      : "memory");
+}
+
 }  // namespace quire::cuda

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "kernels/cuda/merge/merge_tasks.cuh"
 #include "kernels/cuda/params.h"
 #include "kernels/cuda/ptx/grid.cuh"
 
@@ -16,9 +17,31 @@ QUIRE_DEVICE void BeginWideKernel(const AttendParams& params) {
   LetNextKernelStart();
 }
 
-// Whoever waits for this kernel must find the narrow one finished too.
-QUIRE_DEVICE void EndWideKernel(const AttendParams& params) {
-  if (params.follows_narrow && blockIdx.x == 0) WaitForPreviousKernel();
+// By the block's kWarps multiplying warps, once it has finished `pieces` pieces and found no more.
+// They take their share of any merge, which costs a launch less than a kernel for it would.
+template <int kWarps>
+QUIRE_DEVICE void EndWideKernel(const AttendParams& params, int warp, int pieces) {
+  constexpr int kBarrier = 8;
+  const WorkCounts counts = LoadRecord(params.work.counts);
+  if (counts.merge_tasks == 0) {
+    // Whoever waits for this kernel must find the narrow one finished too.
+    if (params.follows_narrow && blockIdx.x == 0) WaitForPreviousKernel();
+    return;
+  }
+  const bool leads = warp == 0 && Lane() == 0;
+  QueueCounters& queue = *params.work.queue;
+  SyncAt(kBarrier, kWarps * kWarpSize);
+  if (leads && pieces > 0) AddAndRelease(&queue.finished_pieces, pieces);
+  RunMergeTasks(params, counts, warp, kWarps, [&] {
+    if (params.follows_narrow) WaitForPreviousKernel();
+    if (leads && counts.wide_pieces > 0) AcquireWhenEqual(&queue.finished_pieces, counts.wide_pieces);
+    SyncAt(kBarrier, kWarps * kWarpSize);
+    TRACE(26);
+  });
+  TRACE(27);
+  if (leads && counts.wide_pieces > 0 && atomicInc(&queue.merging_blocks, gridDim.x - 1) == gridDim.x - 1) {
+    queue.finished_pieces = 0;
+  }
 }
 
 // A warp copies the block's next piece into `slot`, or one of no rows if none is left.
@@ -33,12 +56,12 @@ QUIRE_DEVICE void TakePiece(const AttendParams& params, bool is_first, Piece& sl
   int index = static_cast<int>(blockIdx.x);
   uint4 word = is_first ? read(index) : uint4{};
   const int pieces = __ldcg(&work.counts->wide_pieces);
-  const int dealt = __ldcg(&work.counts->wide_alone) != 0 ? blocks : 0;
+  const int dealt = __ldcg(&work.counts->deals_first_pieces) != 0 ? blocks : 0;
   if (!is_first || dealt == 0) {
     index = pieces;
     if (pieces > dealt && Lane() == 0) {
       // Every block draws exactly one ticket too many, and the last one resets the queue.
-      index = dealt + static_cast<int>(atomicInc(work.tickets, pieces - dealt + blocks - 1));
+      index = dealt + static_cast<int>(atomicInc(&work.queue->tickets, pieces - dealt + blocks - 1));
     }
     index = FromLane(index, 0);
     if (index < pieces) word = read(index);

@@ -84,6 +84,7 @@ HostPlan::HostPlan(const PlannedStep& step) {
   HostBlock block;
   cuda::PlannerScratch scratch = {};
   std::vector<cuda::Entry> entries(sequences);
+  cuda::ClearScratch(block, scratch);
   cuda::PlanStep(params_, block, scratch, entries.data());
 }
 
