@@ -28,13 +28,14 @@ struct RowCopy {
   template <int kAlignment = kChunkBytes>
   static QUIRE_DEVICE void Start(uint32_t rows, const char* source, int row_bytes,
                                  int first_chunk = 0) {
-    const int chunk = Lane() % kLanes;
+    const int lane = kUnroll == 1 ? LaneHere() : Lane();
+    const int chunk = lane % kLanes;
     // Bit `first` says whether the row that this lane reads in that turn exists.
-    const uint32_t exist = __ballot_sync(kAllLanes, source != nullptr) >> (Lane() / kLanes);
+    const uint32_t exist = __ballot_sync(kAllLanes, source != nullptr) >> (lane / kLanes);
     const int bytes_left = row_bytes - (chunk * kChunkBytes);
 #pragma unroll kUnroll
     for (int first = 0; first < kRows; first += kRowsAtOnce) {
-      const int row = first + (Lane() / kLanes);
+      const int row = first + (lane / kLanes);
       const char* from = FromLane(source, row) + (chunk * kChunkBytes);
       const uint32_t to = rows + ChunkOffset<kTileRows>(row, first_chunk + chunk);
 #pragma unroll
@@ -67,9 +68,10 @@ struct RowCopy {
   static QUIRE_DEVICE void Widen(uint32_t rows, const char* source, int row_bytes) {
     static_assert(kChunks % kPanelChunks == 0);
     constexpr int kSourceChunk = kChunkBytes / 2;
-    const int chunk = Lane() % kLanes;
+    const int lane = LaneHere();
+    const int chunk = lane % kLanes;
 #pragma unroll 1
-    for (int row = Lane() / kLanes; row < kRows; row += kRowsAtOnce) {
+    for (int row = lane / kLanes; row < kRows; row += kRowsAtOnce) {
       const char* from = FromLane(source, row);
       uint2 bytes[kRounds] = {};
 #pragma unroll
@@ -98,7 +100,7 @@ QUIRE_DEVICE void GatherKeys(const AttendParams& params, const PagedTensor& tens
   using Copy = RowCopy<kTileRows, kRows, kPanels * kPanelChunks, 1>;
   const bool widens = params.shape.kv_type == Element::kFp8;
   const int skipped_bytes = widens ? first_dim : 2 * first_dim;
-  const int key = first_key + (Lane() % kRows);
+  const int key = first_key + (LaneHere() % kRows);
   const bool exists = KeyRange{piece.sequence.first_key, piece.sequence.kv_len}.Contains(key);
   const char* source = FindRow(params.cache.paging, tensor, piece.sequence.table, key, piece.kv_head, exists);
   if (source != nullptr) source += skipped_bytes;
@@ -118,7 +120,7 @@ QUIRE_DEVICE void GatherKeys(const AttendParams& params, const PagedTensor& tens
 template <int kTileRows, int kPanels>
 QUIRE_DEVICE void GatherQueries(const AttendParams& params, const RowTensor& tensor, int dim,
                                 const Piece& piece, int first_row, uint32_t tile) {
-  const int row = first_row + (Lane() % 16);
+  const int row = first_row + (LaneHere() % 16);
   const char* source = AddressOf(tensor, WideRowOf(params, piece, row));
   RowCopy<kTileRows, 16, kPanels * kPanelChunks, 1>::Start(
       tile + (first_row * kPanelBytes), row < piece.rows ? source : nullptr, 2 * dim);

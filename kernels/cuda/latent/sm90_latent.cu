@@ -86,14 +86,14 @@ QUIRE_DEVICE void Load(const AttendParams& params, const TensorMaps& maps, Share
 template <Element kType, int kSelf>
 class Consumer {
  public:
-  // `uses` counts the tiles that each stage has held.
+  // Bit s of `phases` is the parity of the number of tiles that stage s has held.
   QUIRE_DEVICE Consumer(const AttendParams& params, Shared& shared, const Piece& piece, int warp,
-                        int (&uses)[2])
+                        uint32_t& phases)
       : params_(params),
         shared_(shared),
         piece_(piece),
         warp_(warp),
-        uses_(uses),
+        phases_(phases),
         rows_(params, piece, 16 * warp),
         first_key_(Uniform(LastTileKey<kKeys>(piece)) - (kSelf * kKeys)) {}
 
@@ -159,11 +159,12 @@ class Consumer {
   }
 
   QUIRE_DEVICE void StartScores() {
-    shared_.handoffs[kSelf][kOwn].WaitUntilFull(uses_[kSelf]);
+    shared_.handoffs[kSelf][kOwn].WaitUntilFull(phases_ >> kSelf);
     BeginWgmmas();
     ScorePanels<kSelf * kHalfPanels, kHalfPanels, false>();
     CommitWgmmas();
-    shared_.handoffs[kSelf][kRest].WaitUntilFull(uses_[kSelf]++);
+    shared_.handoffs[kSelf][kRest].WaitUntilFull(phases_ >> kSelf);
+    phases_ ^= 1 << kSelf;
     BeginWgmmas();
     ScorePanels<kRotaryPanel, 1, true>();
     ScorePanels<kOther * kHalfPanels, kHalfPanels, true>();
@@ -179,12 +180,12 @@ class Consumer {
     PackWeights<kType>(scores_, weights_);
     SyncAt(kScored + kSelf, kWarpgroupSize);  // No warp still reads the rotary panel.
     const uint32_t to =
-        Panel(kSelf, kRotaryPanel) + (16 * warp_ * kPanelBytes) + BlockDownward<kRows>(Lane());
+        Panel(kSelf, kRotaryPanel) + (16 * warp_ * kPanelBytes) + BlockDownward<kRows>(LaneHere());
 #pragma unroll
     for (int step = 0; step < kKeys / 16; ++step) {
       StoreMatrices(ChunkAfter<kRows>(to, 0, 2 * step), &weights_[4 * step]);
     }
-    if (Lane() % 4 == 0) {
+    if (LaneHere() % 4 == 0) {
 #pragma unroll
       for (int r = 0; r < 2; ++r) shared_.maxima[kSelf][rows_.row(r)] = rows_.total(r).max;
     }
@@ -212,7 +213,8 @@ class Consumer {
   QUIRE_DEVICE void StartOtherTile() {
     const SharedOperand<kRows> weights(Panel(kOther, kRotaryPanel));
     const SharedOperand<kKeys> values(Panel(kOther, kSelf * kHalfPanels));
-    shared_.handoffs[kOther][kRest].WaitUntilFull(uses_[kOther]++);
+    shared_.handoffs[kOther][kRest].WaitUntilFull(phases_ >> kOther);
+    phases_ ^= 1 << kOther;
     SyncAt(kWeightsReady + kOther, 2 * kWarpgroupSize);
 #pragma unroll
     for (int r = 0; r < 2; ++r) rows_.Raise(r, shared_.maxima[kOther][rows_.row(r)]);
@@ -239,7 +241,7 @@ class Consumer {
   // Each consumer has summed only the weights of the tiles that it scored.
   QUIRE_DEVICE void AddOtherSums() {
     rows_.FinishSums();
-    if (Lane() % 4 == 0) {
+    if (LaneHere() % 4 == 0) {
 #pragma unroll
       for (int r = 0; r < 2; ++r) shared_.sums[kSelf][rows_.row(r)] = rows_.total(r).sum;
     }
@@ -253,7 +255,7 @@ class Consumer {
   Shared& shared_;
   const Piece& piece_;
   int warp_;
-  int (&uses_)[2];
+  uint32_t& phases_;
   TileRows rows_;
   int first_key_;  // Of the next tile to score.
   float scores_[kKeys / 2];
@@ -264,12 +266,12 @@ class Consumer {
 // Returns how many pieces the block has done.
 template <Element kType, int kSelf>
 QUIRE_DEVICE int Consume(const AttendParams& params, Shared& shared, int warp) {
-  int uses[2] = {};
+  uint32_t phases = 0;
 #pragma unroll 1
   for (int number = 0;; ++number) {
     const Piece* piece = shared.pieces.Acquire(number);
     if (piece == nullptr) return number;
-    Consumer<kType, kSelf>(params, shared, *piece, warp, uses).Run(number);
+    Consumer<kType, kSelf>(params, shared, *piece, warp, phases).Run(number);
     shared.pieces.Release(number);
   }
 }
@@ -290,15 +292,15 @@ __global__ void __launch_bounds__(kThreads, 1)
     }
   });
   TRACE(13);
-  const int warp = Warp();
-  if (warp < kLoaderWarps) {
+  if (WarpHere() < kLoaderWarps) {
     LowerRegisterLimit<kLoaderRegisters>();
-    Load<kType>(params, maps, shared, warp);
+    Load<kType>(params, maps, shared, WarpHere());
   } else {
     RaiseRegisterLimit<kConsumerRegisters>();
+    const int warp = WarpHere();
     const int pieces = warp < 2 * kLoaderWarps ? Consume<kType, 0>(params, shared, warp % 4)
                                                : Consume<kType, 1>(params, shared, warp % 4);
-    EndWideKernel<kConsumerWarps>(params, warp - kLoaderWarps, pieces);
+    EndWideKernel<kConsumerWarps>(params, WarpHere() - kLoaderWarps, pieces);
   }
 }
 

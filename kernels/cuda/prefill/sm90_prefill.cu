@@ -58,7 +58,7 @@ QUIRE_DEVICE void LoadQueries(const AttendParams& params, typename Config::Share
   if (Config::kQueryBuffers == 1 && number > 0) {
     // The buffer is busy until the last moment, so bring the rows as near as they can come.
 #pragma unroll 1
-    for (int row = (warp * kWarpSize) + Lane(); row < piece.rows; row += kWarpgroupSize) {
+    for (int row = (warp * kWarpSize) + LaneHere(); row < piece.rows; row += kWarpgroupSize) {
       const char* source = AddressOf(params.query, WideRowOf(params, piece, row));
       for (int byte = 0; byte < 2 * params.shape.key_dim; byte += kPanelBytes) {
         PrefetchToL2(source + byte);
@@ -136,7 +136,7 @@ class Consumer {
       TRACE(19);
       shared_.pieces.Release(number);
     }
-    EndWideKernel<Config::kConsumerWarps>(params_, warp_, number);
+    EndWideKernel<Config::kConsumerWarps>(params_, WarpHere() - kLoaderWarps, number);
   }
 
  private:
@@ -269,17 +269,16 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
     for (Handoff& handoff : shared.value_handoffs) handoff.Initialize(1, kReaders);
   });
   TRACE(13);
-  const int warp = Warp();
-  if (warp < kLoaderWarps) {
+  if (WarpHere() < kLoaderWarps) {
     LowerRegisterLimit<Config::kLoaderRegisters>();
-    if (warp < kStages) {
+    if (const int warp = WarpHere(); warp < kStages) {
       Load<Config, true>(params, maps, shared, warp);
     } else {
       Load<Config, false>(params, maps, shared, warp - kStages);
     }
   } else {
     RaiseRegisterLimit<Config::kConsumerRegisters>();
-    Consumer<Config>(params, shared, warp - kLoaderWarps).Run();
+    Consumer<Config>(params, shared, WarpHere() - kLoaderWarps).Run();
   }
 }
 

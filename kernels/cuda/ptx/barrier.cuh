@@ -17,8 +17,13 @@ class Barrier {
                  : "memory");
   }
 
+  // A whole warp arrives once.
   QUIRE_DEVICE void Arrive() {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+    __syncwarp();
+    asm volatile(
+        "{ .reg .pred elected; elect.sync _|elected, 0xFFFFFFFF;"
+        "  @elected mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(address())
+        : "memory");
   }
 
   QUIRE_DEVICE void ArriveExpecting(int bytes) {

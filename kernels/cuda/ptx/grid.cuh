@@ -18,9 +18,24 @@ inline constexpr uint32_t kAllLanes = 0xFFFFFFFF;
 QUIRE_DEVICE int Thread() { return static_cast<int>(threadIdx.x); }
 QUIRE_DEVICE int Lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
 
+// The lane, read where it is used. Whatever is derived from Lane() gets hoisted out of every loop,
+// into registers that a wide kernel cannot spare for its rare paths.
+QUIRE_DEVICE int LaneHere() {
+  int lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  __builtin_assume(lane >= 0 && lane < kWarpSize);
+  return lane;
+}
+
 // The shuffle tells the compiler that the value is uniform, so it can live in a uniform register.
 QUIRE_DEVICE int Uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 QUIRE_DEVICE int Warp() { return Uniform(static_cast<int>(threadIdx.x / kWarpSize)); }
+
+QUIRE_DEVICE int WarpHere() {
+  int thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return Uniform(thread >> 5);
+}
 
 template <typename T>
 QUIRE_DEVICE T FromLane(T value, int lane) {

@@ -34,10 +34,7 @@ struct Handoff {
   QUIRE_DEVICE void WaitUntilFull(int use) { full.Wait(use); }
 
   // By each reading warp.
-  QUIRE_DEVICE void Release() {
-    __syncwarp();
-    if (Lane() == 0) empty.Arrive();
-  }
+  QUIRE_DEVICE void Release() { empty.Arrive(); }
 };
 
 // The block's pieces, which every warp reads in turn. The next arrives while one is in use.
@@ -52,7 +49,7 @@ class PieceChannel {
     Handoff& handoff = handoffs_[number % 2];
     handoff.WaitUntilEmpty(number / 2);
     TakePiece(params, number == 0, pieces_[number % 2]);
-    if (Lane() == 0) handoff.full.Arrive();
+    handoff.full.Arrive();
   }
 
   // Null after the last.
@@ -102,7 +99,7 @@ class TileLoader {
 
   static QUIRE_DEVICE void CopyBoxes(const Paging& paging, int box_tokens, const TileBuffer& buffer,
                                      int use, const Piece& piece, int first_key) {
-    const int row = Lane() * box_tokens;
+    const int row = LaneHere() * box_tokens;
     int page = 0;
     int token = 0;
     if (row < kKeys) {
@@ -116,7 +113,7 @@ class TileLoader {
     const int head = piece.kv_head;
     const bool has_extra = buffer.extra_panel != kNone;
     buffer.handoff.WaitUntilEmpty(use);
-    if (Lane() == 0) buffer.handoff.full.ArriveExpecting((kPanels + int{has_extra}) * kPanelStride);
+    if (row == 0) buffer.handoff.full.ArriveExpecting((kPanels + int{has_extra}) * kPanelStride);
     __syncwarp();
     if (row < kKeys) {
       const auto copy = [&](int panel) {
@@ -148,8 +145,7 @@ class TileLoader {
     CommitCopies();
     WaitForCopies<0>();
     FenceAsyncProxy();
-    __syncwarp();
-    if (Lane() == 0) buffer.handoff.full.Arrive();
+    buffer.handoff.full.Arrive();
   }
 };
 

@@ -48,9 +48,10 @@ QUIRE_DEVICE void EndWideKernel(const AttendParams& params, int warp, int pieces
 QUIRE_DEVICE void TakePiece(const AttendParams& params, bool is_first, Piece& slot) {
   constexpr int kWords = sizeof(Piece) / sizeof(uint4);
   const Work& work = params.work;
+  const int lane = LaneHere();
   const int blocks = static_cast<int>(gridDim.x);
   const auto read = [&](int index) {
-    return __ldcg(reinterpret_cast<const uint4*>(work.wide_pieces + index) + (Lane() % kWords));
+    return __ldcg(reinterpret_cast<const uint4*>(work.wide_pieces + index) + (lane % kWords));
   };
   // Read beside the counts and not after them, in case it is the one.
   int index = static_cast<int>(blockIdx.x);
@@ -59,7 +60,7 @@ QUIRE_DEVICE void TakePiece(const AttendParams& params, bool is_first, Piece& sl
   const int dealt = __ldcg(&work.counts->deals_first_pieces) != 0 ? blocks : 0;
   if (!is_first || dealt == 0) {
     index = pieces;
-    if (pieces > dealt && Lane() == 0) {
+    if (pieces > dealt && lane == 0) {
       // Every block draws exactly one ticket too many, and the last one resets the queue.
       index = dealt + static_cast<int>(atomicInc(&work.queue->tickets, pieces - dealt + blocks - 1));
     }
@@ -68,7 +69,7 @@ QUIRE_DEVICE void TakePiece(const AttendParams& params, bool is_first, Piece& sl
   }
   // Stands in for the wait, which would have dropped what L1 holds of an earlier step.
   if (is_first && params.follows_narrow && index < pieces) __threadfence();
-  if (Lane() < kWords) reinterpret_cast<uint4*>(&slot)[Lane()] = index < pieces ? word : uint4{};
+  if (lane < kWords) reinterpret_cast<uint4*>(&slot)[lane] = index < pieces ? word : uint4{};
   __syncwarp();
 }
 

@@ -13,8 +13,8 @@ namespace quire::cuda {
 // Of two lanes that differ in bit kMask, the lower ends with both `first`s, and the other with both
 // `second`s.
 template <int kMask, typename T>
-QUIRE_DEVICE void Trade(T& first, T& second) {
-  const bool upper = (Lane() & kMask) != 0;
+QUIRE_DEVICE void Trade(int lane, T& first, T& second) {
+  const bool upper = (lane & kMask) != 0;
   const T received = FromLaneXor(upper ? first : second, kMask);
   first = upper ? received : first;
   second = upper ? second : received;
@@ -23,17 +23,19 @@ QUIRE_DEVICE void Trade(T& first, T& second) {
 template <int kCount>
 QUIRE_DEVICE void StorePartialRow(const AttendParams& params, const Piece& piece, TileRows& rows,
                                   int r, const float (&output)[kCount], int first_column) {
-  const int columns = rows.row(r) < piece.rows ? params.shape.value_dim : 0;
-  const int column = first_column + (8 * (Lane() % 2)) + (2 * (Lane() & 2));
-  const int partial_row = piece.partial_row + rows.row(r);
+  const int lane = LaneHere();
+  const int row = rows.row(r);
+  const int columns = row < piece.rows ? params.shape.value_dim : 0;
+  const int column = first_column + (8 * (lane % 2)) + (2 * (lane & 2));
+  const int partial_row = piece.partial_row + row;
   if (column == 0 && columns > 0) params.work.partial_totals[partial_row] = rows.total(r);
   float* to = PartialOutput(params, partial_row) + column;
 #pragma unroll
   for (int i = 0; i < kCount; i += 8) {
     const float* own = &output[i + (2 * r)];
     float4 four = {own[0], own[1], own[4], own[5]};
-    Trade<1>(four.x, four.z);
-    Trade<1>(four.y, four.w);
+    Trade<1>(lane, four.x, four.z);
+    Trade<1>(lane, four.y, four.w);
     if (column + (2 * i) < columns) *reinterpret_cast<float4*>(to + (2 * i)) = four;
   }
 }
@@ -41,12 +43,14 @@ QUIRE_DEVICE void StorePartialRow(const AttendParams& params, const Piece& piece
 template <Element kType, int kCount>
 QUIRE_DEVICE void StoreFinalRow(const AttendParams& params, const Piece& piece, TileRows& rows,
                                 int r, const float (&output)[kCount], int first_column) {
-  const int columns = rows.row(r) < piece.rows ? params.shape.value_dim : 0;
-  const int column = first_column + (8 * (Lane() % 4));
-  const QueryRow row = WideRowOf(params, piece, rows.row(r));
+  const int lane = LaneHere();
+  const int row = rows.row(r);
+  const int columns = row < piece.rows ? params.shape.value_dim : 0;
+  const int column = first_column + (8 * (lane % 4));
+  const QueryRow query = WideRowOf(params, piece, row);
   const float factor =
-      FinishRow(params, row, piece.kv_head, rows.total(r), column == 0 && columns > 0);
-  char* to = AddressOf(params.output, row) + (2 * column);
+      FinishRow(params, query, piece.kv_head, rows.total(r), column == 0 && columns > 0);
+  char* to = AddressOf(params.output, query) + (2 * column);
 #pragma unroll
   for (int i = 0; i < kCount; i += 16) {
     const auto pair = [&](int j) {
@@ -54,10 +58,10 @@ QUIRE_DEVICE void StoreFinalRow(const AttendParams& params, const Piece& piece, 
       return Pack<kType>(own[0] * factor, own[1] * factor);
     };
     uint4 eight = {pair(0), pair(1), pair(2), pair(3)};
-    Trade<1>(eight.x, eight.y);
-    Trade<1>(eight.z, eight.w);
-    Trade<2>(eight.x, eight.z);
-    Trade<2>(eight.y, eight.w);
+    Trade<1>(lane, eight.x, eight.y);
+    Trade<1>(lane, eight.z, eight.w);
+    Trade<2>(lane, eight.x, eight.z);
+    Trade<2>(lane, eight.y, eight.w);
     if (column + (2 * i) < columns) *reinterpret_cast<uint4*>(to + (4 * i)) = eight;
   }
 }

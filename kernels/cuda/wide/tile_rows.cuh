@@ -27,7 +27,7 @@ class TileRows {
   }
 
   // The lane's two rows, within the piece.
-  QUIRE_DEVICE int row(int r) const { return first_row_ + (Lane() / 4) + (8 * r); }
+  QUIRE_DEVICE int row(int r) const { return first_row_ + (LaneHere() / 4) + (8 * r); }
   QUIRE_DEVICE RowTotal& total(int r) { return totals_[r]; }
 
   // Replaces a tile of q.k by weights, raising the maxima as needed. The output must then be
@@ -77,7 +77,7 @@ class TileRows {
  private:
   static QUIRE_DEVICE constexpr int RowOf(int i) { return (i / 2) % 2; }
   static QUIRE_DEVICE constexpr int ColumnOf(int i) { return (8 * (i / 4)) + (i % 2); }
-  static QUIRE_DEVICE int LaneKey(int first_key) { return first_key + (2 * (Lane() % 4)); }
+  static QUIRE_DEVICE int LaneKey(int first_key) { return first_key + (2 * (LaneHere() % 4)); }
 
   QUIRE_DEVICE KeyRange Visible(int r) const {
     return VisibleKeys(params_.mask, piece_, WideRowOf(params_, piece_, row(r)).query);
