@@ -142,7 +142,8 @@ absl::Status TranslateCache(const AttentionConfig& config, const KvCache& source
                            source.num_pages, most_pages);
   }
   cache.paging.first_entry = pointers ? 1 : 0;
-  cache.paging.entry_count = pointers ? INT64_MAX : source.num_pages * paging.entries_per_page.value();
+  cache.paging.entry_count =
+      pointers ? INT64_MAX : source.num_pages * paging.entries_per_page.value();
   QUIRE_RETURN_IF_ERROR(TranslateCacheTensor(config, source, /*is_keys=*/true, cache));
   if (!config.latent) return TranslateCacheTensor(config, source, /*is_keys=*/false, cache);
   cache.values = cache.keys;

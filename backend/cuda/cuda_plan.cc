@@ -1,10 +1,10 @@
 #include "backend/cuda/cuda_plan.h"
 
 #include <algorithm>
+#include <cstdio>
 #include <string>
 #include <utility>
 #include <vector>
-#include <cstdio>
 
 #include "backend/cuda/arguments.h"
 #include "backend/cuda/tensor_maps.h"
@@ -51,8 +51,9 @@ Launches LaunchesOf(const CudaTarget& target, const cuda::Shape& shape, const Ba
                        .wide = WideLaunch(shape, selection)};
   if (selection.narrow != NarrowKernel::kNone) {
     launches.narrow = {
-        .kernel = shape.latent ? cuda::LatentDecodeKernel(shape.kv_type)
-                               : cuda::GqaDecodeKernel(shape, selection.narrow_model.tile_rows.value()),
+        .kernel = shape.latent
+                      ? cuda::LatentDecodeKernel(shape.kv_type)
+                      : cuda::GqaDecodeKernel(shape, selection.narrow_model.tile_rows.value()),
         .blocks = selection.narrow_model.spans,
         .threads = selection.narrow_warps * cuda::kWarpSize,
         .shared_bytes = selection.narrow_shared_bytes};
@@ -89,7 +90,11 @@ class CudaPlan final : public Plan {
                 .stages = selection.narrow_stages,
                 .follows_narrow = selection.narrow != NarrowKernel::kNone,
                 .tune = Tune("Q_TUNE", 0)} {
-    if (Tune("Q_TRACE", 0)) { cudaMalloc((void**)&trace_, 4 * kTrace * 8); cudaMemset(trace_, 0, 4 * kTrace * 8); cudaDeviceSynchronize(); }
+    if (Tune("Q_TRACE", 0)) {
+      cudaMalloc((void**)&trace_, 4 * kTrace * 8);
+      cudaMemset(trace_, 0, 4 * kTrace * 8);
+      cudaDeviceSynchronize();
+    }
     planner_.overlaps = target.budget.hopper;
     planner_.narrow_bias = Tune("Q_BIAS", 115) / 100.0F;
     planner_.forced_parts = config.batch_invariant ? 0 : Tune("Q_PARTS", target.kv_splits);
@@ -110,7 +115,9 @@ class CudaPlan final : public Plan {
     FILE* f = fopen(getenv("Q_TRACE_FILE"), "a");
     for (int i = 0; i < 32 * 4; ++i) {
       std::vector<double> v;
-      for (int b = 0; b < 264; ++b) if (t[i * 264 + b] + 20000 > base) v.push_back((double)(long long)(t[i * 264 + b] - base) / 1000);
+      for (int b = 0; b < 264; ++b)
+        if (t[i * 264 + b] + 20000 > base)
+          v.push_back((double)(long long)(t[i * 264 + b] - base) / 1000);
       if (v.empty() || (i % 4 && i / 4 != 3 && (i / 4 < 14 || i / 4 > 19))) continue;
       std::sort(v.begin(), v.end());
       fprintf(f, "%d.%d[%.1f %.1f %.1f] ", i / 4, i % 4, v[0], v[v.size() / 2], v.back());

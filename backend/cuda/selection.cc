@@ -152,7 +152,8 @@ absl::StatusOr<KernelSelection> SelectKernels(const AttentionConfig& config,
     cuda::NarrowModel& model = selection.narrow_model;
     model.spans = gpu.sms - Tune("Q_SPARE", 0);
     model.max_rows = can_be_wide ? narrow_rows : INT32_MAX;
-    model.tile_rows = cuda::Divisor(static_cast<int32_t>(std::min<int64_t>(most_rows, narrow_rows)));
+    model.tile_rows =
+        cuda::Divisor(static_cast<int32_t>(std::min<int64_t>(most_rows, narrow_rows)));
     selection.fuses_append = most_rows <= narrow_rows;
     if (selection.narrow_shared_bytes > gpu.shared_bytes) {
       return Unimplemented(
@@ -161,7 +162,8 @@ absl::StatusOr<KernelSelection> SelectKernels(const AttentionConfig& config,
           config.key_dim, config.value_dim, selection.narrow_shared_bytes, gpu.shared_bytes);
     }
   }
-  selection.has_merge_kernel = !config.batch_invariant && selection.wide == WideKernel::kNone && !selection.narrow_model.merges;
+  selection.has_merge_kernel = !config.batch_invariant && selection.wide == WideKernel::kNone &&
+                               !selection.narrow_model.merges;
   return selection;
 }
 

@@ -37,7 +37,7 @@ struct KernelSelection {
 
   bool shares_prefixes = false;
   bool has_merge_kernel = false;  // A wide kernel does that work itself.
-  bool fuses_append = false;  // The narrow kernel writes the new keys itself.
+  bool fuses_append = false;      // The narrow kernel writes the new keys itself.
 
   std::string Describe() const;
 };

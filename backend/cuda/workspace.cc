@@ -59,20 +59,25 @@ absl::StatusOr<WorkspaceLayout> LayOutWorkspace(const AttentionConfig& config,
   if (narrow.spans > 0) {
     narrow_pieces =
         narrow.spans + (wide.blocks > 0 ? sequence_heads : uncut_pieces(narrow.tile_rows.value()));
-    if (!config.batch_invariant) planner.work.slot_rows = narrow.tile_rows.value() << narrow.max_head_shift;
+    if (!config.batch_invariant)
+      planner.work.slot_rows = narrow.tile_rows.value() << narrow.max_head_shift;
   }
   if (selection.shares_prefixes) {
     sharing_sequences = std::min(limits.max_sequences, cuda::kMaxSharingSequences);
     shared_queries = std::min<int64_t>(
-        limits.max_tokens, sharing_sequences * (narrow.tile_rows.value() / planner.shape.group.value()));
+        limits.max_tokens,
+        sharing_sequences * (narrow.tile_rows.value() / planner.shape.group.value()));
   }
   const auto shared_rows = static_cast<int32_t>(shared_queries * config.query_heads);
   planner.first_member_row = 2 * narrow.spans * planner.work.slot_rows;
   if (wide.blocks > 0) {
     // Cuts are only made to fill the card, so there is room for two waves of them.
-    const int64_t most_parts = config.batch_invariant ? 0 : limits.max_kv_len / wide.tile_keys.value() + 2;
-    const int64_t cut_rows = std::min<int64_t>(2 * wide.blocks * wide.tile_rows.value(), rows * most_parts);
-    wide.max_pieces = static_cast<int32_t>(uncut_pieces(wide.tile_rows.value()) + (4 * wide.blocks));
+    const int64_t most_parts =
+        config.batch_invariant ? 0 : limits.max_kv_len / wide.tile_keys.value() + 2;
+    const int64_t cut_rows =
+        std::min<int64_t>(2 * wide.blocks * wide.tile_rows.value(), rows * most_parts);
+    wide.max_pieces =
+        static_cast<int32_t>(uncut_pieces(wide.tile_rows.value()) + (4 * wide.blocks));
     wide.first_partial_row = planner.first_member_row + shared_rows;
     wide.partial_rows = static_cast<int32_t>(shared_rows + cut_rows);
   }

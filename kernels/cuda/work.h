@@ -84,8 +84,9 @@ struct alignas(16) MergeTask {
 
 struct alignas(16) WorkCounts {
   int32_t wide_pieces;
-  // Whether wide block b begins with piece b, which saves it a ticket. Not if some blocks start late,
-  // nor if some wait for others: a block may wait only for pieces that a running block has taken.
+  // Whether wide block b begins with piece b, which saves it a ticket. Not if some blocks start
+  // late, nor if some wait for others: a block may wait only for pieces that a running block has
+  // taken.
   int32_t deals_first_pieces;
   int32_t merge_tasks;
   int32_t most_parts;  // Of any merge task.

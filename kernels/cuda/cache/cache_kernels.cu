@@ -30,11 +30,10 @@ __global__ void __launch_bounds__(kSimpleThreads)
     if (slot < 0) return;
     const int64_t page = slot / paging.page_size.value();
     const auto in_page = static_cast<int32_t>(slot - (page * paging.page_size.value()));
-    StoreElements(params.shape, params.cache, params.source,
-                  {{.token = static_cast<int32_t>(token)}, head}, store,
-                  [&](const PagedTensor& tensor) {
-                    return RowInPage(paging, tensor, page, in_page, head);
-                  });
+    StoreElements(
+        params.shape, params.cache, params.source, {{.token = static_cast<int32_t>(token)}, head},
+        store,
+        [&](const PagedTensor& tensor) { return RowInPage(paging, tensor, page, in_page, head); });
   });
 }
 

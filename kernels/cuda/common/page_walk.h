@@ -19,8 +19,10 @@ QUIRE_PORTABLE uint64_t ReadEntry(const Paging& paging, Indices entries, int64_t
                                   bool is_wanted = true) {
   const int64_t index =
       table + static_cast<uint32_t>(paging.page_size.Divide(key) * paging.entries_per_page.value());
-  const char* address = static_cast<const char*>(entries.data) + (index << (entries.is_int64 ? 3 : 2));
-  const uint32_t low = LoadIf(is_wanted && entries, address, is_wanted ? static_cast<uint32_t>(index) : ~0U);
+  const char* address =
+      static_cast<const char*>(entries.data) + (index << (entries.is_int64 ? 3 : 2));
+  const uint32_t low =
+      LoadIf(is_wanted && entries, address, is_wanted ? static_cast<uint32_t>(index) : ~0U);
   const uint32_t high = LoadIf(is_wanted && entries.is_int64, address + 4, is_wanted ? 0 : ~0U);
   return (uint64_t{high} << 32) | low;
 }
@@ -31,7 +33,8 @@ QUIRE_PORTABLE bool IsInPool(const Paging& paging, uint64_t entry) {
 
 // REQUIRES: the entry is in the pool. A slot has 31 bits, and any other entry is divided by 1.
 QUIRE_PORTABLE uint64_t PageOf(const Paging& paging, uint64_t entry) {
-  const auto low = static_cast<uint32_t>(paging.entries_per_page.Divide(static_cast<int32_t>(entry)));
+  const auto low =
+      static_cast<uint32_t>(paging.entries_per_page.Divide(static_cast<int32_t>(entry)));
   return (entry >> 32 << 32) | low;
 }
 

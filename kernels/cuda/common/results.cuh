@@ -65,8 +65,9 @@ QUIRE_DEVICE void AddParts(const AttendParams& params, const PartList& parts, in
       for (int r = 0; r < kRows; ++r) {
         const uint32_t index = parts[Min(part, parts.count - 1)] + row + Min(r, rows - 1);
         const float2 total = __ldcg(totals + index);
-        batch[r][i] = {{part < parts.count ? total.x : -kInfinity, total.y},
-                       __ldcg(reinterpret_cast<const float4*>(outputs + (uint64_t{index} * row_bytes)))};
+        batch[r][i] = {
+            {part < parts.count ? total.x : -kInfinity, total.y},
+            __ldcg(reinterpret_cast<const float4*>(outputs + (uint64_t{index} * row_bytes)))};
       }
     }
 #pragma unroll

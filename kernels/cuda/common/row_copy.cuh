@@ -102,7 +102,8 @@ QUIRE_DEVICE void GatherKeys(const AttendParams& params, const PagedTensor& tens
   const int skipped_bytes = widens ? first_dim : 2 * first_dim;
   const int key = first_key + (LaneHere() % kRows);
   const bool exists = KeyRange{piece.sequence.first_key, piece.sequence.kv_len}.Contains(key);
-  const char* source = FindRow(params.cache.paging, tensor, piece.sequence.table, key, piece.kv_head, exists);
+  const char* source =
+      FindRow(params.cache.paging, tensor, piece.sequence.table, key, piece.kv_head, exists);
   if (source != nullptr) source += skipped_bytes;
   if (widens) {
     // All the rows are asked for at once here, because Widen can hold only four in registers.

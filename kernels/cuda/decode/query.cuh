@@ -30,7 +30,8 @@ class DecodeQuery {
       for (int i = 0; i < 2 * kSteps; ++i) {
         const int dim = Math::QueryDim(i % 2) - Math::QueryDim(0);
         const char* address = locate(row, i / 2) + (Math::QueryDim(0) * (sizeof(Pair) / 2));
-        Load((16 * (i / 2)) + dim < dims_left, address + (dim * (sizeof(Pair) / 2)), pairs[i / 2][i % 2]);
+        Load((16 * (i / 2)) + dim < dims_left, address + (dim * (sizeof(Pair) / 2)),
+             pairs[i / 2][i % 2]);
       }
       const float unit = Keep(params.shape.query_type, r, pairs);
 #pragma unroll
@@ -62,7 +63,8 @@ class DecodeQuery {
     pair = LoadIf(exists, address, 0);
   }
   static QUIRE_DEVICE void Load(bool exists, const char* address, float2& pair) {
-    pair = {__uint_as_float(LoadIf(exists, address, 0)), __uint_as_float(LoadIf(exists, address + 4, 0))};
+    pair = {__uint_as_float(LoadIf(exists, address, 0)),
+            __uint_as_float(LoadIf(exists, address + 4, 0))};
   }
 
   static QUIRE_DEVICE float2 Widen(Element /*type*/, float2 pair) { return pair; }

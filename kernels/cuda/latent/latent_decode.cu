@@ -127,12 +127,14 @@ QUIRE_DEVICE void StoreColumns(const AttendParams& params, const Piece& piece, c
 #pragma unroll
       for (int i = 0; i < kRowsPerMma; ++i) {
         const Partial result = {staging.totals[i], scratch.Four(i, 4 * Lane())};
-        if (first_row + i < piece.rows) StorePartial(params, piece.partial_row + first_row + i, column, result);
+        if (first_row + i < piece.rows)
+          StorePartial(params, piece.partial_row + first_row + i, column, result);
       }
     } else {
 #pragma unroll 2
       for (int i = 0; i < Min(kRowsPerMma, piece.rows - first_row); ++i) {
-        StoreOutput(params, piece, 0, first_row + i, column, {staging.totals[i], scratch.Four(i, 4 * Lane())});
+        StoreOutput(params, piece, 0, first_row + i, column,
+                    {staging.totals[i], scratch.Four(i, 4 * Lane())});
       }
     }
     __syncwarp();
@@ -168,8 +170,9 @@ QUIRE_DEVICE void Consume(const AttendParams& params, const Span& span, char* me
   for (int next = 1;; ++next) {
     const DecodeQuery<Math, kValueSteps + 1> query(
         params, piece, piece.kv_head, kLatentKeyDim, [&](const QueryRow& row, int step) {
-          return step == kValueSteps ? AddressOf(params.query_rope, row) + (2 * 16 * warp)
-                                     : AddressOf(params.query, row) + (2 * warp * kWarpColumns) + (2 * 16 * step);
+          return step == kValueSteps
+                     ? AddressOf(params.query_rope, row) + (2 * 16 * warp)
+                     : AddressOf(params.query, row) + (2 * warp * kWarpColumns) + (2 * 16 * step);
         });
     DecodeRows<Math, kValueSteps> rows(params, piece, piece.kv_head);
     TRACE(4);

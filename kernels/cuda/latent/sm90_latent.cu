@@ -101,7 +101,8 @@ class Consumer {
     int tiles = Uniform(KeysOf(piece_).Tiles(kKeys));
     shared_.query_handoff.WaitUntilFull(number);
     FenceAsyncProxy();
-    [[maybe_unused]] const AttendParams& params = params_; TRACE(15);
+    [[maybe_unused]] const AttendParams& params = params_;
+    TRACE(15);
     if (tiles <= kSelf) shared_.query_handoff.Release();
     // The second consumer starts scoring after the first, so that the first's softmax runs under
     // those products, and its own under both consumers' products with the first tile's values.
@@ -195,7 +196,8 @@ class Consumer {
 
   QUIRE_DEVICE void AddOwnTile() {
     const SharedOperand<kKeys> values(Panel(kSelf, kSelf * kHalfPanels));
-    if (rows_.NeedsRescale()) [[unlikely]] rows_.Rescale(output_);
+    if (rows_.NeedsRescale()) [[unlikely]]
+      rows_.Rescale(output_);
     Pin(weights_);
     Pin(output_);
     BeginWgmmas();

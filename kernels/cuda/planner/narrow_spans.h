@@ -69,7 +69,9 @@ class NarrowSpans {
     return entry.is_wide ? 0 : model_.tile_rows.DivideUp(state_.RowsOf(entry));
   }
   QUIRE_PORTABLE int32_t HeadGroups() const { return state_.params.shape.kv_heads >> head_shift_; }
-  QUIRE_PORTABLE int32_t StepsIn(int32_t tiles) const { return (Max(tiles - 1, 0) >> step_shift_) + 1; }
+  QUIRE_PORTABLE int32_t StepsIn(int32_t tiles) const {
+    return (Max(tiles - 1, 0) >> step_shift_) + 1;
+  }
   QUIRE_PORTABLE int32_t StepsOf(const Entry& entry) const {
     return StepsIn(entry.keys.Tiles(model_.tile_keys));
   }
@@ -107,7 +109,8 @@ class NarrowSpans {
   QUIRE_PORTABLE void ChooseSpan(const NarrowLoad& load, int32_t blocks) {
     const int32_t longest = StepsIn(load.longest);
     // Past this, a further part costs the merge more than it saves the reading.
-    const float merge_steps = model_.merge_steps * static_cast<float>(load.most_rows << head_shift_);
+    const float merge_steps =
+        model_.merge_steps * static_cast<float>(load.most_rows << head_shift_);
     int32_t least = Max(static_cast<int32_t>(sqrtf(static_cast<float>(longest) * merge_steps)), 1);
     if (state_.params.forced_parts > 0) least = CeilDiv(longest, state_.params.forced_parts);
 
@@ -128,19 +131,21 @@ class NarrowSpans {
     span_steps_ = Max(least, lead_ + 1);
   }
 
-  QUIRE_PORTABLE const Entry& EntryAt(int32_t Entry::*field, int32_t value) const {
+  QUIRE_PORTABLE const Entry& EntryAt(int32_t Entry::* field, int32_t value) const {
     return state_.entries[FindLastAtMost(state_.count, value,
                                          [&](int32_t s) { return state_.entries[s].*field; })];
   }
 
   // The list holds the first piece of each span, and then the first part of each unit. A span that
-  // begins with such a part has its own copy, and the unit's is then only the place to ask for a merge.
+  // begins with such a part has its own copy, and the unit's is then only the place to ask for a
+  // merge.
   QUIRE_PORTABLE Piece PieceAt(int32_t index) const {
     const bool starts_span = index < model_.spans;
     const int32_t place = starts_span ? index * span_steps_ : index - model_.spans;
     if (starts_span && place >= end_.steps) return {.parts = 1};
     const Entry& entry = EntryAt(starts_span ? &Entry::start : &Entry::first_unit, place);
-    const int32_t unit = starts_span ? (place - entry.start) / StrideOf(entry) : place - entry.first_unit;
+    const int32_t unit =
+        starts_span ? (place - entry.start) / StrideOf(entry) : place - entry.first_unit;
     Piece piece = MakePiece(entry, unit, starts_span ? index : kNone);
     if (starts_span && lead_ > 0) {
       const int32_t last_step = Min(place + span_steps_ - lead_, end_.steps) - 1;
@@ -159,7 +164,8 @@ class NarrowSpans {
     const int32_t part = span == kNone ? 0 : span - first_span;
     const bool is_whole = state_.params.invariant;
     if (is_whole && part > 0) return {.parts = 1};
-    const int32_t parts = is_whole ? 1 : ((begin + StepsOf(entry) - 1) / span_steps_) - first_span + 1;
+    const int32_t parts =
+        is_whole ? 1 : ((begin + StepsOf(entry) - 1) / span_steps_) - first_span + 1;
 
     Piece piece = {.sequence = entry.sequence,
                    .kv_head = (unit % HeadGroups()) << head_shift_,
@@ -173,7 +179,8 @@ class NarrowSpans {
     KeyRange keys = entry.keys;
     if (parts > 1) {
       const int64_t first_step = ((first_span + part) * span_steps_) - begin;
-      keys = TilesOf(keys, model_.tile_keys, first_step << step_shift_, int64_t{span_steps_} << step_shift_);
+      keys = TilesOf(keys, model_.tile_keys, first_step << step_shift_,
+                     int64_t{span_steps_} << step_shift_);
     }
     if (piece.rows < state_.RowsOf(entry)) {
       keys = state_.KeysOfRows(entry.sequence, keys, piece.first_row, piece.rows);
@@ -220,7 +227,7 @@ class NarrowSpans {
   const NarrowModel& model_;
   int32_t head_shift_ = 0;
   int32_t step_shift_ = 0;  // A step is 1 << step_shift_ tiles of each head.
-  int32_t lead_ = 0;  // 0 if each unit starts a span.
+  int32_t lead_ = 0;        // 0 if each unit starts a span.
   int32_t span_steps_ = 1;
   Extent end_ = {};
 };

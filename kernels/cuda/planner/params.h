@@ -44,7 +44,7 @@ struct NarrowModel {
   Divisor tile_keys;
   int32_t reader_shift;  // A step of a block is one tile for each of its 1 << reader_shift readers.
   int32_t max_head_shift;
-  bool merges;        // In the kernel, so that one block reads all the parts of a row.
+  bool merges;  // In the kernel, so that one block reads all the parts of a row.
   float step_time;
   // How many steps a block could read in the time that it takes to merge one row of one part.
   float merge_steps;

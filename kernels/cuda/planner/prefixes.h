@@ -91,12 +91,16 @@ class PrefixFinder {
       const Indices& entries = table == 0 ? batch.key_entries : batch.value_entries;
       for (int32_t first = lane; first * page_size < mismatch; first += kBatch * kWarpSize) {
         uint64_t differences[kBatch];  // NOLINT(modernize-avoid-c-arrays)
-        const auto key = [&](int i) { return ClampLength((first + (i * kWarpSize)) * page_size, end); };
+        const auto key = [&](int i) {
+          return ClampLength((first + (i * kWarpSize)) * page_size, end);
+        };
         for (int i = 0; i < kBatch; ++i) {
-          differences[i] = ReadEntry(batch.paging, entries, entry.sequence.table, key(i), key(i) < end) ^
-                           ReadEntry(batch.paging, entries, leader.sequence.table, key(i), key(i) < end);
+          differences[i] =
+              ReadEntry(batch.paging, entries, entry.sequence.table, key(i), key(i) < end) ^
+              ReadEntry(batch.paging, entries, leader.sequence.table, key(i), key(i) < end);
         }
-        for (int i = 0; i < kBatch; ++i) mismatch = Min(mismatch, differences[i] == 0 ? end : key(i));
+        for (int i = 0; i < kBatch; ++i)
+          mismatch = Min(mismatch, differences[i] == 0 ? end : key(i));
       }
     }
     if (mismatch < end) Block::Lower(&leader.prefix, mismatch);

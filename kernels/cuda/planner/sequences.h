@@ -55,11 +55,13 @@ QUIRE_PORTABLE Sequence ReadSequence(const BatchView& batch, const Mask& mask, i
   const int32_t first_entry = Clamp(entry_begin.value(), 0, batch.entries);
   const bool has_row = row.value() >= 0 && row.value() < batch.row_count;
   sequence.table = has_row ? Times(row.value(), batch.row_stride) : first_entry;
-  const int32_t entries = has_row ? batch.width : Clamp(entry_end.value(), 0, batch.entries) - first_entry;
+  const int32_t entries =
+      has_row ? batch.width : Clamp(entry_end.value(), 0, batch.entries) - first_entry;
   const int32_t room = ClampLength(int64_t{entries} * batch.keys_per_entry, batch.max_kv_len);
   sequence.kv_len = ClampLength(int64_t{kv_len.value()} + batch.kv_len_offset, room);
 
-  const int32_t length = batch.total_lens ? Clamp(total_len.value(), 0, kUnbounded) : sequence.kv_len;
+  const int32_t length =
+      batch.total_lens ? Clamp(total_len.value(), 0, kUnbounded) : sequence.kv_len;
   sequence.kv_len = Min(sequence.kv_len, KeysBelow(mask, length));
   sequence.position = length - sequence.q_len;
   const int32_t first_position = Max(kv_start.value(), sequence.position - mask.left);

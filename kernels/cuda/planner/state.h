@@ -157,7 +157,8 @@ struct PlannerState {
 };
 
 // Tiles [first, first + count) of a range, counting from the tile that holds its first key.
-QUIRE_PORTABLE KeyRange TilesOf(KeyRange keys, const Divisor& tile_keys, int64_t first, int64_t count) {
+QUIRE_PORTABLE KeyRange TilesOf(KeyRange keys, const Divisor& tile_keys, int64_t first,
+                                int64_t count) {
   const int64_t begin = (tile_keys.Divide(keys.begin) + first) * tile_keys.value();
   const auto clamp = [&](int64_t key) {
     return static_cast<int32_t>(Clamp<int64_t>(key, keys.begin, keys.end));

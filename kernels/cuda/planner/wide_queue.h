@@ -32,7 +32,8 @@ class WideQueue {
   }
 
   QUIRE_PORTABLE float TimeOf(const WideLoad& load) const {
-    return (load.tiles.value() * model_.step_time) + (static_cast<float>(load.pieces) * model_.piece_time);
+    return (load.tiles.value() * model_.step_time) +
+           (static_cast<float>(load.pieces) * model_.piece_time);
   }
 
   // Returns how many pieces there are.

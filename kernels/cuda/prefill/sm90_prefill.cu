@@ -126,7 +126,8 @@ class Consumer {
     for (;; ++number) {
       const Piece* piece = shared_.pieces.Acquire(number);
       if (piece == nullptr) break;
-      [[maybe_unused]] const AttendParams& params = params_; TRACE(14);
+      [[maybe_unused]] const AttendParams& params = params_;
+      TRACE(14);
       TileRows rows(params_, *piece, 16 * warp_);
       float output[Config::kValueDim / 2] = {};
       Attend(*piece, number, rows, output);
@@ -156,7 +157,8 @@ class Consumer {
     const uint32_t end = tile_ + Uniform(KeysOf(piece).Tiles(kKeys));
     query_handoff.WaitUntilFull(number / Config::kQueryBuffers);
     FenceAsyncProxy();
-    [[maybe_unused]] const AttendParams& params = params_; TRACE(15);
+    [[maybe_unused]] const AttendParams& params = params_;
+    TRACE(15);
     if (tile_ == end) {
       query_handoff.Release();
       return;
@@ -219,7 +221,8 @@ class Consumer {
   QUIRE_DEVICE void StartValues(uint32_t tile, const TileRows& rows, Weights& weights,
                                 Output& output) {
     const SharedOperand<kKeys> values(SharedAddress(shared_.values[tile % kStages]));
-    if (rows.NeedsRescale()) [[unlikely]] rows.Rescale(output);
+    if (rows.NeedsRescale()) [[unlikely]]
+      rows.Rescale(output);
     shared_.value_handoffs[tile % kStages].WaitUntilFull(tile / kStages);
     Pin(weights);
     Pin(output);

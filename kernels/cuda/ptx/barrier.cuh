@@ -38,9 +38,9 @@ class Barrier {
                  : "memory");
   }
 
-  // A whole warp waits for the end of a phase, counted from 0. Phase -1 has always ended. A wait that can never
-  // end fails the launch instead of hanging the card; the trap is inside the asm because a C++ one
-  // makes ptxas ignore a warpgroup's raised register limit.
+  // A whole warp waits for the end of a phase, counted from 0. Phase -1 has always ended. A wait
+  // that can never end fails the launch instead of hanging the card; the trap is inside the asm
+  // because a C++ one makes ptxas ignore a warpgroup's raised register limit.
   QUIRE_DEVICE void Wait(int phase) {
     asm volatile(
         "{ .reg .pred ended; .reg .u32 tries;\n"

@@ -9,7 +9,12 @@
 namespace quire::cuda {
 
 #ifdef QUIRE_TRACE
-#define TRACE(i) if (params.trace && threadIdx.x % 128 == 0) { unsigned long long t_; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t_) :: "memory"); params.trace[((i) * 4 + threadIdx.x / 128) * 264 + blockIdx.x] = t_; }
+#define TRACE(i)                                                         \
+  if (params.trace && threadIdx.x % 128 == 0) {                          \
+    unsigned long long t_;                                               \
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t_)::"memory");     \
+    params.trace[((i) * 4 + threadIdx.x / 128) * 264 + blockIdx.x] = t_; \
+  }
 #else
 #define TRACE(i)
 #endif

@@ -18,7 +18,8 @@ inline constexpr int kLoaderWarps = kWarpgroupSize / kWarpSize;
 // a slow special register, inside the main loop.
 template <typename T>
 QUIRE_DEVICE T& SharedAs(char* memory) {
-  return *static_cast<T*>(__cvta_shared_to_generic(Uniform(static_cast<int>(SharedAddress(memory)))));
+  return *static_cast<T*>(
+      __cvta_shared_to_generic(Uniform(static_cast<int>(SharedAddress(memory)))));
 }
 
 // Guards one buffer. Both sides count its uses from 0.

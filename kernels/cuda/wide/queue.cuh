@@ -34,12 +34,14 @@ QUIRE_DEVICE void EndWideKernel(const AttendParams& params, int warp, int pieces
   if (leads && pieces > 0) AddAndRelease(&queue.finished_pieces, pieces);
   RunMergeTasks(params, counts, warp, kWarps, [&] {
     if (params.follows_narrow) WaitForPreviousKernel();
-    if (leads && counts.wide_pieces > 0) AcquireWhenEqual(&queue.finished_pieces, counts.wide_pieces);
+    if (leads && counts.wide_pieces > 0)
+      AcquireWhenEqual(&queue.finished_pieces, counts.wide_pieces);
     SyncAt(kBarrier, kWarps * kWarpSize);
     TRACE(26);
   });
   TRACE(27);
-  if (leads && counts.wide_pieces > 0 && atomicInc(&queue.merging_blocks, gridDim.x - 1) == gridDim.x - 1) {
+  if (leads && counts.wide_pieces > 0 &&
+      atomicInc(&queue.merging_blocks, gridDim.x - 1) == gridDim.x - 1) {
     queue.finished_pieces = 0;
   }
 }
@@ -62,7 +64,8 @@ QUIRE_DEVICE void TakePiece(const AttendParams& params, bool is_first, Piece& sl
     index = pieces;
     if (pieces > dealt && lane == 0) {
       // Every block draws exactly one ticket too many, and the last one resets the queue.
-      index = dealt + static_cast<int>(atomicInc(&work.queue->tickets, pieces - dealt + blocks - 1));
+      index =
+          dealt + static_cast<int>(atomicInc(&work.queue->tickets, pieces - dealt + blocks - 1));
     }
     index = FromLane(index, 0);
     if (index < pieces) word = read(index);

@@ -34,8 +34,10 @@ class TileRows {
   // rescaled before these weights are added to it.
   template <int kCount>
   QUIRE_DEVICE void Weigh(float (&scores)[kCount], int first_key) {
-    if (!plain_ || first_key < seen_by_all_.begin || first_key + (2 * kCount) > seen_by_all_.end) [[unlikely]] {
-      if (!plain_) [[unlikely]] ApplyOptions(scores, first_key);
+    if (!plain_ || first_key < seen_by_all_.begin || first_key + (2 * kCount) > seen_by_all_.end)
+        [[unlikely]] {
+      if (!plain_) [[unlikely]]
+        ApplyOptions(scores, first_key);
       ApplyMask(scores, first_key);
     }
     float largest[4];
