@@ -75,13 +75,13 @@ TEST(TraceTest, FilesAsPeopleSaveThemReadAlike) {
       Dated("30.11.2023 23:59:59.5", "01.12.2023 00:00:03.75"),
       Dated("16 Nov 2023 18:15:46.5", "November 16, 2023 18:15:50.75"),
       "\xEF\xBB\xBFtime (ms),input_length,output_length\r\n500,374,44\r\n4750,1396,9",
-      "sep=;\nMy trace;;\n\ngenerated tokens ; Note;CONTEXT TOKENS;Time (s);\n44;\"a;\"\"b\n\";"
-      "374,0;0,5;\n;;;\n 9 ;5\" disk;1 396;4,75;\n;;;\n",
+      ("sep=;\nMy trace;;\n\ngenerated tokens ; Note;CONTEXT TOKENS;Time (s);\n44;\"a;\"\"b\n\";"
+       "374,0;0,5;\n;;;\n 9 ;5\" disk;1 396;4,75;\n;;;\n"),
       "```\ntime_s\tprompt_tokens\toutput_tokens\n4.25\t1.396e3\t9\n  \n0\t374.0\t44\n```\n",
-      "time_s,input_tokens,output_tokens\n0,374,44\ntime_s,input_tokens,output_tokens\n"
-      "4.25,\"1,396\",9\n",
-      "// A comment\n{\"Output_Length\": \"44\", \"input_length\": 374.0, \"timestamp\": 50},\r\n"
-      "\r\n{\"timestamp\": 4300, \"input_length\": 1396, \"output_length\": 9, \"x\": [{}]}"};
+      ("time_s,input_tokens,output_tokens\n0,374,44\ntime_s,input_tokens,output_tokens\n"
+       "4.25,\"1,396\",9\n"),
+      ("// A comment\n{\"Output_Length\": \"44\", \"input_length\": 374.0, \"timestamp\": 50},\r\n"
+       "\r\n{\"timestamp\": 4300, \"input_length\": 1396, \"output_length\": 9, \"x\": [{}]}")};
   for (const std::string& file : files) {
     SCOPED_TRACE(file);
     const absl::StatusOr<std::vector<Request>> requests = Read(file);
