@@ -14,20 +14,24 @@ from quire.transformers import _forward, _mask
 AttentionInterface.register("quire", _forward.padded_forward)
 AttentionMaskInterface.register("quire", _mask.key_ranges)
 
-_HAS_PAGED_NAMES = "paged|sdpa" in AttentionInterface()
-if _HAS_PAGED_NAMES:
-    AttentionInterface.register("paged|quire", _forward.paged_forward)
+# Continuous batching runs under a second name, for which Transformers makes no mask.
+if "paged|sdpa" in AttentionInterface():
+    _BATCHING = "paged|quire"
+    AttentionInterface.register(_BATCHING, _forward.paged_forward)
+else:
+    _BATCHING = "quire_batching"  # These releases strip the prefix "paged|".
+    AttentionInterface.register(_BATCHING, _forward.gathered_forward)
 
 _stock_switch = ContinuousBatchingManager.switch_to_cb_friendly_attn
 
 
 def _keep_quire(manager: Any, model: Any, *args: Any, **kwargs: Any) -> None:
     """Continuous batching replaces or refuses an attention that is not its own, and has no hook."""
-    if model.config._attn_implementation != "quire":
-        _stock_switch(manager, model, *args, **kwargs)
-    elif _HAS_PAGED_NAMES:
-        model.set_attn_implementation("paged|quire")
+    if model.config._attn_implementation == "quire":
+        model.set_attn_implementation(_BATCHING)
         manager._original_attn_impl = "quire"  # The manager restores it when it stops.
+    elif model.config._attn_implementation != _BATCHING:
+        _stock_switch(manager, model, *args, **kwargs)
 
 
 ContinuousBatchingManager.switch_to_cb_friendly_attn = _keep_quire

@@ -18,8 +18,6 @@ def padded_forward(
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """attn_implementation="quire"."""
-    if "read_index" in kwargs:  # Continuous batching, in releases that have no "paged|" names.
-        return _gathered_forward(module, query, key, value, kwargs), None
     with torch.no_grad():
         # Under autocast, rotary embedding leaves queries and keys in float32.
         q, k, v = (x.transpose(1, 2).to(value.dtype) for x in (query, key, value))
@@ -44,7 +42,7 @@ def paged_forward(
     attention_mask: None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
-    """attn_implementation="paged|quire", where the one row of the batch packs all requests."""
+    """Continuous batching in Transformers 5.17. The one row of the batch packs all requests."""
     cache = kwargs.get("cache")
     if cache is None:
         raise ValueError(
@@ -71,15 +69,20 @@ def paged_forward(
     return _attend_packed(query, k, v, window if slides else None, layout, kwargs), None
 
 
-def _gathered_forward(
-    module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, kwargs: dict[str, Any]
-) -> Tensor:
-    """The cache gathers each request's keys and values, and narrows `kwargs` to this layer."""
+def gathered_forward(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    """Continuous batching in later releases, whose cache gathers keys and narrows `kwargs`."""
     if kwargs.get("cache") is not None:  # Else the layer has asked it already.
         key, value = kwargs["cache"].update(key, value, module.layer_idx, kwargs)
     layout = {"kv_offsets": kwargs["cu_seq_lens_k"], "max_query_len": kwargs["max_length_q"]}
     k, v = _tokens_first(key), _tokens_first(value)
-    return _attend_packed(query, k, v, kwargs.get("sliding_window"), layout, kwargs)[None]
+    return _attend_packed(query, k, v, kwargs.get("sliding_window"), layout, kwargs)[None], None
 
 
 def _attend_packed(

@@ -25,6 +25,10 @@ class KeyRanges(NamedTuple):
         """Transformers takes a mask of four axes for one that is ready."""
         return 4
 
+    def contiguous(self) -> "KeyRanges":
+        """Some releases call this on a mask that they prepare for a static cache."""
+        return self
+
 
 def key_ranges(
     batch_size: int,
