@@ -78,6 +78,11 @@ def gathered_forward(
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """Continuous batching in later releases, whose cache gathers keys and narrows `kwargs`."""
+    if "cu_seq_lens_k" not in kwargs:
+        if len(query) > 1:  # Its padding would go unseen, since this name has no mask.
+            raise ValueError("the model is batching continuously; stop its manager to call it")
+        # The manager learns the cache's shapes from a plain pass over one sequence.
+        return padded_forward(module, query, key, value, None, **kwargs)
     if kwargs.get("cache") is not None:  # Else the layer has asked it already.
         key, value = kwargs["cache"].update(key, value, module.layer_idx, kwargs)
     layout = {"kv_offsets": kwargs["cu_seq_lens_k"], "max_query_len": kwargs["max_length_q"]}
