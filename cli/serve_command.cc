@@ -159,7 +159,7 @@ class ServeCommand final : public Command {
                                                     {"error", LogLevel::kError}};
     ConfigureLog(levels.at(log_level_),
                  log_format_ == "json" ? LogFormat::kJson : LogFormat::kText);
-    CaptureGrpcLog();
+    CaptureLibraryLogs();
   }
 
   absl::StatusOr<ServerOptions> ReadServerOptions() const {

@@ -1,10 +1,12 @@
 #include "server/server.h"
 
+#include <google/protobuf/stubs/common.h>
 #include <grpc/support/log.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/grpcpp.h>
 
 #include <algorithm>
+#include <atomic>
 #include <limits>
 #include <mutex>
 #include <optional>
@@ -68,6 +70,8 @@ class Handlers final : public Methods {
   Handlers(quire::Service& service, std::vector<Credential> tokens)
       : service_(service), tokens_(std::move(tokens)) {}
 
+  bool idle() const { return calls_ == 0; }
+
   grpc::Status GetInfo(grpc::ServerContext* context, const v1::GetInfoRequest* /*request*/,
                        v1::GetInfoResponse* response) override {
     return Serve("GetInfo", *context, [&](const Call& /*call*/) {
@@ -129,7 +133,11 @@ class Handlers final : public Methods {
                  .cancelled = [&] { return context.IsCancelled(); },
                  .cancel = [&] { context.TryCancel(); }};
     absl::Status status = Authenticate(context, call.tenant);
-    if (status.ok()) status = handle(call);
+    if (status.ok()) {
+      ++calls_;
+      status = handle(call);
+      --calls_;
+    }
     service_.metrics().CountRequest(method, status.code());
     if (status.ok()) return grpc::Status::OK;
     LogFailure(method, call.peer, status);
@@ -164,6 +172,7 @@ class Handlers final : public Methods {
 
   quire::Service& service_;
   const std::vector<Credential> tokens_;
+  std::atomic<int> calls_ = 0;
 };
 
 std::shared_ptr<grpc::ServerCredentials> CredentialsFor(const ServerOptions& options) {
@@ -219,12 +228,18 @@ absl::Status ValidateServerOptions(const ServerOptions& options) {
   return absl::OkStatus();
 }
 
-void CaptureGrpcLog() {
+void CaptureLibraryLogs() {
 #if !defined(GRPC_CPP_VERSION_MINOR) || GRPC_CPP_VERSION_MINOR < 65
   gpr_set_log_function([](gpr_log_func_args* entry) {
     Log(entry->severity == GPR_LOG_SEVERITY_ERROR ? LogLevel::kWarning : LogLevel::kDebug, "grpc",
         {{"message", std::string(entry->message)}});
   });
+#endif
+#if GOOGLE_PROTOBUF_VERSION < 4022000
+  google::protobuf::SetLogHandler(
+      [](google::protobuf::LogLevel, const char*, int, const std::string& message) {
+        Log(LogLevel::kWarning, "protobuf", {{"message", message}});
+      });
 #endif
 }
 
@@ -273,7 +288,7 @@ void Server::Stop(std::chrono::milliseconds grace, const std::function<bool()>& 
   // gRPC's own graceful shutdown would stop answering health checks, and would wait for idle
   // connections as well as for calls.
   const Clock::time_point end = Clock::now() + grace;
-  while (!state_->service.Idle() && Clock::now() < end && !(hurry && hurry())) {
+  while (!state_->handlers.idle() && Clock::now() < end && !(hurry && hurry())) {
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
   }
   state_->server->Shutdown(std::chrono::system_clock::now() + std::min(grace, kFlushTime));

@@ -34,9 +34,9 @@ struct ServerOptions {
 // What Server::Start would refuse, for those who would rather know before allocating a cache.
 absl::Status ValidateServerOptions(const ServerOptions& options);
 
-// Sends gRPC's own messages to the server's log, so that a JSON log holds nothing but JSON. It
-// does nothing with gRPC 1.65 and later, which log through Abseil.
-void CaptureGrpcLog();
+// Sends the messages of gRPC and Protobuf to the server's log, so that a JSON log holds nothing but
+// JSON. Those of gRPC 1.65, Protobuf 22 and later go through Abseil instead, and are left alone.
+void CaptureLibraryLogs();
 
 class Server {
  public:

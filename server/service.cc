@@ -220,9 +220,4 @@ absl::Status Service::CheckEntry(Kind kind) const {
   return absl::OkStatus();
 }
 
-bool Service::Idle() const {
-  const std::lock_guard lock(mutex_);
-  return occupancy_.sessions + occupancy_.attends + occupancy_.benchmarks == 0;
-}
-
 }  // namespace quire

@@ -46,9 +46,6 @@ class Service {
   // Whether it is neither draining nor broken.
   bool Serving() const { return !draining_ && fault().ok(); }
 
-  // Whether no session, Attend or Benchmark is in progress.
-  bool Idle() const;
-
   // OK, or the failure that has left the device unusable.
   absl::Status fault() const { return executor_.fault(); }
 

@@ -9,7 +9,7 @@ import subprocess
 
 import numpy
 import pytest
-from serving import PROGRAM, ROOT, eventually, serve
+from serving import BUILD, PROGRAM, ROOT, eventually, serve
 
 from quire.client import Client
 
@@ -239,3 +239,21 @@ def test_h40_sigterm_stops_a_benchmark():
         with pytest.raises(ConnectionError, match="stopping"):
             list(cases)
         assert server.process.wait(30) == 0
+
+
+def test_h41_a_device_fault_ends_the_process_with_a_failure():
+    program = BUILD / "tests/server/quire_with_faults"
+    with serve("--dtype=fp32", "--grace=600", backend="faulty", program=program) as server:
+        client = Client(server.target)
+        idle = client.session()
+        with pytest.raises(RuntimeError, match="an illegal address"):
+            prefill(client)
+        assert server.process.wait(30) == 1
+        assert "the device failed" in server.log()
+        with pytest.raises(ConnectionError):
+            idle.admit()
+
+
+def test_a_unix_socket_serves_too(tmp_path):
+    with serve("--dtype=fp32", listen=f"unix:{tmp_path}/s") as server:
+        assert prefill(Client(server.target)) == 0

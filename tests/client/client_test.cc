@@ -137,7 +137,7 @@ TEST_F(ClientTest, H37ACancelledBenchmarkStops) {
   request.set_filter("endless");
   const auto stop = [](const v1::BenchmarkResponse& result) { return result.name() != "endless"; };
   EXPECT_TRUE(Fails(client->Benchmark(request, stop), Code::kCancelled));
-  EXPECT_TRUE(Eventually([&] { return service->Idle(); }));
+  EXPECT_TRUE(Eventually([&] { return Attend().ok(); }));
 }
 
 TEST_F(ClientTest, H40StoppingFinishesAShortCallAndCancelsAnIdleSession) {
@@ -152,7 +152,7 @@ TEST_F(ClientTest, H40StoppingFinishesAShortCallAndCancelsAnIdleSession) {
   gate.Open();
   EXPECT_THAT(call.get().value().output().values(), testing::Each(2));
   hurry = true;
-  EXPECT_TRUE(Eventually([&] { return service->Idle(); }));
+  EXPECT_TRUE(Eventually([&] { return stats().sessions() == 0; }));
   EXPECT_TRUE(Fails(idle->Wait(idle->Free(1)), Code::kUnavailable));
 }
 

@@ -1,7 +1,7 @@
 """A client made from nothing but the installed proto file, checked against NumPy."""
 
 import importlib
-import os
+import json
 import queue
 import subprocess
 import sys
@@ -9,7 +9,7 @@ import sys
 import grpc
 import numpy
 import pytest
-from serving import ROOT, serve
+from serving import BUILD, serve
 
 NOT_ENOUGH_PAGES = grpc.StatusCode.RESOURCE_EXHAUSTED.value[0]
 
@@ -17,8 +17,7 @@ NOT_ENOUGH_PAGES = grpc.StatusCode.RESOURCE_EXHAUSTED.value[0]
 @pytest.fixture(scope="module")
 def generated(tmp_path_factory):
     prefix = tmp_path_factory.mktemp("installed")
-    build = os.environ.get("QUIRE_BUILD", ROOT / "build")
-    install = ["cmake", "--install", build, "--component", "libraries", "--prefix", prefix]
+    install = ["cmake", "--install", BUILD, "--component", "libraries", "--prefix", prefix]
     subprocess.run(install, check=True, capture_output=True)
     protoc = [sys.executable, "-m", "grpc_tools.protoc", "-Ishare/quire/proto/quire/v1"]
     outputs = ["--python_out=.", "--grpc_python_out=.", "attention.proto"]
@@ -121,10 +120,12 @@ def test_bytes_that_are_no_request_fail_alone(generated):
     messages, _ = generated
     admit = messages.SessionRequest(admit={"sequence": 1}).SerializeToString()
     free = messages.SessionRequest(free={"sequence": 1}).SerializeToString()
-    with serve() as server, grpc.insecure_channel(server.target) as channel:
+    bad_text = b"\x62\x03\x1a\x01\xff"  # A region's name that is not UTF-8, which Protobuf logs.
+    with serve("--log-format=json") as server, grpc.insecure_channel(server.target) as channel:
         session = channel.stream_stream("/quire.v1.AttentionService/Session")
-        responses = map(messages.SessionResponse.FromString, session(iter([admit, b"\xff", free])))
-        assert [response.code for response in responses] == [0, 3, 0]
+        responses = session(iter([admit, b"\xff", bad_text, free]))
+        assert [messages.SessionResponse.FromString(r).code for r in responses] == [0, 3, 3, 0]
+        assert all(json.loads(line) for line in server.log().splitlines())
         with pytest.raises(grpc.RpcError, match=r"not a quire\.v1\.AttendRequest"):
             channel.unary_unary("/quire.v1.AttentionService/Attend")(b"\xff")
 

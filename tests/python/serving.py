@@ -8,6 +8,7 @@ import tempfile
 import time
 
 ROOT = pathlib.Path(__file__).parents[2]
+BUILD = pathlib.Path(os.environ.get("QUIRE_BUILD", ROOT / "build"))
 PROGRAM = os.environ.get("QUIRE_PROGRAM", ROOT / "build/quire")
 
 
@@ -27,8 +28,8 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve(*flags, pages=64, backend="cpu"):
-    command = [PROGRAM, "serve", "--listen=127.0.0.1:0", f"--pages={pages}", f"--backend={backend}"]
+def serve(*flags, pages=64, backend="cpu", program=PROGRAM, listen="127.0.0.1:0"):
+    command = [program, "serve", f"--listen={listen}", f"--pages={pages}", f"--backend={backend}"]
     with (
         tempfile.NamedTemporaryFile() as log,
         subprocess.Popen(

@@ -188,7 +188,6 @@ TEST_F(SharingTest, H40DrainingStopsABenchmark) {
   ASSERT_TRUE(Eventually([&] { return benchmark_bytes > 0; }));
   service->Drain();
   EXPECT_EQ(run.get(), Code::kUnavailable);
-  EXPECT_TRUE(service->Idle());
 }
 
 TEST_F(SharingTest, H40DrainingLetsSequencesFinishAndAdmitsNone) {
@@ -201,7 +200,6 @@ TEST_F(SharingTest, H40DrainingLetsSequencesFinishAndAdmitsNone) {
   EXPECT_TRUE(Fails(Attend(), Code::kUnavailable, "stopping"));
   EXPECT_TRUE(Fails(client.Admit(2, {}), Code::kUnavailable, "stopping"));
   EXPECT_OK(client.Step({{1, {5}}}));
-  EXPECT_FALSE(service->Idle());
 }
 
 TEST_F(SharingTest, H41ADeviceFaultFailsEveryCall) {

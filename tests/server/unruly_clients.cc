@@ -136,12 +136,12 @@ void RunUnrulyClients(Service& service, const Connector& connector) {
 
   EXPECT_GT(tally.checked_steps, 20);
   EXPECT_GT(tally.expired_calls, 0);
-  EXPECT_TRUE(Eventually([&] { return service.Idle(); }));
+  EXPECT_TRUE(Eventually(
+      [&] { return service.GetStats().sessions() + service.GetStats().queued_calls() == 0; }));
   const v1::GetStatsResponse stats = service.GetStats();
   EXPECT_EQ(stats.pages_in_use(), 0);
   EXPECT_EQ(stats.cached_pages() + stats.free_pages(), stats.total_pages());
   EXPECT_EQ(stats.sequences(), 0);
-  EXPECT_EQ(stats.queued_calls(), 0);
   EXPECT_GT(stats.cached_tokens(), 0);
   EXPECT_OK(service.fault());
 }

@@ -8,10 +8,11 @@ wrong, nothing is held at the end, and the server's memory was flat.
 import collections
 import contextlib
 import itertools
+import multiprocessing
+import os
 import pathlib
 import random
 import signal
-import subprocess
 import sys
 import tempfile
 import time
@@ -77,27 +78,31 @@ def take_turn(session, held, rng):
     return "decodes"
 
 
-def run_client(target, seed):
-    """Prints a word for each thing that happens."""
+def note(events, word):
+    with open(events, "a") as file:
+        print(word, file=file)
+
+
+def run_client(target, seed, events):
     rng = random.Random(seed)
     while True:
         with contextlib.suppress(ConnectionError, TimeoutError), Client(target) as client:
             session, held = client.session(), {}
             for _ in range(rng.randrange(1, 200)):
                 try:
-                    print(take_turn(session, held, rng), flush=True)
+                    note(events, take_turn(session, held, rng))
                 except MemoryError:
-                    print("refusals", flush=True)
+                    note(events, "refusals")
                     session.free(held.popitem()[0])
                 except LookupError:
-                    print("expiries", flush=True)
-                time.sleep(0.05 * rng.random())
+                    note(events, "expiries")
+                time.sleep(0.1 * rng.random())
             if rng.random() < 0.5:
                 session.close()
             else:  # Closing the connection cancels the stream, with a step open.
                 with contextlib.suppress(MemoryError):
                     session.begin_step({session.admit()[0]: [1]})
-                print("disconnections", flush=True)
+                note(events, "disconnections")
 
 
 def resident_mib(process):
@@ -109,45 +114,50 @@ def soak(server, seconds, events, clients):
     """Returns the server's resident memory at each second."""
     rng, seeds, frozen, memory = random.Random(0), itertools.count(), {}, []
 
+    # Importing for each new client would take more of the processor than the clients do.
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload(["quire.client", "quire._numpy"])
+
     def start():
-        command = [sys.executable, __file__, server.target, str(next(seeds))]
-        return subprocess.Popen(command, stdout=events)
+        process = processes.Process(target=run_client, args=(server.target, next(seeds), events))
+        process.start()
+        return process
 
     clients += [start() for _ in range(CLIENTS)]
     for second in range(seconds):
         time.sleep(1)
-        assert all(process.poll() is None for process in [server.process, *clients]), server.log()
+        assert server.process.poll() is None, server.log()
+        assert all(client.is_alive() for client in clients), "a client failed"
         memory.append(resident_mib(server.process))
         index, choice = rng.randrange(CLIENTS), rng.random()
         if choice < 0.3:
             clients[index].kill()
-            clients[index].wait()
+            clients[index].join()
             clients[index] = start()
-            print("kills", file=events, flush=True)
+            note(events, "kills")
         elif choice < 0.45:
-            clients[index].send_signal(signal.SIGSTOP)
+            os.kill(clients[index].pid, signal.SIGSTOP)
             frozen[index] = second + rng.choice([2, 5, 30])
-            print("freezes", file=events, flush=True)
+            note(events, "freezes")
         for index in [index for index, until in frozen.items() if until == second]:
-            clients[index].send_signal(signal.SIGCONT)
+            os.kill(clients[index].pid, signal.SIGCONT)
     for index, client in enumerate(clients):
-        client.send_signal(signal.SIGSTOP if index % 2 else signal.SIGKILL)
+        os.kill(client.pid, signal.SIGSTOP if index % 2 else signal.SIGKILL)
     return memory
 
 
 def main(seconds=600):
     clients = []
-    with serve(*SERVER_FLAGS, pages=512) as server, tempfile.TemporaryFile("a+") as events:
+    with serve(*SERVER_FLAGS, pages=512) as server, tempfile.NamedTemporaryFile("r") as events:
         try:
-            memory = soak(server, int(seconds), events, clients)
+            memory = soak(server, int(seconds), events.name, clients)
             with Client(server.target) as client:
                 eventually(lambda: client.stats().sessions == 0, seconds=60)
                 stats = client.stats()
         finally:
             for process in clients:
                 process.kill()
-                process.wait()
-        events.seek(0)
+                process.join()
         counts = collections.Counter(events.read().split())
 
     peaks = [max(quarter) for quarter in numpy.array_split(memory, 4)]
@@ -160,4 +170,5 @@ def main(seconds=600):
 
 
 if __name__ == "__main__":
-    (run_client if len(sys.argv) == 3 else main)(*sys.argv[1:])
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Leaves no frozen client behind.
+    main(*sys.argv[1:])

@@ -1,0 +1,15 @@
+// Registers the backend `faulty`: a simulated GPU whose first attention kernel breaks it.
+
+#include "quire/registry.h"
+#include "tests/server/test_backend.h"
+
+namespace quire {
+namespace {
+
+const absl::Status kRegistered = RegisterBackend("faulty", [](const BackendOptions& /*options*/) {
+  return MakeTestBackend(TestDevice::kSimulatedGpu,
+                         [] { return absl::DataLossError("an illegal address"); });
+});
+
+}  // namespace
+}  // namespace quire
