@@ -104,9 +104,8 @@ QUIRE_PORTABLE constexpr WideTile Sm80PrefillTile(PrefillDims dims) {
 
 QUIRE_PORTABLE constexpr WideTile Sm90PrefillTile(PrefillDims dims) {
   WideTile tile = TileWithDims(dims);
-  tile.rows = dims == PrefillDims::k64 ? 192 : 128;
+  tile.rows = 128;
   tile.keys = dims == PrefillDims::k256 ? 80 : 128;
-  if (dims == PrefillDims::k64) tile.keys = 112;
   tile.threads = (1 + (tile.rows / 64)) * kWarpgroupSize;
   tile.stages = 2;
   tile.query_buffers = tile.key_dim <= 128 ? 2 : 1;

@@ -56,9 +56,11 @@ QUIRE_DEVICE uint32_t HiddenKeys(const Scoring& scoring, const Sequence& sequenc
   return static_cast<uint32_t>(shift < 0 ? hidden << -shift : hidden >> shift);
 }
 
-// A row keeps its maximum until a score passes it by this much. Weights then stay below 256, the
+// A row keeps its maximum until a score passes it by this much. Weights then stay within fp16, the
 // final division corrects them, and the output seldom needs rescaling.
-inline constexpr float kMaxSlack = 8;
+inline constexpr float kMaxSlack = 12;
+// A weight up to this is certain to come from a score within the slack.
+inline constexpr float kSafeWeight = 4000;
 
 QUIRE_DEVICE float NextMax(float max, float score) { return score > max + kMaxSlack ? score : max; }
 

@@ -176,9 +176,8 @@ class Consumer {
   QUIRE_DEVICE void Weigh(bool is_last) {
     Pin(scores_);
     if (is_last) shared_.query_handoff.Release();
-    rows_.Weigh(scores_, first_key_);
+    rows_.Weigh<kType>(scores_, first_key_, weights_);
     first_key_ -= 2 * kKeys;
-    PackWeights<kType>(scores_, weights_);
     SyncAt(kScored + kSelf, kWarpgroupSize);  // No warp still reads the rotary panel.
     const uint32_t to =
         Panel(kSelf, kRotaryPanel) + (16 * warp_ * kPanelBytes) + BlockDownward<kRows>(LaneHere());
@@ -196,7 +195,7 @@ class Consumer {
 
   QUIRE_DEVICE void AddOwnTile() {
     const SharedOperand<kKeys> values(Panel(kSelf, kSelf * kHalfPanels));
-    if (rows_.NeedsRescale()) [[unlikely]]
+    if (rows_.needs_rescale()) [[unlikely]]
       rows_.Rescale(output_);
     Pin(weights_);
     Pin(output_);
@@ -218,9 +217,8 @@ class Consumer {
     shared_.handoffs[kOther][kRest].WaitUntilFull(phases_ >> kOther);
     phases_ ^= 1 << kOther;
     SyncAt(kWeightsReady + kOther, 2 * kWarpgroupSize);
-#pragma unroll
-    for (int r = 0; r < 2; ++r) rows_.Raise(r, shared_.maxima[kOther][rows_.row(r)]);
-    if (rows_.NeedsRescale()) [[unlikely]] {
+    rows_.Raise(shared_.maxima[kOther][rows_.row(0)], shared_.maxima[kOther][rows_.row(1)]);
+    if (rows_.needs_rescale()) [[unlikely]] {
       WaitForWgmmas<0>();  // Rare, and ptxas adds this wait if it is not written.
       Pin(output_);
       rows_.Rescale(output_);

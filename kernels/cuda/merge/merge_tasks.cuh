@@ -47,22 +47,28 @@ QUIRE_DEVICE void MergeItems(const AttendParams& params, int tasks, int part_shi
   const int column_groups = CeilDiv(params.shape.value_dim << part_shift, 4 * kWarpSize);
   const int first_part = Lane() >> (5 - part_shift);
   const int blocks = static_cast<int>(gridDim.x);
-  const auto task_of = [&](int item) {
-    return LoadRecord(params.work.merge_tasks + (item / column_groups % tasks));
+  const int items = tasks * column_groups * (kMergeTaskRows / kRows);
+  struct Item {
+    MergeTask task;
+    int row;
+    int column;
   };
-  int item = (warp * blocks) + static_cast<int>(blockIdx.x);
-  MergeTask next = task_of(item);
+  const auto describe = [&](int index) -> Item {
+    const int rest = index / column_groups;
+    return {LoadRecord(params.work.merge_tasks + (rest % tasks)), rest / tasks * kRows,
+            4 * ((index % column_groups * lanes) + (Lane() & (lanes - 1)))};
+  };
+  int index = (warp * blocks) + static_cast<int>(blockIdx.x);
+  Item next = describe(index);
   wait_for_parts();
 #pragma unroll 1
-  while (item < tasks * column_groups * (kMergeTaskRows / kRows)) {
-    const MergeTask task = next;
-    const int row = item / column_groups / tasks * kRows;
-    const int column = 4 * ((item % column_groups * lanes) + (Lane() & (lanes - 1)));
-    const int rows = column < params.shape.value_dim ? task.rows - row : 0;
-    item += warps * blocks;
-    next = task_of(item);
+  while (index < items) {
+    const auto [task, row, column] = next;
+    index += warps * blocks;
+    if (index < items) next = describe(index);
     if (row >= task.rows) continue;
 
+    const int rows = column < params.shape.value_dim ? task.rows - row : 0;
     Partial sums[kRows];
 #pragma unroll 1
     for (int list = task.shared.count > 0 ? 0 : 1; list < 2; ++list) {

@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-#include "kernels/cuda/common/row_copy.cuh"
+#include "kernels/cuda/wide/gather.cuh"
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/prefill/select.h"
 #include "kernels/cuda/ptx/mma.cuh"
@@ -35,21 +35,40 @@ struct Sm80Config {
   static_assert(sizeof(Shared) <= Sm80PrefillTile(kDims).shared_bytes());
 };
 
-// Each warp starts its share of a tile's rows.
+// A warp's share of the rows of the buffer for K or V.
 template <typename Config, int kDim>
-QUIRE_DEVICE void StartTile(const AttendParams& params, const PagedTensor& tensor,
-                            const Piece& piece, int first_key, int warp, const char* tile) {
-  constexpr int kWarpKeys = Config::kKeys / Config::kWarps;
-  GatherKeys<Config::kType, Config::kKeys, kWarpKeys, kDim / 64>(
-      params, tensor, piece, first_key + (warp * kWarpKeys), 0,
-      SharedAddress(tile) + (warp * kWarpKeys * kPanelBytes));
-}
+class TileShare {
+ public:
+  QUIRE_DEVICE TileShare(const AttendParams& params, const PagedTensor& tensor, char* tile, int warp)
+      : params_(params), tensor_(tensor), rows_(tile + (warp * kRows * kPanelBytes)), first_row_(warp * kRows) {}
 
-QUIRE_DEVICE void WaitForTile() {
-  CommitCopies();
-  WaitForCopies<0>();
-  __syncthreads();
-}
+  QUIRE_DEVICE void Start(const Piece& piece, int first_key) const {
+    const int key = first_key + first_row_ + (Lane() % kRows);
+    const char* row = FollowEntry(params_.cache.paging, tensor_, ReadKeyEntry(params_, tensor_, piece, key), key, piece.kv_head);
+    Gather::Start(params_, tensor_, row, 0, SharedAddress(rows_));
+  }
+
+  // Returns when every warp's share is there.
+  QUIRE_DEVICE void Finish() const {
+    CommitCopies();
+    WaitForCopies<0>();
+    if (params_.shape.kv_type == Element::kFp8) {
+      for (int panel = 0; panel < kDim / 64; ++panel) {
+        WidenInPlace<Config::kType, kRows>(SharedAddress(rows_) + (panel * Config::kKeys * kPanelBytes));
+      }
+    }
+    __syncthreads();
+  }
+
+ private:
+  static constexpr int kRows = Config::kKeys / Config::kWarps;
+  using Gather = KeyGather<Config::kKeys, kRows, kDim / 64>;
+
+  const AttendParams& params_;
+  const PagedTensor& tensor_;
+  char* rows_;
+  int first_row_;
+};
 
 template <typename Config>
 QUIRE_DEVICE void Score(const typename Config::Shared& shared, int warp,
@@ -93,33 +112,32 @@ QUIRE_DEVICE void AttendToPiece(const AttendParams& params, typename Config::Sha
                                 int warp) {
   constexpr int kKeys = Config::kKeys;
   const Piece& piece = shared.piece;
-  const Cache& cache = params.cache;
+  const TileShare<Config, Config::kKeyDim> keys(params, params.cache.keys, shared.keys, warp);
+  const TileShare<Config, Config::kValueDim> values(params, params.cache.values, shared.values, warp);
   int tiles = KeysOf(piece).Tiles(kKeys);
   int first_key = LastTileKey<kKeys>(piece);
   if (tiles > 0) {
     GatherQueries<Config::kRows, Config::kKeyDim / 64>(params, params.query, params.shape.key_dim,
                                                        piece, 16 * warp,
                                                        SharedAddress(shared.queries));
-    StartTile<Config, Config::kKeyDim>(params, cache.keys, piece, first_key, warp, shared.keys);
+    keys.Start(piece, first_key);
   }
   TileRows rows(params, piece, 16 * warp);
   float output[Config::kValueDim / 2] = {};
 #pragma unroll 1
   for (; tiles > 0; --tiles) {
-    WaitForTile();
-    StartTile<Config, Config::kValueDim>(params, cache.values, piece, first_key, warp,
-                                         shared.values);
+    keys.Finish();
+    values.Start(piece, first_key);
     float scores[kKeys / 2] = {};
     Score<Config>(shared, warp, scores);
-    rows.Weigh(scores, first_key);
-    if (rows.NeedsRescale()) rows.Rescale(output);
     uint32_t weights[kKeys / 4];
-    PackWeights<Config::kType>(scores, weights);
+    rows.Weigh<Config::kType>(scores, first_key, weights);
+    if (rows.needs_rescale()) rows.Rescale(output);
 
-    WaitForTile();
+    values.Finish();
     first_key -= kKeys;
     if (tiles > 1) {
-      StartTile<Config, Config::kKeyDim>(params, cache.keys, piece, first_key, warp, shared.keys);
+      keys.Start(piece, first_key);
     }
     AddValues<Config>(shared, weights, output);
   }

@@ -30,8 +30,8 @@ struct Sm90Config {
   static constexpr int kConsumers = kRows / 64;
   static constexpr int kConsumerWarps = kRows / 16;
   static constexpr int kThreads = Sm90PrefillTile(kDims).threads;
-  static constexpr int kLoaderRegisters = kConsumers == 3 ? 32 : 40;
-  static constexpr int kConsumerRegisters = kConsumers == 3 ? 160 : 232;
+  static constexpr int kLoaderRegisters = 40;
+  static constexpr int kConsumerRegisters = 232;
 
   struct Shared {
     char queries[kQueryBuffers][kRows * kKeyDim * 2];
@@ -49,7 +49,7 @@ struct Sm90Config {
                 "The warpgroups share the registers that the block was launched with.");
 };
 
-// Each loader warp brings a quarter of Q.
+// Each loader warp brings a quarter of Q, for every piece but the first.
 template <typename Config>
 QUIRE_DEVICE void LoadQueries(const AttendParams& params, typename Config::Shared& shared,
                               const Piece& piece, int number, int warp) {
@@ -68,7 +68,7 @@ QUIRE_DEVICE void LoadQueries(const AttendParams& params, typename Config::Share
   }
   handoff.WaitUntilEmpty(number / Config::kQueryBuffers);
 #pragma unroll 1
-  for (int row = 16 * warp; row < Config::kRows; row += 16 * kLoaderWarps) {
+  for (int row = 16 * warp; row < Config::kRows && number > 0; row += 16 * kLoaderWarps) {
     GatherQueries<Config::kRows, Config::kKeyDim / 64>(params, params.query, params.shape.key_dim,
                                                        piece, row,
                                                        SharedAddress(shared.queries[buffer]));
@@ -102,6 +102,7 @@ QUIRE_DEVICE void Load(const AttendParams& params, const TensorMaps& maps,
 #pragma unroll 1
     for (;; tile += kStages) {
       if (tile == tile_after_queries) {
+        if ((params.tune & 8) && number == 0 && tiles > 0) shared.key_handoffs[0].WaitUntilFull(0);
         LoadQueries<Config>(params, shared, *piece, number, kLoadsKeys ? stage : kStages + stage);
       }
       if (tile >= tiles) break;
@@ -128,7 +129,12 @@ class Consumer {
       if (piece == nullptr) break;
       [[maybe_unused]] const AttendParams& params = params_;
       TRACE(14);
+      // The first queries are the most urgent load, and these warps have nothing else to do.
+      if (number == 0) {
+        GatherQueries<Config::kRows, Config::kKeyDim / 64>(params_, params_.query, params_.shape.key_dim, *piece, 16 * warp_, SharedAddress(shared_.queries[0]));
+      }
       TileRows rows(params_, *piece, 16 * warp_);
+      if (number == 0) FinishOwnQueries(3 + warpgroup_, kWarpgroupSize);
       float output[Config::kValueDim / 2] = {};
       Attend(*piece, number, rows, output);
       TRACE(18);
@@ -166,38 +172,36 @@ class Consumer {
 
     Scores scores;
     Weights weights;
-    const auto take_scores = [&] {
+    const auto weigh = [&](Weights& into) {
       Pin(scores);
       shared_.key_handoffs[tile_ % kStages].Release();
       if (++tile_ == end) query_handoff.Release();
-      rows.Weigh(scores, first_key);
+      rows.Weigh<kType>(scores, first_key, into);
       first_key -= kKeys;
-      // Besides being due, this branch keeps ptxas from moving the wait for the values above the
-      // exponentials, which are meant to run under that product.
-      Pin(scores);
-      if (tile_ != end) WaitForKeys();
     };
 
     WaitForKeys();
     TRACE(16);
-    if (!(params_.tune & 4)) WaitForTurn();
+    WaitForTurn();
     StartScores(queries, scores);
-    if (!(params_.tune & 4)) PassTurn();
+    PassTurn();
     WaitForWgmmas<0>();
-    take_scores();
+    weigh(weights);
     TRACE(17);
-    PackWeights<kType>(scores, weights);
 #pragma unroll 1
     while (tile_ != end) {
       const uint32_t previous = tile_ - 1;
+      WaitForKeys();
       WaitForTurn();
       StartScores(queries, scores);
+      if (params_.tune & 4) PassTurn();
       StartValues(previous, rows, weights, output);
-      PassTurn();
+      if (!(params_.tune & 4)) PassTurn();
       WaitForWgmmas<1>();
-      take_scores();
+      Weights next;
+      weigh(next);
       FinishValues(previous, weights, output);
-      PackWeights<kType>(scores, weights);
+      CopyOperand(next, weights);
     }
     StartValues(tile_ - 1, rows, weights, output);
     FinishValues(tile_ - 1, weights, output);
@@ -218,10 +222,10 @@ class Consumer {
     CommitWgmmas();
   }
 
-  QUIRE_DEVICE void StartValues(uint32_t tile, const TileRows& rows, Weights& weights,
+  QUIRE_DEVICE void StartValues(uint32_t tile, TileRows& rows, Weights& weights,
                                 Output& output) {
     const SharedOperand<kKeys> values(SharedAddress(shared_.values[tile % kStages]));
-    if (rows.NeedsRescale()) [[unlikely]]
+    if (rows.needs_rescale()) [[unlikely]]
       rows.Rescale(output);
     shared_.value_handoffs[tile % kStages].WaitUntilFull(tile / kStages);
     Pin(weights);

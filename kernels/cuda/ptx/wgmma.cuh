@@ -52,6 +52,16 @@ QUIRE_DEVICE void Pin(uint32_t (&registers)[kCount]) {
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(registers[i])::"memory");
 }
 
+// ptxas would fold a plain copy away, and then find the operand written while a wgmma reads it.
+// REQUIRES: the grid has one dimension, so that blockIdx.y is a zero that ptxas cannot see.
+template <int kCount>
+QUIRE_DEVICE void CopyOperand(const uint32_t (&from)[kCount], uint32_t (&to)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    asm volatile("add.u32 %0, %1, %2;" : "=r"(to[i]) : "r"(from[i]), "r"(blockIdx.y));
+  }
+}
+
 QUIRE_DEVICE void BeginWgmmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 QUIRE_DEVICE void CommitWgmmas() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
@@ -76,10 +86,7 @@ QUIRE_DEVICE void LowerRegisterLimit() {
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15" \
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define QUIRE_REGISTERS_40 QUIRE_REGISTERS_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
-#define QUIRE_REGISTERS_56 \
-  QUIRE_REGISTERS_40       \
-      ", %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55"
-#define QUIRE_REGISTERS_64 QUIRE_REGISTERS_56 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define QUIRE_REGISTERS_64 QUIRE_REGISTERS_40 ", %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51" ", %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define QUIRE_REGISTERS_128                                                                  \
   QUIRE_REGISTERS_64                                                                         \
   ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"         \
@@ -94,7 +101,6 @@ QUIRE_DEVICE void LowerRegisterLimit() {
 #define QUIRE_BIND_32(i) \
   QUIRE_BIND_8(i), QUIRE_BIND_8((i) + 8), QUIRE_BIND_8((i) + 16), QUIRE_BIND_8((i) + 24)
 #define QUIRE_BIND_40(i) QUIRE_BIND_32(i), QUIRE_BIND_8((i) + 32)
-#define QUIRE_BIND_56(i) QUIRE_BIND_40(i), QUIRE_BIND_8((i) + 40), QUIRE_BIND_8((i) + 48)
 #define QUIRE_BIND_64(i) QUIRE_BIND_32(i), QUIRE_BIND_32((i) + 32)
 #define QUIRE_BIND_128(i) QUIRE_BIND_64(i), QUIRE_BIND_64((i) + 64)
 
@@ -117,11 +123,10 @@ enum class SumOver : int { kColumns = 0, kRows = 1 };
 // d = a * b, plus d if kAdds, with a in shared memory.
 template <Element kType, SumOver kB, bool kAdds, int kCount>
 QUIRE_DEVICE void Wgmma(uint64_t a, uint64_t b, float (&d)[kCount]) {
-  static_assert(kCount == 32 || kCount == 40 || kCount == 56 || kCount == 64 || kCount == 128);
+  static_assert(kCount == 32 || kCount == 40 || kCount == 64 || kCount == 128);
 #define QUIRE_INPUTS "l"(a), "l"(b), "n"(int{kAdds}), "n"(static_cast<int>(kB))
   QUIRE_WGMMA(64, 32, "%32, %33, %34, 1, 1, 0, %35", QUIRE_INPUTS)
   QUIRE_WGMMA(80, 40, "%40, %41, %42, 1, 1, 0, %43", QUIRE_INPUTS)
-  QUIRE_WGMMA(112, 56, "%56, %57, %58, 1, 1, 0, %59", QUIRE_INPUTS)
   QUIRE_WGMMA(128, 64, "%64, %65, %66, 1, 1, 0, %67", QUIRE_INPUTS)
   QUIRE_WGMMA(256, 128, "%128, %129, %130, 1, 1, 0, %131", QUIRE_INPUTS)
 #undef QUIRE_INPUTS

@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "kernels/cuda/common/page_walk.h"
-#include "kernels/cuda/common/row_copy.cuh"
+#include "kernels/cuda/wide/gather.cuh"
 #include "kernels/cuda/ptx/barrier.cuh"
 #include "kernels/cuda/ptx/grid.cuh"
 #include "kernels/cuda/wide/queue.cuh"
@@ -96,7 +96,6 @@ class TileLoader {
 
  private:
   static constexpr int kPanelStride = kKeys * kPanelBytes;
-  static constexpr int kPanelDims = kPanelBytes / 2;
 
   static QUIRE_DEVICE void CopyBoxes(const Paging& paging, int box_tokens, const TileBuffer& buffer,
                                      int use, const Piece& piece, int first_key) {
@@ -131,24 +130,39 @@ class TileLoader {
   static QUIRE_DEVICE void Gather(const AttendParams& params, const TileBuffer& buffer, int use,
                                   const Piece& piece, int first_key) {
     constexpr int kRows = kKeys % kWarpSize == 0 ? kWarpSize : 16;
+    const PagedTensor& tensor = buffer.tensor;
+    int key = first_key + (LaneHere() % kRows);
+    uint64_t entry = ReadKeyEntry(params, tensor, piece, key);
     buffer.handoff.WaitUntilEmpty(use);
 #pragma unroll 1
-    for (int row = 0; row < kKeys; row += kRows) {
-      const uint32_t rows = buffer.tile + (row * kPanelBytes);
-      GatherKeys<kType, kKeys, kRows, kPanels>(params, buffer.tensor, piece, first_key + row,
-                                               buffer.first_panel * kPanelDims,
-                                               rows + (buffer.first_panel * kPanelStride));
+    for (uint32_t rows = buffer.tile; rows != buffer.tile + kPanelStride; rows += kRows * kPanelBytes) {
+      const char* row = FollowEntry(params.cache.paging, tensor, entry, key, piece.kv_head);
+      key += kRows;
+      entry = ReadKeyEntry(params, tensor, piece, key);
+      KeyGather<kKeys, kRows, kPanels>::Start(params, tensor, row, buffer.first_panel, rows);
       if (buffer.extra_panel == kNone) continue;
-      GatherKeys<kType, kKeys, kRows, 1>(params, buffer.tensor, piece, first_key + row,
-                                         buffer.extra_panel * kPanelDims,
-                                         rows + (buffer.extra_panel * kPanelStride));
+      KeyGather<kKeys, kRows, 1>::Start(params, tensor, row, buffer.extra_panel, rows);
     }
     CommitCopies();
     WaitForCopies<0>();
+    if (params.shape.kv_type == Element::kFp8) {
+      WidenInPlace<kType, kPanels * kKeys>(buffer.tile + (buffer.first_panel * kPanelStride));
+      if (buffer.extra_panel != kNone) {
+        WidenInPlace<kType, kKeys>(buffer.tile + (buffer.extra_panel * kPanelStride));
+      }
+    }
     FenceAsyncProxy();
     buffer.handoff.full.Arrive();
   }
 };
+
+// For consumers that gathered a piece's queries themselves.
+QUIRE_DEVICE void FinishOwnQueries(int barrier, int threads) {
+  CommitCopies();
+  WaitForCopies<0>();
+  FenceAsyncProxy();
+  SyncAt(barrier, threads);
+}
 
 // Returns once the inputs are ready, and the barriers that one thread sets up with initialize().
 template <typename Initialize>

@@ -30,42 +30,51 @@ class TileRows {
   QUIRE_DEVICE int row(int r) const { return first_row_ + (LaneHere() / 4) + (8 * r); }
   QUIRE_DEVICE RowTotal& total(int r) { return totals_[r]; }
 
-  // Replaces a tile of q.k by weights, raising the maxima as needed. The output must then be
-  // rescaled before these weights are added to it.
-  template <int kCount>
-  QUIRE_DEVICE void Weigh(float (&scores)[kCount], int first_key) {
-    if (!plain_ || first_key < seen_by_all_.begin || first_key + (2 * kCount) > seen_by_all_.end)
-        [[unlikely]] {
-      if (!plain_) [[unlikely]]
-        ApplyOptions(scores, first_key);
-      ApplyMask(scores, first_key);
-    }
-    float largest[4];
+  // Turns a tile of q.k into weights, packed as the left operand of the next product: four
+  // registers for every 16 keys. If it raises a maximum, the output needs rescaling before they are
+  // added to it.
+  //
+  // Most tiles raise none, so it does not look for their maxima. It uses the old ones, and starts
+  // again only if the weights' sum shows that one of them may be too large.
+  template <Element kType, int kCount>
+  QUIRE_DEVICE void Weigh(float (&scores)[kCount], int first_key, uint32_t (&weights)[kCount / 2]) {
+    bool is_careful = !plain_ || !has_maxima_ || first_key < seen_by_all_.begin ||
+                      first_key + (2 * kCount) > seen_by_all_.end;
+    float sums[2];
+#pragma unroll 1
+    for (;; is_careful = true) {
+      if (is_careful) {
+        if (!plain_) ApplyOptions(scores, first_key);
+        ApplyMask(scores, first_key);
+        RaiseToScores(scores);
+      }
+      const float baselines[2] = {Baseline(totals_[0].max), Baseline(totals_[1].max)};
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      largest[i % 4] = i < 4 ? scores[i] : fmaxf(largest[i % 4], scores[i]);
+      for (int i = 0; i < kCount; i += 2) {
+        const float low = Exp2(fmaf(scores[i], factor_, -baselines[RowOf(i)]));
+        const float high = Exp2(fmaf(scores[i + 1], factor_, -baselines[RowOf(i)]));
+        sums[RowOf(i)] = i < 4 ? low + high : sums[RowOf(i)] + (low + high);
+        weights[i / 2] = Pack<kType>(low, high);
+      }
+      if (is_careful || !AnyLane(fmaxf(sums[0], sums[1]) > kSafeWeight)) break;
     }
-    float baselines[2];
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      const float max = factor_ * MaxOverLanes<1, 4>(fmaxf(largest[2 * r], largest[(2 * r) + 1]));
-      Raise(r, NextMax(totals_[r].max, max));
-      baselines[r] = Baseline(totals_[r].max);
-    }
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      scores[i] = Exp2(fmaf(scores[i], factor_, -baselines[RowOf(i)]));
-      totals_[RowOf(i)].sum += scores[i];
-    }
+    totals_[0].sum += sums[0];
+    totals_[1].sum += sums[1];
   }
 
-  // Moves row r to a maximum that was found elsewhere. The output must then be rescaled.
-  QUIRE_DEVICE void Raise(int r, float max) { rescale_[r] = Rebase(totals_[r], max); }
+  // Moves the rows to maxima that are no lower. REQUIRES: no rescale is due.
+  QUIRE_DEVICE void Raise(float first_max, float second_max) {
+    rescale_[0] = Rebase(totals_[0], first_max);
+    rescale_[1] = Rebase(totals_[1], second_max);
+    needs_rescale_ = AnyLane(rescale_[0] != 1 || rescale_[1] != 1);
+    has_maxima_ = !AnyLane(first_max == -kInfinity || second_max == -kInfinity);
+  }
 
-  QUIRE_DEVICE bool NeedsRescale() const { return AnyLane(rescale_[0] != 1 || rescale_[1] != 1); }
+  QUIRE_DEVICE bool needs_rescale() const { return needs_rescale_; }
 
   template <int kCount>
-  QUIRE_DEVICE void Rescale(float (&output)[kCount]) const {
+  QUIRE_DEVICE void Rescale(float (&output)[kCount]) {
+    needs_rescale_ = false;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) output[i] *= rescale_[RowOf(i)];
   }
@@ -83,6 +92,19 @@ class TileRows {
 
   QUIRE_DEVICE KeyRange Visible(int r) const {
     return VisibleKeys(params_.mask, piece_, WideRowOf(params_, piece_, row(r)).query);
+  }
+
+  template <int kCount>
+  QUIRE_DEVICE void RaiseToScores(const float (&scores)[kCount]) {
+    float largest[8];  // Independent chains.
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) largest[i % 8] = i < 8 ? scores[i] : fmaxf(largest[i % 8], scores[i]);
+    const auto next_max = [&](int r) {
+      const float* own = &largest[2 * r];
+      const float score = MaxOverLanes<1, 4>(fmaxf(fmaxf(own[0], own[1]), fmaxf(own[4], own[5])));
+      return NextMax(totals_[r].max, factor_ * score);
+    };
+    Raise(next_max(0), next_max(1));
   }
 
   // Reads what it needs again for every tile, which leaves the plain loop its registers.
@@ -156,14 +178,9 @@ class TileRows {
   bool plain_;
   float factor_;
   RowTotal totals_[2] = {{-kInfinity, 0}, {-kInfinity, 0}};
+  bool has_maxima_ = false;  // Every row has seen a key.
+  bool needs_rescale_ = false;
   float rescale_[2];
 };
-
-// Weights as the left operand of the next product: four registers for every 16 keys.
-template <Element kType, int kCount>
-QUIRE_DEVICE void PackWeights(const float (&weights)[2 * kCount], uint32_t (&packed)[kCount]) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) packed[i] = Pack<kType>(weights[2 * i], weights[(2 * i) + 1]);
-}
 
 }  // namespace quire::cuda
