@@ -281,7 +281,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     Sm90Latent(const __grid_constant__ AttendParams params,
                const __grid_constant__ TensorMaps maps) {
   extern __shared__ __align__(kTileAlignment) char memory[];
-  auto& shared = SharedAs<Shared>(memory);
+  auto& shared = *reinterpret_cast<Shared*>(memory);
   TRACE(12);
   BeginPipeline(params, maps, [&] {
     constexpr int kWarps = kWarpgroupSize / kWarpSize;
