@@ -1,10 +1,8 @@
 #include "backend/cuda/cuda_plan.h"
 
 #include <algorithm>
-#include <cstdio>
 #include <string>
 #include <utility>
-#include <vector>
 
 #include "backend/cuda/arguments.h"
 #include "backend/cuda/tensor_maps.h"
@@ -88,42 +86,9 @@ class CudaPlan final : public Plan {
         params_{.work = planner.work,
                 .shape = planner.shape,
                 .stages = selection.narrow_stages,
-                .follows_narrow = selection.narrow != NarrowKernel::kNone,
-                .tune = Tune("Q_TUNE", 0)} {
-    if (Tune("Q_TRACE", 0)) {
-      cudaMalloc((void**)&trace_, 4 * kTrace * 8);
-      cudaMemset(trace_, 0, 4 * kTrace * 8);
-      cudaDeviceSynchronize();
-    }
+                .follows_narrow = selection.narrow != NarrowKernel::kNone} {
     planner_.overlaps = target.budget.hopper;
-    planner_.narrow_bias = Tune("Q_BIAS", 115) / 100.0F;
-    planner_.forced_parts = config.batch_invariant ? 0 : Tune("Q_PARTS", target.kv_splits);
-  }
-
-  // TEMP
-  static constexpr int kTrace = 32 * 4 * 264;
-  unsigned long long* trace_ = nullptr;
-  int calls_ = 0;
-  ~CudaPlan() override {
-    if (!trace_) return;
-    std::vector<unsigned long long> h(4 * kTrace);
-    cudaDeviceSynchronize();
-    cudaMemcpy(h.data(), trace_, h.size() * 8, cudaMemcpyDeviceToHost);
-    const unsigned long long* prev = &h[((calls_ + 2) % 4) * kTrace];
-    const unsigned long long* t = &h[((calls_ + 3) % 4) * kTrace];
-    const unsigned long long base = *std::max_element(prev, prev + kTrace);
-    FILE* f = fopen(getenv("Q_TRACE_FILE"), "a");
-    for (int i = 0; i < 32 * 4; ++i) {
-      std::vector<double> v;
-      for (int b = 0; b < 264; ++b)
-        if (t[i * 264 + b] + 20000 > base)
-          v.push_back((double)(long long)(t[i * 264 + b] - base) / 1000);
-      if (v.empty() || (i % 4 && i / 4 != 3 && (i / 4 < 14 || i / 4 > 19))) continue;
-      std::sort(v.begin(), v.end());
-      fprintf(f, "%d.%d[%.1f %.1f %.1f] ", i / 4, i % 4, v[0], v[v.size() / 2], v.back());
-    }
-    fprintf(f, "\n");
-    fclose(f);
+    planner_.forced_parts = config.batch_invariant ? 0 : target.kv_splits;
   }
 
   // Every plan sets a kernel's limit to the same value, so none can lower another's.
@@ -156,7 +121,6 @@ class CudaPlan final : public Plan {
 
   absl::Status Attend(const AttendArgs& args, Stream stream) override {
     QUIRE_RETURN_IF_ERROR(TranslateAttend(config_, batch_, planner_.batch, args, params_));
-    if (trace_) params_.trace = trace_ + (++calls_ % 4) * kTrace;
     const ScopedDevice scope(device_);
     cudaError_t error = cudaSuccess;
     const auto enqueue = [&](const cuda::Launch& launch, const auto*... more) {

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <bit>
 #include <cstdint>
-#include <cstdlib>
 #include <string>
 #include <vector>
 
@@ -12,20 +11,15 @@
 #include "backend/errors.h"
 
 namespace quire {
-
-int Tune(const char* name, int otherwise) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? otherwise : std::atoi(value);
-}
-
 namespace {
 
 // What one SM of an H200 does in a microsecond when it has the memory or the power to itself.
 constexpr float kBytesPerSm = 55e3;
+constexpr float kWrittenBytesPerSm = 35e3;
 constexpr float kFlopsPerSm = 5e6;
 constexpr int kCachedBytes = 32 << 20;
 
-// Below this, looking for shared prefixes is not worth two more launches.
+// Below this, looking for shared prefixes is not worth one more launch.
 constexpr int kMinSharingSequences = 16;
 
 void SelectWide(const cuda::Shape& shape, const GpuBudget& gpu, KernelSelection& selection) {
@@ -50,31 +44,26 @@ cuda::WideModel ModelOf(const cuda::WideTile& tile, const GpuBudget& gpu) {
   return {.blocks = gpu.sms,
           .tile_rows = cuda::Divisor(tile.rows),
           .tile_keys = cuda::Divisor(tile.keys),
-          .cached_keys = (Tune("Q_L2", 32) << 20) / key_bytes,
+          .cached_keys = kCachedBytes / key_bytes,
           .step_time = static_cast<float>(step_flops) / kFlopsPerSm,
           .piece_time = 1 + (static_cast<float>(tile.query_bytes()) / kBytesPerSm),
-          .part_time = Tune("Q_PART", 130) / 100.0F * part_bytes / kBytesPerSm};
+          .part_time = part_bytes / kWrittenBytesPerSm};
 }
 
-// Prefers a block of under half an SM's shared memory, so that the next layer's can move in beside
-// it and wait. That is still four times the bytes in flight that the SM's share of DRAM needs.
 void SelectGqaDecode(const cuda::Shape& shape, const GpuBudget& gpu, KernelSelection& selection) {
   const cuda::GqaDecodeTile tile = cuda::GqaDecodeTileFor(shape);
-  int warps = Tune("Q_WARPS", 8);
-  int stages = Tune("Q_STAGES", 2);
-  while (tile.shared_bytes(warps, stages) > gpu.shared_bytes && stages > 2) --stages;
-  while (tile.shared_bytes(warps, stages) > gpu.shared_bytes && warps > 2) warps /= 2;
+  int warps = cuda::GqaDecodeTile::kMaxWarps;
+  while (tile.shared_bytes(warps) > gpu.shared_bytes && warps > 2) warps /= 2;
   selection.narrow = NarrowKernel::kGqa;
   selection.narrow_warps = warps;
-  selection.narrow_stages = stages;
-  selection.narrow_shared_bytes = tile.shared_bytes(warps, stages);
+  selection.narrow_shared_bytes = tile.shared_bytes(warps);
 
   const auto step_bytes = static_cast<float>(warps * tile.stage_bytes());
   cuda::NarrowModel& model = selection.narrow_model;
   model.tile_keys = cuda::Divisor(tile.keys());
   model.reader_shift = std::countr_zero(static_cast<unsigned>(warps));
   model.max_head_shift =
-      std::min(Tune("Q_SHIFT", 3), std::countr_zero(static_cast<unsigned>(shape.kv_heads | warps)));
+      std::countr_zero(static_cast<unsigned>(shape.kv_heads | warps));
   model.merges = true;
   model.step_time = step_bytes / kBytesPerSm;
   model.merge_steps = static_cast<float>(shape.value_dim) * sizeof(float) / step_bytes;
@@ -83,7 +72,7 @@ void SelectGqaDecode(const cuda::Shape& shape, const GpuBudget& gpu, KernelSelec
 void SelectLatentDecode(const cuda::Shape& shape, const GpuBudget& gpu,
                         KernelSelection& selection) {
   const cuda::LatentDecodeTile tile = {shape.kv_type};
-  int stages = Tune("Q_LSTAGES", 4);
+  int stages = 4;
   while (tile.shared_bytes(stages) > gpu.shared_bytes && stages > 2) --stages;
   selection.narrow = NarrowKernel::kLatent;
   selection.narrow_warps = cuda::LatentDecodeTile::kThreads / cuda::kWarpSize;
@@ -140,7 +129,7 @@ absl::StatusOr<KernelSelection> SelectKernels(const AttentionConfig& config,
   selection.shares_prefixes =
       can_be_wide && has_narrow && !config.batch_invariant &&
       config.table_form != PageTableForm::kRagged &&
-      limits.max_sequences >= (has_wide_sequences ? 2 : Tune("Q_SHARE", kMinSharingSequences));
+      limits.max_sequences >= (has_wide_sequences ? 2 : kMinSharingSequences);
   if (has_wide_sequences || selection.shares_prefixes) {
     selection.wide_model = ModelOf(selection.wide_tile, gpu);
   } else {
@@ -150,7 +139,7 @@ absl::StatusOr<KernelSelection> SelectKernels(const AttentionConfig& config,
   if (has_narrow) {
     (shape.latent ? SelectLatentDecode : SelectGqaDecode)(shape, gpu, selection);
     cuda::NarrowModel& model = selection.narrow_model;
-    model.spans = gpu.sms - Tune("Q_SPARE", 0);
+    model.spans = gpu.sms;
     model.max_rows = can_be_wide ? narrow_rows : INT32_MAX;
     model.tile_rows =
         cuda::Divisor(static_cast<int32_t>(std::min<int64_t>(most_rows, narrow_rows)));

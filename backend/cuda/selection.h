@@ -28,7 +28,7 @@ struct KernelSelection {
   NarrowKernel narrow = NarrowKernel::kNone;
   cuda::NarrowModel narrow_model = {};
   int narrow_warps = 0;
-  int narrow_stages = 0;
+  int narrow_stages = 0;  // Of latent decode.
   int narrow_shared_bytes = 0;
 
   WideKernel wide = WideKernel::kNone;
@@ -49,7 +49,5 @@ cuda::Shape ShapeOf(const AttentionConfig& config);
 // REQUIRES: the cuda backend supports `config`.
 absl::StatusOr<KernelSelection> SelectKernels(const AttentionConfig& config,
                                               const BatchLimits& limits, const GpuBudget& gpu);
-
-int Tune(const char* name, int otherwise);
 
 }  // namespace quire

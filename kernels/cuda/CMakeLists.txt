@@ -12,12 +12,6 @@ quire_library(cuda_kernels SOURCES launch.cc ${hopper_sources} ${portable_source
 # The PTX lets cards after Hopper run the sm_80 kernels.
 set(ampere "-gencode=arch=compute_80,code=[sm_80,compute_80]")
 set(hopper "-gencode=arch=compute_90a,code=sm_90a")
-if(QUIRE_TRACE)
-  target_compile_definitions(quire_cuda_kernels PRIVATE QUIRE_TRACE)
-endif()
-if(QUIRE_HOPPER_ONLY)
-  set(ampere "")
-endif()
 set_source_files_properties(${hopper_sources} PROPERTIES COMPILE_OPTIONS ${hopper})
 set_source_files_properties(${portable_sources} PROPERTIES COMPILE_OPTIONS "${hopper};${ampere}")
 # The planner's floats are only estimates.

@@ -12,6 +12,6 @@ faults=$(printf '%s\n' "$report" | awk '
 if [ -n "$faults" ]; then
   printf '%s\n' "$faults" >&2
   echo "error: a kernel spills or serialises; see docs/kernels/prefill.md" >&2
-  case $faults in *C75*) exit 1 ;; esac
+  exit 1
 fi
 exit "$status"

@@ -125,11 +125,9 @@ struct AttendParams {
   RowTensor lse;
   float empty_lse;
   NewTokens append;
-  int32_t stages;  // Of a narrow kernel's ring.
+  int32_t stages;  // Of latent decode's ring.
   // The narrow kernel was launched first and has already waited for this call's inputs.
   bool follows_narrow;
-  int32_t tune;
-  unsigned long long* trace;
 };
 
 // Descriptors for Hopper's tensor copies, over (dim, token in page, head, page).

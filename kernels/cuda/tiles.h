@@ -18,6 +18,7 @@ inline constexpr int kRowsPerMma = 8;
 
 struct GqaDecodeTile {
   static constexpr int kMaxWarps = 8;
+  static constexpr int kStages = 2;  // For each warp. A third measures slower.
   static constexpr int kControlBytes = 1280;
 
   int dim;
@@ -31,8 +32,8 @@ struct GqaDecodeTile {
     return dim == 256 && kv_type == Element::kFp8 ? kRowsPerMma : kNarrowRows;
   }
   QUIRE_PORTABLE constexpr int stage_bytes() const { return keys() * 2 * dim * BytesOf(kv_type); }
-  constexpr int shared_bytes(int warps, int stages) const {
-    return (warps * stages * stage_bytes()) + kControlBytes;
+  constexpr int shared_bytes(int warps) const {
+    return (warps * kStages * stage_bytes()) + kControlBytes;
   }
 };
 
@@ -104,8 +105,13 @@ QUIRE_PORTABLE constexpr WideTile Sm80PrefillTile(PrefillDims dims) {
 
 QUIRE_PORTABLE constexpr WideTile Sm90PrefillTile(PrefillDims dims) {
   WideTile tile = TileWithDims(dims);
-  tile.rows = 128;
-  tile.keys = dims == PrefillDims::k256 ? 80 : 128;
+  tile.rows = tile.keys = 128;
+  if (dims == PrefillDims::k256) tile.keys = 80;
+  if (dims == PrefillDims::k64) {
+    // The softmax takes as long as the products, so a third consumer is needed to cover it.
+    tile.rows = 192;
+    tile.keys = 96;
+  }
   tile.threads = (1 + (tile.rows / 64)) * kWarpgroupSize;
   tile.stages = 2;
   tile.query_buffers = tile.key_dim <= 128 ? 2 : 1;

@@ -37,7 +37,7 @@ struct GqaDecodeControl {
 };
 static_assert(sizeof(GqaDecodeControl) <= GqaDecodeTile::kControlBytes);
 
-// One warp's stages. Between calls of Next, every stage but the one it returned is being filled.
+// One warp's two stages. Between calls of Next, the one that it did not return is being filled.
 template <typename Config>
 class WarpRing {
  public:
@@ -45,18 +45,17 @@ class WarpRing {
                         int warps)
       : cache_(params.cache),
         cursor_(span, warp, warps),
-        stages_(params.stages),
-        begin_(memory + (warp * stages_ * Config::kStageBytes)),
-        free_(begin_) {
+        free_(memory + (warp * GqaDecodeTile::kStages * Config::kStageBytes)),
+        sum_of_stages_((2 * free_) + Config::kStageBytes) {
+    static_assert(GqaDecodeTile::kStages == 2);
     ReadEntries();
-#pragma unroll 1
-    for (int stage = 1; stage < stages_; ++stage) Refill();
+    Refill();
   }
 
   QUIRE_DEVICE uint32_t Next() {
     __syncwarp();
     Refill();
-    WaitForCopies(stages_ - 1);
+    WaitForCopies<1>();
     __syncwarp();
     return free_;
   }
@@ -85,30 +84,30 @@ class WarpRing {
       ReadEntries();
     }
     CommitCopies();
-    free_ += Config::kStageBytes;
-    if (free_ == begin_ + (stages_ * Config::kStageBytes)) free_ = begin_;
+    free_ = sum_of_stages_ - free_;
   }
 
   const Cache& cache_;
   SpanCursor<kKeys> cursor_;
-  int stages_;
-  uint32_t begin_;
   uint32_t free_;
+  uint32_t sum_of_stages_;
   uint64_t key_entry_;
   uint64_t value_entry_;
 };
 
-// Calls visit(head within the piece, row, column) for every four columns of a piece's output.
-template <int kDim, typename Visit>
-QUIRE_DEVICE void ForEachOutput(const AttendParams& params, const Piece& piece, Visit visit) {
-  constexpr int kRuns = kDim / 4;
-  const int column = (Thread() % kRuns) * 4;
-  if (column >= params.shape.value_dim) return;
-#pragma unroll 1
-  for (int i = Thread() / kRuns; i < piece.rows << piece.head_shift; i += blockDim.x / kRuns) {
-    visit(i & ((1 << piece.head_shift) - 1), i >> piece.head_shift, column);
-  }
-}
+// A thread takes four columns, in every so many of the rows of all a piece's heads.
+template <int kDim>
+struct OutputShare {
+  static constexpr int kRuns = kDim / 4;
+
+  QUIRE_DEVICE OutputShare(const AttendParams& params, const Piece& piece)
+      : rows(column < params.shape.value_dim ? piece.rows << piece.head_shift : 0) {}
+
+  int column = (ThreadHere() % kRuns) * 4;
+  int first = ThreadHere() / kRuns;
+  int step = static_cast<int>(blockDim.x) / kRuns;
+  int rows;
+};
 
 template <int kDim, int kCount>
 QUIRE_DEVICE Partial SumWarps(char* memory, const GqaDecodeControl& control, int first, int step,
@@ -130,16 +129,40 @@ QUIRE_DEVICE Partial SumWarps(char* memory, const GqaDecodeControl& control, int
 template <int kDim>
 QUIRE_DEVICE void CombineWarps(const AttendParams& params, const Piece& piece, char* memory,
                                const GqaDecodeControl& control, int warps) {
-  ForEachOutput<kDim>(params, piece, [&](int head, int row, int column) {
+  const OutputShare<kDim> share(params, piece);
+  const int heads = 1 << piece.head_shift;
+  const int count = warps >> piece.head_shift;
+#pragma unroll 1
+  for (int i = share.first; i < share.rows; i += share.step) {
+    const int head = i & (heads - 1);
+    const int row = i >> piece.head_shift;
+    const int column = share.column;
     // Unrolled for each count, so that all the loads are in flight together.
-    const int count = warps >> piece.head_shift;
-    const int step = 1 << piece.head_shift;
-    const Partial sum = count == 8   ? SumWarps<kDim, 8>(memory, control, head, step, row, column)
-                        : count == 4 ? SumWarps<kDim, 4>(memory, control, head, step, row, column)
-                        : count == 2 ? SumWarps<kDim, 2>(memory, control, head, step, row, column)
-                                     : SumWarps<kDim, 1>(memory, control, head, step, row, column);
+    const Partial sum = count == 8   ? SumWarps<kDim, 8>(memory, control, head, heads, row, column)
+                        : count == 4 ? SumWarps<kDim, 4>(memory, control, head, heads, row, column)
+                        : count == 2 ? SumWarps<kDim, 2>(memory, control, head, heads, row, column)
+                                     : SumWarps<kDim, 1>(memory, control, head, heads, row, column);
     StoreResult(params, piece, head, row, column, sum);
-  });
+  }
+}
+
+// A thread has kBatch parts of kRows rows in flight.
+template <int kDim, int kBatch, int kRows>
+QUIRE_DEVICE void MergeParts(const AttendParams& params, const Piece& piece) {
+  const OutputShare<kDim> share(params, piece);
+  const PartList parts = SpanParts(piece.first_span, piece.parts, params.work.slot_rows);
+#pragma unroll 1
+  for (int first = share.first * kRows; first < share.rows; first += share.step * kRows) {
+    int head = piece.head_shift == 0 ? 0 : first / piece.rows;
+    int row = first - (head * piece.rows);
+    Partial sums[kRows];
+    AddParts<kBatch>(params, parts, 0, 1, first, share.rows - first, share.column, sums);
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      if (first + r < share.rows) StoreOutput(params, piece, head, row, share.column, sums[r]);
+      if (++row == piece.rows) row = 0, ++head;
+    }
+  }
 }
 
 template <int kDim>
@@ -150,18 +173,14 @@ QUIRE_DEVICE void MergeIfLast(const AttendParams& params, const Piece& piece,
     control.merges = CountArrival(params.work.arrivals + piece.first_span, parts) == parts - 1;
   }
   __syncthreads();
-  TRACE(9);
   if (!control.merges) return;
-  const PartList parts = SpanParts(piece.first_span, piece.parts, params.work.slot_rows);
-  ForEachOutput<kDim>(params, piece, [&](int head, int row, int column) {
-    Partial sum[1];
-    if (parts.count <= 4) {
-      AddParts<4>(params, parts, 0, 1, (head * piece.rows) + row, 1, column, sum);
-    } else {
-      AddParts<16>(params, parts, 0, 1, (head * piece.rows) + row, 1, column, sum);
-    }
-    StoreOutput(params, piece, head, row, column, sum[0]);
-  });
+  if (piece.parts > 4) {
+    MergeParts<kDim, 16, 1>(params, piece);
+  } else if (const OutputShare<kDim> share(params, piece); share.rows > share.step) {
+    MergeParts<kDim, 4, 4>(params, piece);
+  } else {
+    MergeParts<kDim, 4, 1>(params, piece);
+  }
 }
 
 template <typename Config>
@@ -172,16 +191,13 @@ __global__ void __launch_bounds__(GqaDecodeTile::kMaxWarps* kWarpSize, 1)
   const int warp = Warp();
   const int warps = static_cast<int>(blockDim.x) / kWarpSize;
   auto& control =
-      *reinterpret_cast<GqaDecodeControl*>(memory + (warps * params.stages * Config::kStageBytes));
+      *reinterpret_cast<GqaDecodeControl*>(memory + (warps * GqaDecodeTile::kStages * Config::kStageBytes));
 
-  TRACE(0);
   const Span span(params);
   if (span.empty()) return;
-  TRACE(2);
   span.Append(params);
   WarpRing<Config> ring(params, span, SharedAddress(memory), warp, warps);
 
-  TRACE(3);
   Piece piece = span.front();
 #pragma unroll 1
   for (int next = 1;; ++next) {
@@ -191,11 +207,9 @@ __global__ void __launch_bounds__(GqaDecodeTile::kMaxWarps* kWarpSize, 1)
           return AddressOf(params.query, row) + (step * 16 * (Math::kFloatQuery ? 4 : 2));
         });
     DecodeRows<Math, Config::kSteps> rows(params, piece, tile.head);
-    TRACE(4);
 #pragma unroll 1
     for (; !tile.done(); tile.Advance()) {
       const uint32_t stage = ring.Next();
-      TRACE(5);
       typename Math::Scores scores = {};
 #pragma unroll
       for (int step = 0; step < Config::kSteps; ++step) {
@@ -205,7 +219,6 @@ __global__ void __launch_bounds__(GqaDecodeTile::kMaxWarps* kWarpSize, 1)
       rows.Add(scores, tile.first_key, stage, Config::kRowChunks);
     }
 
-    TRACE(6);
     __syncwarp();
     const int scratch_offset = static_cast<int>(ring.free_stage() - SharedAddress(memory));
     const OutputScratch<Config::kDim> scratch(memory + scratch_offset);
@@ -218,13 +231,10 @@ __global__ void __launch_bounds__(GqaDecodeTile::kMaxWarps* kWarpSize, 1)
           [&](int row, int dim, float value) { scratch.At(first + row, dim) = value; });
     }
     __syncthreads();
-    TRACE(7);
     CombineWarps<Config::kDim>(params, piece, memory, control, warps);
-    TRACE(8);
     __syncthreads();
     if (piece.parts > 1) MergeIfLast<Config::kDim>(params, piece, control);
 
-    TRACE(10);
     if (next == span.size()) break;
     piece = span[next];
   }

@@ -14,10 +14,9 @@ class Span {
   // Waits for the kernel before, whose results the call may need, and only then lets the next one
   // start: a wide kernel that follows relies on that order.
   QUIRE_DEVICE explicit Span(const AttendParams& params) : pieces_(params.work.narrow_pieces) {
-    if (!(params.tune & 2)) PrefetchParams(params);
+    PrefetchParams(params);
     WaitForPreviousKernel();
     LetNextKernelStart();
-    TRACE(1);
     first_ = pieces_[blockIdx.x];
   }
 

@@ -144,7 +144,6 @@ QUIRE_DEVICE void StoreColumns(const AttendParams& params, const Piece& piece, c
 template <Element kKvType>
 QUIRE_DEVICE void Load(const AttendParams& params, const Span& span, char* memory, int warp) {
   BlockRing<kKvType> ring(params, span, SharedAddress(memory), warp);
-  TRACE(3);
   int tiles = KeysOf(span.front()).Tiles(kKeys);
 #pragma unroll 1
   for (int next = 1;; ++next) {
@@ -175,13 +174,11 @@ QUIRE_DEVICE void Consume(const AttendParams& params, const Span& span, char* me
                      : AddressOf(params.query, row) + (2 * warp * kWarpColumns) + (2 * 16 * step);
         });
     DecodeRows<Math, kValueSteps> rows(params, piece, piece.kv_head);
-    TRACE(4);
 #pragma unroll 1
     for (TileCursor<kKeys> tile(piece, 0, 1); !tile.done(); tile.Advance()) {
       offset = offset + kStageBytes == ring_bytes ? 0 : offset + kStageBytes;
       const uint32_t stage = SharedAddress(memory) + offset;
       MeetAll();
-      TRACE(5);
       typename Math::Scores scores = {};
 #pragma unroll
       for (int step = 0; step < kValueSteps; ++step) {
@@ -192,11 +189,9 @@ QUIRE_DEVICE void Consume(const AttendParams& params, const Span& span, char* me
       exchange.Sum(warp, scores);
       rows.Add(scores, tile.first_key, stage + own_panels, 0);
     }
-    TRACE(6);
 
     MeetConsumers();
     StoreColumns(params, piece, rows, warp, memory + offset);
-    TRACE(8);
     if (next == span.size()) break;
     piece = span[next];
   }
@@ -207,10 +202,8 @@ __global__ void __launch_bounds__(LatentDecodeTile::kThreads, 1)
     LatentDecode(const __grid_constant__ AttendParams params) {
   extern __shared__ __align__(kTileAlignment) char memory[];
   const int warp = Warp();
-  TRACE(0);
   const Span span(params);
   if (span.empty()) return;
-  TRACE(2);
   span.Append(params);
   if (warp < kWarps) {
     Consume<kKvType>(params, span, memory, warp);

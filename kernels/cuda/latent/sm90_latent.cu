@@ -32,7 +32,7 @@ constexpr int kConsumerRegisters = 232;
 enum Part : uint8_t { kOwn, kRest };
 
 // Named barriers. The first two are followed by the second consumer's.
-enum NamedBarrier : uint8_t { kScored = 1, kWeightsReady = 3, kFirstHasStarted = 5, kSumsReady };
+enum NamedBarrier : uint8_t { kScored = 1, kWeightsReady = 3, kFirstHasStarted = 5, kSumsReady, kQueriesReady };
 
 struct Shared {
   char queries[Sm90LatentTile().query_bytes()];
@@ -45,7 +45,18 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= Sm90LatentTile().shared_bytes());
 
-// Each loader warp keeps one part of one stage full, and brings a quarter of Q.
+// For 16 rows. The second half includes the rotary panel.
+QUIRE_DEVICE void GatherHalfOfQueries(const AttendParams& params, Shared& shared, const Piece& piece, int warp, int half) {
+  const uint32_t queries = SharedAddress(shared.queries);
+  RowTensor columns = params.query;
+  columns.data += half * kHalfColumns * 2;
+  GatherQueries<kRows, kHalfPanels>(params, columns, kHalfColumns, piece, 16 * warp, queries + (half * kHalfPanels * kPanelStride));
+  if (half == 0) return;
+  GatherQueries<kRows, 1>(params, params.query_rope, kPanelDims, piece, 16 * warp, queries + (kRotaryPanel * kPanelStride));
+}
+
+// Each loader warp keeps one part of one stage full, and brings a quarter of Q for every piece but
+// the first.
 template <Element kType>
 QUIRE_DEVICE void Load(const AttendParams& params, const TensorMaps& maps, Shared& shared,
                        int warp) {
@@ -64,12 +75,9 @@ QUIRE_DEVICE void Load(const AttendParams& params, const TensorMaps& maps, Share
     const Piece* piece = shared.pieces.Acquire(number);
     if (piece == nullptr) break;
 
-    const uint32_t queries = SharedAddress(shared.queries);
     shared.query_handoff.WaitUntilEmpty(number);
-    GatherQueries<kRows, kRotaryPanel>(params, params.query, kLatentValueDim, *piece, 16 * warp,
-                                       queries);
-    GatherQueries<kRows, 1>(params, params.query_rope, kLatentKeyDim - kLatentValueDim, *piece,
-                            16 * warp, queries + (kRotaryPanel * kPanelStride));
+#pragma unroll 1
+    for (int half = 0; half < 2 && number > 0; ++half) GatherHalfOfQueries(params, shared, *piece, warp, half);
     shared.query_handoff.full.ArriveAfterCopies();
 
     const int tiles = Uniform(KeysOf(*piece).Tiles(kKeys));
@@ -101,8 +109,6 @@ class Consumer {
     int tiles = Uniform(KeysOf(piece_).Tiles(kKeys));
     shared_.query_handoff.WaitUntilFull(number);
     FenceAsyncProxy();
-    [[maybe_unused]] const AttendParams& params = params_;
-    TRACE(15);
     if (tiles <= kSelf) shared_.query_handoff.Release();
     // The second consumer starts scoring after the first, so that the first's softmax runs under
     // those products, and its own under both consumers' products with the first tile's values.
@@ -110,7 +116,7 @@ class Consumer {
 #pragma unroll 1
       for (; tiles > 0; tiles -= 2) {
         StartScores();
-        if (tiles > 1 && !(params_.tune & 1)) ArriveAt(kFirstHasStarted, 2 * kWarpgroupSize);
+        if (tiles > 1) ArriveAt(kFirstHasStarted, 2 * kWarpgroupSize);
         WaitForWgmmas<0>();
         Weigh(tiles <= 2);
         AddOwnTile();
@@ -121,7 +127,7 @@ class Consumer {
     } else {
 #pragma unroll 1
       for (; tiles > 1; tiles -= 2) {
-        if (!(params_.tune & 1)) SyncAt(kFirstHasStarted, 2 * kWarpgroupSize);
+        SyncAt(kFirstHasStarted, 2 * kWarpgroupSize);
         StartScores();
         StartOtherTile();
         WaitForWgmmas<1>();
@@ -134,10 +140,8 @@ class Consumer {
         FinishOtherTile();
       }
     }
-    TRACE(18);
     AddOtherSums();
     StoreTile<kType>(params_, piece_, rows_, output_, kSelf * kHalfColumns);
-    TRACE(19);
   }
 
  private:
@@ -271,6 +275,11 @@ QUIRE_DEVICE int Consume(const AttendParams& params, Shared& shared, int warp) {
   for (int number = 0;; ++number) {
     const Piece* piece = shared.pieces.Acquire(number);
     if (piece == nullptr) return number;
+    // The first queries are the most urgent load, and these warps have nothing else to do.
+    if (number == 0) {
+      GatherHalfOfQueries(params, shared, *piece, warp, kSelf);
+      FinishOwnQueries(kQueriesReady, 2 * kWarpgroupSize);
+    }
     Consumer<kType, kSelf>(params, shared, *piece, warp, phases).Run(number);
     shared.pieces.Release(number);
   }
@@ -282,7 +291,6 @@ __global__ void __launch_bounds__(kThreads, 1)
                const __grid_constant__ TensorMaps maps) {
   extern __shared__ __align__(kTileAlignment) char memory[];
   auto& shared = *reinterpret_cast<Shared*>(memory);
-  TRACE(12);
   BeginPipeline(params, maps, [&] {
     constexpr int kWarps = kWarpgroupSize / kWarpSize;
     shared.pieces.Initialize(3 * kWarps);
@@ -291,7 +299,6 @@ __global__ void __launch_bounds__(kThreads, 1)
       for (Handoff& handoff : stage) handoff.Initialize(1, kWarps);
     }
   });
-  TRACE(13);
   if (WarpHere() < kLoaderWarps) {
     LowerRegisterLimit<kLoaderRegisters>();
     Load<kType>(params, maps, shared, WarpHere());
@@ -300,7 +307,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     const int warp = WarpHere();
     const int pieces = warp < 2 * kLoaderWarps ? Consume<kType, 0>(params, shared, warp % 4)
                                                : Consume<kType, 1>(params, shared, warp % 4);
-    EndWideKernel<kConsumerWarps>(params, WarpHere() - kLoaderWarps, pieces);
+    EndWideKernel<kConsumerWarps>(params, shared.pieces.counts(), WarpHere() - kLoaderWarps, pieces);
   }
 }
 

@@ -9,21 +9,17 @@ namespace {
 __global__ void __launch_bounds__(kSimpleThreads, 1)
     MergeParts(const __grid_constant__ AttendParams params) {
   // The kernel before starts this one only once the plan is complete.
-  TRACE(24);
   LetNextKernelStart();
   PrefetchParams(params);
   const WorkCounts counts = LoadRecord(params.work.counts);
   if (counts.merge_tasks > 0) {
     RunMergeTasks(params, counts, Warp(), kSimpleThreads / kWarpSize, [&] {
-      TRACE(25);
       WaitForPreviousKernel();
-      TRACE(26);
     });
   } else if (blockIdx.x == 0) {
     // Whoever waits for this kernel must find the one before finished too.
     WaitForPreviousKernel();
   }
-  TRACE(27);
 }
 
 }  // namespace

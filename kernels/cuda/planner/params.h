@@ -75,7 +75,6 @@ struct PlannerParams {
   bool overlaps;   // The narrow and the wide kernel run at the same time.
   bool invariant;  // No sequence's division may depend on the others.
   bool shares_prefixes;
-  float narrow_bias;
   int32_t forced_parts;      // 0 to choose.
   int32_t first_member_row;  // Partial rows for the keys that follow a shared prefix.
   Entry* entries;            // One for each sequence; null to use shared memory.

@@ -19,7 +19,8 @@ namespace quire::cuda {
 QUIRE_PORTABLE int32_t NarrowBlocks(const PlannerParams& params, float narrow_time,
                                     float wide_time) {
   if (!params.overlaps) return params.narrow.spans;
-  const float share = params.narrow_bias * narrow_time / (narrow_time + wide_time);
+  constexpr float kFavour = 1.15F;
+  const float share = kFavour * narrow_time / (narrow_time + wide_time);
   const auto blocks = static_cast<int32_t>(share * static_cast<float>(params.narrow.spans));
   return Clamp(blocks + 1, 1, params.narrow.spans);
 }

@@ -30,6 +30,7 @@ struct Sm80Config {
     char queries[kRows * kKeyDim * 2];
     char keys[kKeys * kKeyDim * 2];
     char values[kKeys * kValueDim * 2];
+    WorkCounts counts;
     Piece piece;
   };
   static_assert(sizeof(Shared) <= Sm80PrefillTile(kDims).shared_bytes());
@@ -156,13 +157,13 @@ __global__ void __launch_bounds__(Config::kWarps* kWarpSize, 1)
   int pieces = 0;
 #pragma unroll 1
   for (;; ++pieces) {
-    if (warp == 0) TakePiece(params, pieces == 0, shared.piece);
+    if (warp == 0) TakePiece(params, pieces == 0, shared.counts, shared.piece);
     __syncthreads();
     if (shared.piece.rows == 0) break;
     AttendToPiece<Config>(params, shared, warp);
     __syncthreads();
   }
-  EndWideKernel<Config::kWarps>(params, warp, pieces);
+  EndWideKernel<Config::kWarps>(params, shared.counts, warp, pieces);
 }
 
 template <PrefillDims kDims, Element kType>

@@ -19,6 +19,10 @@ namespace {
 
 constexpr int kStages = 2;
 
+// Named barriers, each followed by the other consumers'.
+constexpr int kTurn = 1;
+constexpr int kOwnQueries = 4;
+
 template <PrefillDims kDims, Element kQueryType>
 struct Sm90Config {
   static constexpr Element kType = kQueryType;
@@ -30,8 +34,8 @@ struct Sm90Config {
   static constexpr int kConsumers = kRows / 64;
   static constexpr int kConsumerWarps = kRows / 16;
   static constexpr int kThreads = Sm90PrefillTile(kDims).threads;
-  static constexpr int kLoaderRegisters = 40;
-  static constexpr int kConsumerRegisters = 232;
+  static constexpr int kLoaderRegisters = kConsumers == 3 ? 32 : 40;
+  static constexpr int kConsumerRegisters = kConsumers == 3 ? 160 : 232;
 
   struct Shared {
     char queries[kQueryBuffers][kRows * kKeyDim * 2];
@@ -102,7 +106,8 @@ QUIRE_DEVICE void Load(const AttendParams& params, const TensorMaps& maps,
 #pragma unroll 1
     for (;; tile += kStages) {
       if (tile == tile_after_queries) {
-        if ((params.tune & 8) && number == 0 && tiles > 0) shared.key_handoffs[0].WaitUntilFull(0);
+        // At the start every SM loads at once, and what is needed first must not queue behind the rest.
+        if (number == 0 && tiles > 0) shared.key_handoffs[0].WaitUntilFull(0);
         LoadQueries<Config>(params, shared, *piece, number, kLoadsKeys ? stage : kStages + stage);
       }
       if (tile >= tiles) break;
@@ -127,23 +132,19 @@ class Consumer {
     for (;; ++number) {
       const Piece* piece = shared_.pieces.Acquire(number);
       if (piece == nullptr) break;
-      [[maybe_unused]] const AttendParams& params = params_;
-      TRACE(14);
       // The first queries are the most urgent load, and these warps have nothing else to do.
       if (number == 0) {
         GatherQueries<Config::kRows, Config::kKeyDim / 64>(params_, params_.query, params_.shape.key_dim, *piece, 16 * warp_, SharedAddress(shared_.queries[0]));
       }
       TileRows rows(params_, *piece, 16 * warp_);
-      if (number == 0) FinishOwnQueries(3 + warpgroup_, kWarpgroupSize);
+      if (number == 0) FinishOwnQueries(kOwnQueries + warpgroup_, kWarpgroupSize);
       float output[Config::kValueDim / 2] = {};
       Attend(*piece, number, rows, output);
-      TRACE(18);
       rows.FinishSums();
       StoreTile<kType>(params_, *piece, rows, output);
-      TRACE(19);
       shared_.pieces.Release(number);
     }
-    EndWideKernel<Config::kConsumerWarps>(params_, WarpHere() - kLoaderWarps, number);
+    EndWideKernel<Config::kConsumerWarps>(params_, shared_.pieces.counts(), WarpHere() - kLoaderWarps, number);
   }
 
  private:
@@ -163,8 +164,6 @@ class Consumer {
     const uint32_t end = tile_ + Uniform(KeysOf(piece).Tiles(kKeys));
     query_handoff.WaitUntilFull(number / Config::kQueryBuffers);
     FenceAsyncProxy();
-    [[maybe_unused]] const AttendParams& params = params_;
-    TRACE(15);
     if (tile_ == end) {
       query_handoff.Release();
       return;
@@ -181,22 +180,19 @@ class Consumer {
     };
 
     WaitForKeys();
-    TRACE(16);
     WaitForTurn();
     StartScores(queries, scores);
     PassTurn();
     WaitForWgmmas<0>();
     weigh(weights);
-    TRACE(17);
 #pragma unroll 1
     while (tile_ != end) {
       const uint32_t previous = tile_ - 1;
       WaitForKeys();
       WaitForTurn();
       StartScores(queries, scores);
-      if (params_.tune & 4) PassTurn();
       StartValues(previous, rows, weights, output);
-      if (!(params_.tune & 4)) PassTurn();
+      PassTurn();
       WaitForWgmmas<1>();
       Weights next;
       weigh(next);
@@ -246,12 +242,10 @@ class Consumer {
   }
 
   QUIRE_DEVICE void WaitForTurn() const {
-    if (params_.tune & 1) return;
-    SyncAt(1 + warpgroup_, 2 * kWarpgroupSize);
+    SyncAt(kTurn + warpgroup_, 2 * kWarpgroupSize);
   }
   QUIRE_DEVICE void PassTurn() const {
-    if (params_.tune & 1) return;
-    ArriveAt(warpgroup_ == Config::kConsumers - 1 ? 1 : 2 + warpgroup_, 2 * kWarpgroupSize);
+    ArriveAt(kTurn + (warpgroup_ == Config::kConsumers - 1 ? 0 : warpgroup_ + 1), 2 * kWarpgroupSize);
   }
 
   const AttendParams& params_;
@@ -267,7 +261,6 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
                 const __grid_constant__ TensorMaps maps) {
   extern __shared__ __align__(kTileAlignment) char memory[];
   auto& shared = SharedAs<typename Config::Shared>(memory);
-  TRACE(12);
   BeginPipeline(params, maps, [&] {
     constexpr int kReaders = Config::kConsumerWarps;
     shared.pieces.Initialize(kLoaderWarps + kReaders);
@@ -275,7 +268,6 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
     for (Handoff& handoff : shared.key_handoffs) handoff.Initialize(1, kReaders);
     for (Handoff& handoff : shared.value_handoffs) handoff.Initialize(1, kReaders);
   });
-  TRACE(13);
   if (WarpHere() < kLoaderWarps) {
     LowerRegisterLimit<Config::kLoaderRegisters>();
     if (const int warp = WarpHere(); warp < kStages) {

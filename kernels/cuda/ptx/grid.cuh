@@ -8,23 +8,13 @@
 
 namespace quire::cuda {
 
-#ifdef QUIRE_TRACE
-#define TRACE(i)                                                         \
-  if (params.trace && threadIdx.x % 128 == 0) {                          \
-    unsigned long long t_;                                               \
-    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t_)::"memory");     \
-    params.trace[((i) * 4 + threadIdx.x / 128) * 264 + blockIdx.x] = t_; \
-  }
-#else
-#define TRACE(i)
-#endif
 inline constexpr uint32_t kAllLanes = 0xFFFFFFFF;
 
 QUIRE_DEVICE int Thread() { return static_cast<int>(threadIdx.x); }
 QUIRE_DEVICE int Lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
 
 // The lane, read where it is used. Whatever is derived from Lane() gets hoisted out of every loop,
-// into registers that a wide kernel cannot spare for its rare paths.
+// into registers that a kernel cannot spare for its rare paths.
 QUIRE_DEVICE int LaneHere() {
   int lane;
   asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
@@ -32,15 +22,18 @@ QUIRE_DEVICE int LaneHere() {
   return lane;
 }
 
+QUIRE_DEVICE int ThreadHere() {
+  int thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  __builtin_assume(thread >= 0);
+  return thread;
+}
+
 // The shuffle tells the compiler that the value is uniform, so it can live in a uniform register.
 QUIRE_DEVICE int Uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 QUIRE_DEVICE int Warp() { return Uniform(static_cast<int>(threadIdx.x / kWarpSize)); }
 
-QUIRE_DEVICE int WarpHere() {
-  int thread;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
-  return Uniform(thread >> 5);
-}
+QUIRE_DEVICE int WarpHere() { return Uniform(ThreadHere() / kWarpSize); }
 
 template <typename T>
 QUIRE_DEVICE T FromLane(T value, int lane) {

@@ -86,7 +86,8 @@ QUIRE_DEVICE void LowerRegisterLimit() {
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15" \
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define QUIRE_REGISTERS_40 QUIRE_REGISTERS_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
-#define QUIRE_REGISTERS_64 QUIRE_REGISTERS_40 ", %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51" ", %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define QUIRE_REGISTERS_48 QUIRE_REGISTERS_40 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define QUIRE_REGISTERS_64 QUIRE_REGISTERS_48 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define QUIRE_REGISTERS_128                                                                  \
   QUIRE_REGISTERS_64                                                                         \
   ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"         \
@@ -101,6 +102,7 @@ QUIRE_DEVICE void LowerRegisterLimit() {
 #define QUIRE_BIND_32(i) \
   QUIRE_BIND_8(i), QUIRE_BIND_8((i) + 8), QUIRE_BIND_8((i) + 16), QUIRE_BIND_8((i) + 24)
 #define QUIRE_BIND_40(i) QUIRE_BIND_32(i), QUIRE_BIND_8((i) + 32)
+#define QUIRE_BIND_48(i) QUIRE_BIND_40(i), QUIRE_BIND_8((i) + 40)
 #define QUIRE_BIND_64(i) QUIRE_BIND_32(i), QUIRE_BIND_32((i) + 32)
 #define QUIRE_BIND_128(i) QUIRE_BIND_64(i), QUIRE_BIND_64((i) + 64)
 
@@ -123,10 +125,11 @@ enum class SumOver : int { kColumns = 0, kRows = 1 };
 // d = a * b, plus d if kAdds, with a in shared memory.
 template <Element kType, SumOver kB, bool kAdds, int kCount>
 QUIRE_DEVICE void Wgmma(uint64_t a, uint64_t b, float (&d)[kCount]) {
-  static_assert(kCount == 32 || kCount == 40 || kCount == 64 || kCount == 128);
+  static_assert(kCount == 32 || kCount == 40 || kCount == 48 || kCount == 64 || kCount == 128);
 #define QUIRE_INPUTS "l"(a), "l"(b), "n"(int{kAdds}), "n"(static_cast<int>(kB))
   QUIRE_WGMMA(64, 32, "%32, %33, %34, 1, 1, 0, %35", QUIRE_INPUTS)
   QUIRE_WGMMA(80, 40, "%40, %41, %42, 1, 1, 0, %43", QUIRE_INPUTS)
+  QUIRE_WGMMA(96, 48, "%48, %49, %50, 1, 1, 0, %51", QUIRE_INPUTS)
   QUIRE_WGMMA(128, 64, "%64, %65, %66, 1, 1, 0, %67", QUIRE_INPUTS)
   QUIRE_WGMMA(256, 128, "%128, %129, %130, 1, 1, 0, %131", QUIRE_INPUTS)
 #undef QUIRE_INPUTS

@@ -49,7 +49,7 @@ class PieceChannel {
   QUIRE_DEVICE void Fetch(const AttendParams& params, int number) {
     Handoff& handoff = handoffs_[number % 2];
     handoff.WaitUntilEmpty(number / 2);
-    TakePiece(params, number == 0, pieces_[number % 2]);
+    TakePiece(params, number == 0, counts_, pieces_[number % 2]);
     handoff.full.Arrive();
   }
 
@@ -62,7 +62,11 @@ class PieceChannel {
 
   QUIRE_DEVICE void Release(int number) { handoffs_[number % 2].Release(); }
 
+  // REQUIRES: Acquire has returned.
+  QUIRE_DEVICE const WorkCounts& counts() const { return counts_; }
+
  private:
+  WorkCounts counts_;
   Piece pieces_[2];
   Handoff handoffs_[2];
 };

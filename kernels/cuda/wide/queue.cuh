@@ -12,7 +12,7 @@ namespace quire::cuda {
 
 // After a narrow kernel there is nothing to wait for, and the two run side by side.
 QUIRE_DEVICE void BeginWideKernel(const AttendParams& params) {
-  if (!(params.tune & 2)) PrefetchParams(params);
+  PrefetchParams(params);
   if (!params.follows_narrow) WaitForPreviousKernel();
   LetNextKernelStart();
 }
@@ -20,9 +20,8 @@ QUIRE_DEVICE void BeginWideKernel(const AttendParams& params) {
 // By the block's kWarps multiplying warps, once it has finished `pieces` pieces and found no more.
 // They take their share of any merge, which costs a launch less than a kernel for it would.
 template <int kWarps>
-QUIRE_DEVICE void EndWideKernel(const AttendParams& params, int warp, int pieces) {
+QUIRE_DEVICE void EndWideKernel(const AttendParams& params, const WorkCounts& counts, int warp, int pieces) {
   constexpr int kBarrier = 8;
-  const WorkCounts counts = LoadRecord(params.work.counts);
   if (counts.merge_tasks == 0) {
     // Whoever waits for this kernel must find the narrow one finished too.
     if (params.follows_narrow && blockIdx.x == 0) WaitForPreviousKernel();
@@ -37,17 +36,16 @@ QUIRE_DEVICE void EndWideKernel(const AttendParams& params, int warp, int pieces
     if (leads && counts.wide_pieces > 0)
       AcquireWhenEqual(&queue.finished_pieces, counts.wide_pieces);
     SyncAt(kBarrier, kWarps * kWarpSize);
-    TRACE(26);
   });
-  TRACE(27);
   if (leads && counts.wide_pieces > 0 &&
       atomicInc(&queue.merging_blocks, gridDim.x - 1) == gridDim.x - 1) {
     queue.finished_pieces = 0;
   }
 }
 
-// A warp copies the block's next piece into `slot`, or one of no rows if none is left.
-QUIRE_DEVICE void TakePiece(const AttendParams& params, bool is_first, Piece& slot) {
+// A warp copies the block's next piece into `slot`, or one of no rows if none is left. The first
+// time, it also copies the step's counts.
+QUIRE_DEVICE void TakePiece(const AttendParams& params, bool is_first, WorkCounts& counts, Piece& slot) {
   constexpr int kWords = sizeof(Piece) / sizeof(uint4);
   const Work& work = params.work;
   const int lane = LaneHere();
@@ -58,8 +56,10 @@ QUIRE_DEVICE void TakePiece(const AttendParams& params, bool is_first, Piece& sl
   // Read beside the counts and not after them, in case it is the one.
   int index = static_cast<int>(blockIdx.x);
   uint4 word = is_first ? read(index) : uint4{};
-  const int pieces = __ldcg(&work.counts->wide_pieces);
-  const int dealt = __ldcg(&work.counts->deals_first_pieces) != 0 ? blocks : 0;
+  if (is_first && lane == 0) counts = LoadRecord(work.counts);
+  __syncwarp();
+  const int pieces = counts.wide_pieces;
+  const int dealt = counts.deals_first_pieces != 0 ? blocks : 0;
   if (!is_first || dealt == 0) {
     index = pieces;
     if (pieces > dealt && lane == 0) {

@@ -79,7 +79,6 @@ HostPlan::HostPlan(const PlannedStep& step) {
                           .pages = {.entries = table.data(), .row_stride = width, .width = width}});
   params_.mask = MaskOf(config, {});
   params_.overlaps = step.gpu.hopper;
-  params_.narrow_bias = 1.15F;
   params_.forced_parts = step.forced_parts;
   HostBlock block;
   cuda::PlannerScratch scratch = {};
