@@ -62,8 +62,7 @@ void SelectGqaDecode(const cuda::Shape& shape, const GpuBudget& gpu, KernelSelec
   cuda::NarrowModel& model = selection.narrow_model;
   model.tile_keys = cuda::Divisor(tile.keys());
   model.reader_shift = std::countr_zero(static_cast<unsigned>(warps));
-  model.max_head_shift =
-      std::countr_zero(static_cast<unsigned>(shape.kv_heads | warps));
+  model.max_head_shift = std::countr_zero(static_cast<unsigned>(shape.kv_heads | warps));
   model.merges = true;
   model.step_time = step_bytes / kBytesPerSm;
   model.merge_steps = static_cast<float>(shape.value_dim) * sizeof(float) / step_bytes;

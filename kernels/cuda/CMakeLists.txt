@@ -17,6 +17,12 @@ set_source_files_properties(${portable_sources} PROPERTIES COMPILE_OPTIONS "${ho
 # The planner's floats are only estimates.
 set_property(SOURCE planner/planner.cu APPEND PROPERTY COMPILE_OPTIONS --use_fast_math)
 target_compile_options(quire_cuda_kernels PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=-v>)
-set_target_properties(quire_cuda_kernels PROPERTIES
-  CUDA_ARCHITECTURES OFF
-  CUDA_COMPILER_LAUNCHER "${CMAKE_CURRENT_SOURCE_DIR}/check_ptxas.sh;${CMAKE_CXX_COMPILER_LAUNCHER}")
+
+# Register use is tuned to one ptxas. Under another, a spill is slow but no reason to have no build.
+set(severity warning)
+if(CMAKE_CUDA_COMPILER_VERSION MATCHES "^13\\.0\\.")
+  set(severity error)
+endif()
+set(launcher ${CMAKE_CURRENT_SOURCE_DIR}/check_ptxas.sh ${severity} ${CMAKE_CXX_COMPILER_LAUNCHER})
+set_target_properties(quire_cuda_kernels PROPERTIES CUDA_ARCHITECTURES OFF
+                                                    CUDA_COMPILER_LAUNCHER "${launcher}")

@@ -27,10 +27,8 @@ struct GqaDecodeTile {
   QUIRE_PORTABLE constexpr int keys() const {
     return dim == 64 || kv_type == Element::kFp8 ? 32 : 16;
   }
-  // Widening FP8 takes the registers that 16 rows of 256 dims would need.
-  QUIRE_PORTABLE constexpr int rows() const {
-    return dim == 256 && kv_type == Element::kFp8 ? kRowsPerMma : kNarrowRows;
-  }
+  // Q and the output of 16 rows of 256 dims would take three quarters of the registers.
+  QUIRE_PORTABLE constexpr int rows() const { return dim == 256 ? kRowsPerMma : kNarrowRows; }
   QUIRE_PORTABLE constexpr int stage_bytes() const { return keys() * 2 * dim * BytesOf(kv_type); }
   constexpr int shared_bytes(int warps) const {
     return (warps * kStages * stage_bytes()) + kControlBytes;

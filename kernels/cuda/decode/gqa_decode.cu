@@ -190,8 +190,8 @@ __global__ void __launch_bounds__(GqaDecodeTile::kMaxWarps* kWarpSize, 1)
   extern __shared__ __align__(kTileAlignment) char memory[];
   const int warp = Warp();
   const int warps = static_cast<int>(blockDim.x) / kWarpSize;
-  auto& control =
-      *reinterpret_cast<GqaDecodeControl*>(memory + (warps * GqaDecodeTile::kStages * Config::kStageBytes));
+  auto& control = *reinterpret_cast<GqaDecodeControl*>(
+      memory + (warps * GqaDecodeTile::kStages * Config::kStageBytes));
 
   const Span span(params);
   if (span.empty()) return;

@@ -32,7 +32,13 @@ constexpr int kConsumerRegisters = 232;
 enum Part : uint8_t { kOwn, kRest };
 
 // Named barriers. The first two are followed by the second consumer's.
-enum NamedBarrier : uint8_t { kScored = 1, kWeightsReady = 3, kFirstHasStarted = 5, kSumsReady, kQueriesReady };
+enum NamedBarrier : uint8_t {
+  kScored = 1,
+  kWeightsReady = 3,
+  kFirstHasStarted = 5,
+  kSumsReady,
+  kQueriesReady
+};
 
 struct Shared {
   char queries[Sm90LatentTile().query_bytes()];
@@ -46,13 +52,16 @@ struct Shared {
 static_assert(sizeof(Shared) <= Sm90LatentTile().shared_bytes());
 
 // For 16 rows. The second half includes the rotary panel.
-QUIRE_DEVICE void GatherHalfOfQueries(const AttendParams& params, Shared& shared, const Piece& piece, int warp, int half) {
+QUIRE_DEVICE void GatherHalfOfQueries(const AttendParams& params, Shared& shared,
+                                      const Piece& piece, int warp, int half) {
   const uint32_t queries = SharedAddress(shared.queries);
   RowTensor columns = params.query;
   columns.data += half * kHalfColumns * 2;
-  GatherQueries<kRows, kHalfPanels>(params, columns, kHalfColumns, piece, 16 * warp, queries + (half * kHalfPanels * kPanelStride));
+  GatherQueries<kRows, kHalfPanels>(params, columns, kHalfColumns, piece, 16 * warp,
+                                    queries + (half * kHalfPanels * kPanelStride));
   if (half == 0) return;
-  GatherQueries<kRows, 1>(params, params.query_rope, kPanelDims, piece, 16 * warp, queries + (kRotaryPanel * kPanelStride));
+  GatherQueries<kRows, 1>(params, params.query_rope, kPanelDims, piece, 16 * warp,
+                          queries + (kRotaryPanel * kPanelStride));
 }
 
 // Each loader warp keeps one part of one stage full, and brings a quarter of Q for every piece but
@@ -77,7 +86,8 @@ QUIRE_DEVICE void Load(const AttendParams& params, const TensorMaps& maps, Share
 
     shared.query_handoff.WaitUntilEmpty(number);
 #pragma unroll 1
-    for (int half = 0; half < 2 && number > 0; ++half) GatherHalfOfQueries(params, shared, *piece, warp, half);
+    for (int half = 0; half < 2 && number > 0; ++half)
+      GatherHalfOfQueries(params, shared, *piece, warp, half);
     shared.query_handoff.full.ArriveAfterCopies();
 
     const int tiles = Uniform(KeysOf(*piece).Tiles(kKeys));
@@ -307,7 +317,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     const int warp = WarpHere();
     const int pieces = warp < 2 * kLoaderWarps ? Consume<kType, 0>(params, shared, warp % 4)
                                                : Consume<kType, 1>(params, shared, warp % 4);
-    EndWideKernel<kConsumerWarps>(params, shared.pieces.counts(), WarpHere() - kLoaderWarps, pieces);
+    EndWideKernel<kConsumerWarps>(params, shared.pieces.counts(), WarpHere() - kLoaderWarps,
+                                  pieces);
   }
 }
 

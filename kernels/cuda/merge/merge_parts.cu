@@ -13,9 +13,8 @@ __global__ void __launch_bounds__(kSimpleThreads, 1)
   PrefetchParams(params);
   const WorkCounts counts = LoadRecord(params.work.counts);
   if (counts.merge_tasks > 0) {
-    RunMergeTasks(params, counts, Warp(), kSimpleThreads / kWarpSize, [&] {
-      WaitForPreviousKernel();
-    });
+    RunMergeTasks(params, counts, Warp(), kSimpleThreads / kWarpSize,
+                  [&] { WaitForPreviousKernel(); });
   } else if (blockIdx.x == 0) {
     // Whoever waits for this kernel must find the one before finished too.
     WaitForPreviousKernel();

@@ -32,9 +32,9 @@ QUIRE_DEVICE void AddAcrossLanes(Partial& sum, int first_mask) {
 #pragma unroll 1
   for (int mask = first_mask; mask < kWarpSize; mask *= 2) {
     const auto across = [mask](float value) { return FromLaneXor(value, mask); };
-    const Partial other[] = {{{across(sum.total.max), across(sum.total.sum)},
-             {across(sum.output.x), across(sum.output.y), across(sum.output.z),
-              across(sum.output.w)}}};
+    const Partial other[] = {
+        {{across(sum.total.max), across(sum.total.sum)},
+         {across(sum.output.x), across(sum.output.y), across(sum.output.z), across(sum.output.w)}}};
     sum.Add(other);
   }
 }
@@ -73,7 +73,8 @@ QUIRE_DEVICE void MergeItems(const AttendParams& params, int tasks, int part_shi
 #pragma unroll 1
     for (int list = task.shared.count > 0 ? 0 : 1; list < 2; ++list) {
       const PartList parts = list == 0 ? PartList(task.shared) : PartList(task.own);
-      AddParts<kMergeLoads / kRows>(params, parts, first_part, 1 << part_shift, row, rows, column, sums);
+      AddParts<kMergeLoads / kRows>(params, parts, first_part, 1 << part_shift, row, rows, column,
+                                    sums);
     }
     if constexpr (kRows == 1) AddAcrossLanes(sums[0], lanes);
     const Sequence sequence = {.index = task.sequence, .first_token = task.first_token};
@@ -91,7 +92,8 @@ QUIRE_DEVICE void MergeItems(const AttendParams& params, int tasks, int part_shi
 template <typename WaitForParts>
 QUIRE_DEVICE void RunMergeTasks(const AttendParams& params, const WorkCounts& counts, int warp,
                                 int warps, WaitForParts wait_for_parts) {
-  if (counts.most_parts <= 8 && counts.merge_tasks * params.shape.value_dim > 8 * warps * gridDim.x) {
+  if (counts.most_parts <= 8 &&
+      counts.merge_tasks * params.shape.value_dim > 8 * warps * gridDim.x) {
     MergeItems<4>(params, counts.merge_tasks, 0, warp, warps, wait_for_parts);
   } else {
     int part_shift = 0;

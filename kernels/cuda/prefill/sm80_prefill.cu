@@ -5,11 +5,11 @@
 
 #include <cstdint>
 
-#include "kernels/cuda/wide/gather.cuh"
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/prefill/select.h"
 #include "kernels/cuda/ptx/mma.cuh"
 #include "kernels/cuda/tiles.h"
+#include "kernels/cuda/wide/gather.cuh"
 #include "kernels/cuda/wide/queue.cuh"
 #include "kernels/cuda/wide/tile_output.cuh"
 #include "kernels/cuda/wide/tile_rows.cuh"
@@ -40,12 +40,17 @@ struct Sm80Config {
 template <typename Config, int kDim>
 class TileShare {
  public:
-  QUIRE_DEVICE TileShare(const AttendParams& params, const PagedTensor& tensor, char* tile, int warp)
-      : params_(params), tensor_(tensor), rows_(tile + (warp * kRows * kPanelBytes)), first_row_(warp * kRows) {}
+  QUIRE_DEVICE TileShare(const AttendParams& params, const PagedTensor& tensor, char* tile,
+                         int warp)
+      : params_(params),
+        tensor_(tensor),
+        rows_(tile + (warp * kRows * kPanelBytes)),
+        first_row_(warp * kRows) {}
 
   QUIRE_DEVICE void Start(const Piece& piece, int first_key) const {
     const int key = first_key + first_row_ + (Lane() % kRows);
-    const char* row = FollowEntry(params_.cache.paging, tensor_, ReadKeyEntry(params_, tensor_, piece, key), key, piece.kv_head);
+    const char* row = FollowEntry(params_.cache.paging, tensor_,
+                                  ReadKeyEntry(params_, tensor_, piece, key), key, piece.kv_head);
     Gather::Start(params_, tensor_, row, 0, SharedAddress(rows_));
   }
 
@@ -55,7 +60,8 @@ class TileShare {
     WaitForCopies<0>();
     if (params_.shape.kv_type == Element::kFp8) {
       for (int panel = 0; panel < kDim / 64; ++panel) {
-        WidenInPlace<Config::kType, kRows>(SharedAddress(rows_) + (panel * Config::kKeys * kPanelBytes));
+        WidenInPlace<Config::kType, kRows>(SharedAddress(rows_) +
+                                           (panel * Config::kKeys * kPanelBytes));
       }
     }
     __syncthreads();
@@ -114,7 +120,8 @@ QUIRE_DEVICE void AttendToPiece(const AttendParams& params, typename Config::Sha
   constexpr int kKeys = Config::kKeys;
   const Piece& piece = shared.piece;
   const TileShare<Config, Config::kKeyDim> keys(params, params.cache.keys, shared.keys, warp);
-  const TileShare<Config, Config::kValueDim> values(params, params.cache.values, shared.values, warp);
+  const TileShare<Config, Config::kValueDim> values(params, params.cache.values, shared.values,
+                                                    warp);
   int tiles = KeysOf(piece).Tiles(kKeys);
   int first_key = LastTileKey<kKeys>(piece);
   if (tiles > 0) {

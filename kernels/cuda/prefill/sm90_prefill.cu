@@ -106,7 +106,8 @@ QUIRE_DEVICE void Load(const AttendParams& params, const TensorMaps& maps,
 #pragma unroll 1
     for (;; tile += kStages) {
       if (tile == tile_after_queries) {
-        // At the start every SM loads at once, and what is needed first must not queue behind the rest.
+        // At the start every SM loads at once, and what is needed first must not queue behind the
+        // rest.
         if (number == 0 && tiles > 0) shared.key_handoffs[0].WaitUntilFull(0);
         LoadQueries<Config>(params, shared, *piece, number, kLoadsKeys ? stage : kStages + stage);
       }
@@ -134,7 +135,9 @@ class Consumer {
       if (piece == nullptr) break;
       // The first queries are the most urgent load, and these warps have nothing else to do.
       if (number == 0) {
-        GatherQueries<Config::kRows, Config::kKeyDim / 64>(params_, params_.query, params_.shape.key_dim, *piece, 16 * warp_, SharedAddress(shared_.queries[0]));
+        GatherQueries<Config::kRows, Config::kKeyDim / 64>(
+            params_, params_.query, params_.shape.key_dim, *piece, 16 * warp_,
+            SharedAddress(shared_.queries[0]));
       }
       TileRows rows(params_, *piece, 16 * warp_);
       if (number == 0) FinishOwnQueries(kOwnQueries + warpgroup_, kWarpgroupSize);
@@ -144,7 +147,8 @@ class Consumer {
       StoreTile<kType>(params_, *piece, rows, output);
       shared_.pieces.Release(number);
     }
-    EndWideKernel<Config::kConsumerWarps>(params_, shared_.pieces.counts(), WarpHere() - kLoaderWarps, number);
+    EndWideKernel<Config::kConsumerWarps>(params_, shared_.pieces.counts(),
+                                          WarpHere() - kLoaderWarps, number);
   }
 
  private:
@@ -218,8 +222,7 @@ class Consumer {
     CommitWgmmas();
   }
 
-  QUIRE_DEVICE void StartValues(uint32_t tile, TileRows& rows, Weights& weights,
-                                Output& output) {
+  QUIRE_DEVICE void StartValues(uint32_t tile, TileRows& rows, Weights& weights, Output& output) {
     const SharedOperand<kKeys> values(SharedAddress(shared_.values[tile % kStages]));
     if (rows.needs_rescale()) [[unlikely]]
       rows.Rescale(output);
@@ -241,11 +244,10 @@ class Consumer {
     shared_.value_handoffs[tile % kStages].Release();
   }
 
-  QUIRE_DEVICE void WaitForTurn() const {
-    SyncAt(kTurn + warpgroup_, 2 * kWarpgroupSize);
-  }
+  QUIRE_DEVICE void WaitForTurn() const { SyncAt(kTurn + warpgroup_, 2 * kWarpgroupSize); }
   QUIRE_DEVICE void PassTurn() const {
-    ArriveAt(kTurn + (warpgroup_ == Config::kConsumers - 1 ? 0 : warpgroup_ + 1), 2 * kWarpgroupSize);
+    ArriveAt(kTurn + (warpgroup_ == Config::kConsumers - 1 ? 0 : warpgroup_ + 1),
+             2 * kWarpgroupSize);
   }
 
   const AttendParams& params_;

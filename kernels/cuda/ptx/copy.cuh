@@ -14,7 +14,10 @@ QUIRE_DEVICE uint32_t SharedAddress(const void* pointer) {
 
 QUIRE_DEVICE uint2 LoadShared(uint32_t address) {
   uint2 value;
-  asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(value.x), "=r"(value.y) : "r"(address) : "memory");
+  asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];"
+               : "=r"(value.x), "=r"(value.y)
+               : "r"(address)
+               : "memory");
   return value;
 }
 

@@ -87,7 +87,9 @@ QUIRE_DEVICE void LowerRegisterLimit() {
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define QUIRE_REGISTERS_40 QUIRE_REGISTERS_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
 #define QUIRE_REGISTERS_48 QUIRE_REGISTERS_40 ", %40, %41, %42, %43, %44, %45, %46, %47"
-#define QUIRE_REGISTERS_64 QUIRE_REGISTERS_48 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define QUIRE_REGISTERS_64 \
+  QUIRE_REGISTERS_48       \
+  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define QUIRE_REGISTERS_128                                                                  \
   QUIRE_REGISTERS_64                                                                         \
   ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"         \

@@ -5,9 +5,9 @@
 #include <cstdint>
 
 #include "kernels/cuda/common/page_walk.h"
-#include "kernels/cuda/wide/gather.cuh"
 #include "kernels/cuda/ptx/barrier.cuh"
 #include "kernels/cuda/ptx/grid.cuh"
+#include "kernels/cuda/wide/gather.cuh"
 #include "kernels/cuda/wide/queue.cuh"
 
 namespace quire::cuda {
@@ -139,7 +139,8 @@ class TileLoader {
     uint64_t entry = ReadKeyEntry(params, tensor, piece, key);
     buffer.handoff.WaitUntilEmpty(use);
 #pragma unroll 1
-    for (uint32_t rows = buffer.tile; rows != buffer.tile + kPanelStride; rows += kRows * kPanelBytes) {
+    for (uint32_t rows = buffer.tile; rows != buffer.tile + kPanelStride;
+         rows += kRows * kPanelBytes) {
       const char* row = FollowEntry(params.cache.paging, tensor, entry, key, piece.kv_head);
       key += kRows;
       entry = ReadKeyEntry(params, tensor, piece, key);

@@ -20,7 +20,8 @@ QUIRE_DEVICE void BeginWideKernel(const AttendParams& params) {
 // By the block's kWarps multiplying warps, once it has finished `pieces` pieces and found no more.
 // They take their share of any merge, which costs a launch less than a kernel for it would.
 template <int kWarps>
-QUIRE_DEVICE void EndWideKernel(const AttendParams& params, const WorkCounts& counts, int warp, int pieces) {
+QUIRE_DEVICE void EndWideKernel(const AttendParams& params, const WorkCounts& counts, int warp,
+                                int pieces) {
   constexpr int kBarrier = 8;
   if (counts.merge_tasks == 0) {
     // Whoever waits for this kernel must find the narrow one finished too.
@@ -45,7 +46,8 @@ QUIRE_DEVICE void EndWideKernel(const AttendParams& params, const WorkCounts& co
 
 // A warp copies the block's next piece into `slot`, or one of no rows if none is left. The first
 // time, it also copies the step's counts.
-QUIRE_DEVICE void TakePiece(const AttendParams& params, bool is_first, WorkCounts& counts, Piece& slot) {
+QUIRE_DEVICE void TakePiece(const AttendParams& params, bool is_first, WorkCounts& counts,
+                            Piece& slot) {
   constexpr int kWords = sizeof(Piece) / sizeof(uint4);
   const Work& work = params.work;
   const int lane = LaneHere();
