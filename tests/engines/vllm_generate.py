@@ -12,6 +12,7 @@ NEW_TOKENS = 6
 def generate(settings):
     from vllm import LLM, SamplingParams
 
+    as_captured = settings.pop("as_captured", False)
     llm = LLM(
         skip_tokenizer_init=True,
         enforce_eager=True,
@@ -25,7 +26,7 @@ def generate(settings):
         worker_extension_cls="vllm_probe.Probe",
         **{"block_size": 32} | settings,
     )
-    llm.collective_rpc("quire_start_recording")
+    llm.collective_rpc("quire_start_recording", args=(as_captured,))
     sampling = SamplingParams(
         temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=-1, detokenize=False
     )

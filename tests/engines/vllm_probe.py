@@ -11,12 +11,19 @@ def _strides(tensor):
 
 
 class Probe:
-    def quire_start_recording(self):
+    def quire_start_recording(self, as_captured):
+        """With `as_captured`, every step gets the metadata that a graph is captured with."""
+        from vllm.v1.worker.utils import AttentionGroup
+
         from quire.vllm._layers import GqaLayer, LatentLayer
 
         self._quire_layers = {}
         self._quire_calls_before = quire.call_count()
         self._quire_patches = ExitStack()
+        if as_captured:
+            self._quire_patches.enter_context(
+                mock.patch.object(AttentionGroup, "build_metadata", _build_as_captured)
+            )
         for kind in GqaLayer, LatentLayer:
             for name, record in ("write", _record_write), ("attend", _record_attend):
                 recording = self._quire_recording(getattr(kind, name), record)
@@ -35,6 +42,10 @@ class Probe:
             return method(layer, *arguments)
 
         return recorded
+
+
+def _build_as_captured(group, common_attn_metadata, *arguments, **keywords):
+    return group.build_metadata_for_cudagraph_capture(common_attn_metadata)
 
 
 def _record_write(record, layer, key, value, cache, slots, scales):

@@ -93,10 +93,12 @@ class GqaLayer:
         self, key: Tensor, value: Tensor, cache: Tensor, slots: Tensor, scales: Scales
     ) -> None:
         k_scale, v_scale = scales if holds_fp8(cache) else (None, None)
+        keys, values = _split_cache(cache, key.shape[-1])
         write_kv(
             key,
             value,
-            *_split_cache(cache, key.shape[-1]),
+            keys,
+            values,
             slots,
             k_scale=k_scale,
             v_scale=v_scale,

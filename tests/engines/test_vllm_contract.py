@@ -1,0 +1,109 @@
+"""What vLLM asks of the plugin only on a GPU, put to it with vLLM's own classes on the CPU."""
+
+import inspect
+import pickle
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from plain_attention import assert_close, normal, offsets
+from vllm.config import AttentionConfig
+from vllm.platforms.interface import DeviceCapability
+from vllm.plugins import load_general_plugins
+from vllm.v1.attention.backend import AttentionCGSupport
+from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnum
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
+from vllm.v1.attention.selector import AttentionSelectorConfig
+
+load_general_plugins()
+GQA, MLA = AttentionBackendEnum.QUIRE.get_class(), AttentionBackendEnum.QUIRE_MLA.get_class()
+PREFILL = MLAPrefillBackendEnum.QUIRE.get_class()
+
+
+def objections(backend, capability=(9, 0), **settings):
+    plain = {"head_size": 128, "dtype": torch.bfloat16, "kv_cache_dtype": "auto", "block_size": 16}
+    selector = AttentionSelectorConfig(**plain | settings)
+    reasons = backend.validate_configuration(
+        device_capability=DeviceCapability(*capability), **selector._asdict()
+    )
+    return "; ".join(reasons)
+
+
+def test_installing_the_plugin_changes_no_default():
+    assert not AttentionBackendEnum.CPU_ATTN.get_path().startswith("quire")
+    assert not AttentionBackendEnum.CUSTOM.is_overridden()
+
+
+def test_the_names_parse_and_reach_a_process_that_has_loaded_no_plugin():
+    config = AttentionConfig(backend="quire_mla", mla_prefill_backend="quire")
+    program = (
+        "import pickle, sys; config = pickle.load(sys.stdin.buffer); "
+        "print(config.backend.get_path(), config.mla_prefill_backend.name)"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", program], input=pickle.dumps(config))
+    assert printed.decode().splitlines()[-1] == "quire.vllm._mla.QuireMlaBackend QUIRE"
+
+
+def test_the_gpu_platform_accepts_what_quire_computes():
+    assert not objections(GQA, has_sink=True, has_sliding_window=True, use_dcp=True)
+    assert not objections(GQA, (8, 0), head_size=72, kv_cache_dtype="fp8", use_batch_invariant=True)
+    assert not objections(MLA, head_size=576, use_mla=True, kv_cache_dtype="fp8", use_dcp=True)
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"head_size": 512}, "head_size"),
+        ({"kv_cache_dtype": "fp8_e5m2"}, "kv_cache_dtype"),
+        ({"capability": (7, 5)}, "compute capability"),
+        ({"attn_type": "encoder_only"}, "attention type"),
+        ({"use_mm_prefix": True}, "multimodal"),
+        ({"use_mla": True}, "--attention-backend QUIRE_MLA"),
+    ],
+)
+def test_the_gpu_platform_is_told_what_it_does_not(settings, reason):
+    assert reason in objections(GQA, **settings)
+
+
+@pytest.mark.parametrize("backend", [GQA, MLA])
+def test_graphs_are_declared_for_mixed_batches(backend):
+    assert backend.get_builder_cls().get_cudagraph_support(None, None) == AttentionCGSupport.ALWAYS
+
+
+@pytest.mark.parametrize(
+    "ours",
+    [PREFILL, *(x for b in (GQA, MLA) for x in (b, b.get_impl_cls(), b.get_builder_cls()))],
+    ids=lambda cls: cls.__name__,
+)
+def test_no_signature_has_moved(ours):
+    assert not inspect.isabstract(ours)
+    compared = 0
+    for name, method in inspect.getmembers(ours, inspect.isroutine):
+        owners = [cls for cls in ours.__mro__ if name in vars(cls)]
+        theirs = [cls for cls in owners if cls.__module__.startswith("vllm")]
+        if theirs and owners[0] is not theirs[0] and name != "__init__":
+            inherited = inspect.signature(getattr(theirs[0], name))
+            assert list(inspect.signature(method).parameters) == list(inherited.parameters), name
+            compared += 1
+    assert compared > 0
+
+
+def test_mla_prefill_over_a_cached_context_matches_vllms_own():
+    """vLLM's CPU platform never chunks an MLA prompt, so no generation gets here."""
+    torch.manual_seed(0)
+    chunk = SimpleNamespace(
+        query_start_loc=offsets([40, 3]),
+        max_query_len=40,
+        cu_seq_lens=offsets([70, 130]),
+        max_seq_len=130,
+    )
+    q, k, v = normal(43, 4, 192), normal(200, 4, 192), normal(200, 4, 256)[..., 128:]
+    ours, theirs = (
+        backend(4, 0.1, 512, 128, 64, 128, None).run_prefill_context_chunk(chunk, q, k, v)
+        for backend in (PREFILL, MLAPrefillBackendEnum.CPU.get_class())
+    )
+    assert ours[1].is_contiguous()
+    for actual, expected in zip(ours, theirs, strict=True):
+        assert_close(actual, expected)
