@@ -8,6 +8,8 @@ from torch import Tensor
 
 import quire
 
+MAX_DIM = 256  # Of a head on a GPU, except in a latent cache.
+
 # Quire's arguments as the drop-in functions call them, for error messages.
 _NAMES = {
     "q_offsets": "cu_seqlens_q",

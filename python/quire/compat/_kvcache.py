@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import quire
-from quire.compat._attend import readable, token_places
+from quire.compat._attend import MAX_DIM, readable, token_places
 
 
 @dataclass
@@ -83,7 +83,12 @@ def prepare(
         return q
     slots = _slots(k, new_offsets, caches[0].shape[1], layout).flatten()
     rows = [readable(x.reshape(slots.shape[0], *x.shape[-2:])) for x in (k, v)]
-    quire.write_kv(rows[0], rows[1], *caches, slots)
+    if caches[1].shape[-1] <= MAX_DIM:
+        quire.write_kv(rows[0], rows[1], *caches, slots)
+    else:  # One write stores the values, as two halves, and another the keys.
+        (low, high), (low_cache, high_cache) = rows[1].chunk(2, -1), caches[1].chunk(2, -1)
+        quire.write_kv(low, high, low_cache, high_cache, slots)
+        quire.write_kv(rows[0], rows[0], caches[0], caches[0], slots)
     counts = k.shape[1] if new_offsets is None else new_offsets.diff()
     layout["kv_lens"] = layout["kv_lens"] + counts
     return q

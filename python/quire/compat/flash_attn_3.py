@@ -15,6 +15,7 @@ from torch import Tensor
 from quire.compat import _chunks, _kvcache
 from quire.compat._attend import (
     KVCACHE_NAMES,
+    MAX_DIM,
     attend,
     readable,
     scoring,
@@ -31,8 +32,7 @@ __all__ = [
 ]
 
 _Descales = tuple[Tensor | None, Tensor | None, Tensor | None]
-_MAX_DIM = 256  # Wider values need the kernels for absorbed MLA, whose two parts have these dims.
-_LATENT_DIM, _ROPE_DIM = 512, 64
+_LATENT_DIM, _ROPE_DIM = 512, 64  # The two parts of a latent cache on a GPU.
 
 
 def flash_attn_func(
@@ -196,7 +196,7 @@ def _at_least_16_bits(x: Tensor) -> Tensor:
 
 
 def _is_latent(qv: Tensor | None, v: Tensor) -> bool:
-    return qv is not None or v.shape[-1] > _MAX_DIM
+    return qv is not None or v.shape[-1] > MAX_DIM
 
 
 def _forward(
