@@ -44,6 +44,7 @@ def calls(device: str) -> dict[str, Callable[[], object]]:
         quire.Limits(max_sequences=batch, max_tokens=batch, max_query_len=1, max_kv_len=keys),
         device,
     )
+    empty_launch = {"For scale: an empty kernel": lambda: torch.cuda._sleep(0)}
     return {
         "Plan.schedule": lambda: plan.schedule(page_table=table, kv_lens=lens),
         "Plan.attend with out": lambda: plan.attend(q, k, v, out=out),
@@ -54,6 +55,7 @@ def calls(device: str) -> dict[str, Callable[[], object]]:
             q, k, v, cache_seqlens=lens, block_table=table
         ),
         "For scale: torch.add with out": lambda: torch.add(q, q, out=out),
+        **(empty_launch if device == "cuda" else {}),
     }
 
 

@@ -130,11 +130,6 @@ void Arguments::Add(const Tensor& tensor) {
   tensors_.push_back(tensor);
 }
 
-const Tensor* Arguments::Find(std::string_view name) const {
-  const auto found = std::ranges::find(tensors_, name, &Tensor::name);
-  return found != tensors_.end() ? &*found : nullptr;
-}
-
 const Tensor& Arguments::Get(std::string_view name) const {
   const Tensor* tensor = Find(name);
   if (tensor == nullptr) Refuse(name, " is None, but this call needs it");

@@ -94,8 +94,13 @@ class Arguments {
   void Add(const Tensor& tensor);
   void Add(std::string_view name, double number) { numbers_.emplace_back(name, number); }
 
-  // Null if absent.
-  const Tensor* Find(std::string_view name) const;
+  // Null if absent. Inline, so that comparing with a literal takes an instruction or two.
+  [[gnu::always_inline]] const Tensor* Find(std::string_view name) const {
+    for (const Tensor& tensor : tensors_) {
+      if (tensor.name == name) return &tensor;
+    }
+    return nullptr;
+  }
   // Throws if absent.
   const Tensor& Get(std::string_view name) const;
 

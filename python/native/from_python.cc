@@ -6,6 +6,7 @@
 #include <string>
 #include <tuple>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "nanobind/ndarray.h"
@@ -167,6 +168,39 @@ quire_table_form ReadTableForm(nb::handle value) {
   Refuse("table_form is '", name, "'; use 'table', 'csr' or 'ragged'");
 }
 
+// Calls `visit(name, value)` for each value that is not None.
+void ForEachGiven(const nb::dict& entries, const auto& visit) {
+  for (const auto [name, value] : entries) {
+    if (!value.is_none()) visit(ReadString(name), value);
+  }
+}
+
+void ForEachGiven(const Columns& entries, const auto& visit) {
+  const size_t count = entries.values.size();
+  if (entries.names.size() != count)
+    Refuse("the call has ", count, " values, but not that many names");
+  const nb::handle none = nb::none();
+  for (Py_ssize_t i = 0; std::cmp_less(i, count); ++i) {
+    const nb::handle value = PyTuple_GetItem(entries.values.ptr(), i);
+    if (!value.is(none)) visit(ReadString(PyTuple_GetItem(entries.names.ptr(), i)), value);
+  }
+}
+
+// Fills `arguments`, and returns the stream.
+void* ReadCall(const auto& arrays, const auto& numbers, nb::handle stream, Arguments& arguments) {
+  nb::handle any_array;
+  ForEachGiven(arrays, [&](std::string_view name, nb::handle array) {
+    arguments.Add(ReadTensor(name, array));
+    any_array = array;
+  });
+  ForEachGiven(numbers, [&](std::string_view name, nb::handle number) {
+    const double value = PyFloat_AsDouble(number.ptr());
+    if (value == -1 && PyErr_Occurred() != nullptr) RefuseType(name, number, "a number");
+    arguments.Add(name, value);
+  });
+  return ReadStream(stream, any_array, arguments.place());
+}
+
 }  // namespace
 
 Tensor ReadTensor(std::string_view name, nb::handle array) {
@@ -197,19 +231,11 @@ void* ReadStream(nb::handle stream, nb::handle array, Place place) {
 }
 
 PythonCall::PythonCall(const nb::dict& arrays, const nb::dict& numbers, nb::handle given_stream) {
-  nb::handle any_array;
-  for (const auto [name, array] : arrays) {
-    if (array.is_none()) continue;
-    arguments.Add(ReadTensor(ReadString(name), array));
-    any_array = array;
-  }
-  for (const auto [name, number] : numbers) {
-    if (number.is_none()) continue;
-    const double value = PyFloat_AsDouble(number.ptr());
-    if (PyErr_Occurred() != nullptr) RefuseType(ReadString(name), number, "a number");
-    arguments.Add(ReadString(name), value);
-  }
-  stream = ReadStream(given_stream, any_array, arguments.place());
+  stream = ReadCall(arrays, numbers, given_stream, arguments);
+}
+
+PythonCall::PythonCall(const Columns& arrays, const Columns& numbers, nb::handle given_stream) {
+  stream = ReadCall(arrays, numbers, given_stream, arguments);
 }
 
 BackendChoice ReadBackend(nb::handle backend) {

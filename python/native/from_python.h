@@ -18,10 +18,17 @@ Tensor ReadTensor(std::string_view name, nanobind::handle array);
 // `stream` if it is not None, and otherwise the current stream of `array`'s framework at `place`.
 void* ReadStream(nanobind::handle stream, nanobind::handle array, Place place);
 
-// The dictionaries of one call, which must outlive this. Entries that are None are left out.
+// What a dictionary would hold, as two tuples of one length, which Python builds much sooner.
+struct Columns {
+  const nanobind::tuple& names;
+  const nanobind::tuple& values;
+};
+
+// The arrays and numbers of one call, which must outlive this. Those that are None are left out.
 struct PythonCall {
   PythonCall(const nanobind::dict& arrays, const nanobind::dict& numbers,
              nanobind::handle given_stream);
+  PythonCall(const Columns& arrays, const Columns& numbers, nanobind::handle given_stream);
 
   Arguments arguments;
   void* stream = nullptr;

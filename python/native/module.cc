@@ -59,8 +59,9 @@ void ConstructPlan(Plan* self, nb::handle backend, nb::handle config, nb::handle
 }
 
 template <void (Plan::*kMethod)(const Arguments&, void*)>
-void CallPlan(Plan& plan, const nb::dict& arrays, const nb::dict& numbers, nb::handle stream) {
-  const PythonCall call(arrays, numbers, stream);
+void CallPlan(Plan& plan, const nb::tuple& array_names, const nb::tuple& arrays,
+              const nb::tuple& number_names, const nb::tuple& numbers, nb::handle stream) {
+  const PythonCall call(Columns{array_names, arrays}, Columns{number_names, numbers}, stream);
   const ReleaseGilOnHost release(call.arguments.place());
   (plan.*kMethod)(call.arguments, call.stream);
 }
@@ -69,8 +70,10 @@ void BindPlan(nb::module_& module) {
   nb::class_<Plan>(module, "Plan", nb::is_weak_referenceable())
       .def("__init__", ConstructPlan, "backend"_a, "config"_a, "limits"_a, "workspace"_a,
            "stream"_a.none())
-      .def("schedule", CallPlan<&Plan::Schedule>, "arrays"_a, "numbers"_a, "stream"_a.none())
-      .def("attend", CallPlan<&Plan::Attend>, "arrays"_a, "numbers"_a, "stream"_a.none())
+      .def("schedule", CallPlan<&Plan::Schedule>, "array_names"_a, "arrays"_a, "number_names"_a,
+           "numbers"_a, "stream"_a.none())
+      .def("attend", CallPlan<&Plan::Attend>, "array_names"_a, "arrays"_a, "number_names"_a,
+           "numbers"_a, "stream"_a.none())
       .def(
           "validate",
           [](Plan& plan, int64_t num_pages, nb::handle stream) {

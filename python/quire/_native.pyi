@@ -7,8 +7,22 @@ class Plan:
     def __init__(
         self, backend: Backend, config: Config, limits: Limits, workspace: Array, stream: int | None
     ) -> None: ...
-    def schedule(self, arrays: Arrays, numbers: Numbers, stream: int | None) -> None: ...
-    def attend(self, arrays: Arrays, numbers: Numbers, stream: int | None) -> None: ...
+    def schedule(
+        self,
+        array_names: tuple[str, ...],
+        arrays: tuple[Array, ...],
+        number_names: tuple[str, ...],
+        numbers: tuple[float | None, ...],
+        stream: int | None,
+    ) -> None: ...
+    def attend(
+        self,
+        array_names: tuple[str, ...],
+        arrays: tuple[Array, ...],
+        number_names: tuple[str, ...],
+        numbers: tuple[float | None, ...],
+        stream: int | None,
+    ) -> None: ...
     def validate(self, num_pages: int, stream: int | None) -> None: ...
     def describe(self) -> str: ...
 

@@ -12,6 +12,10 @@ from quire._config import AUTO, Backend, Config, Limits, Shard, shard_numbers, w
 live_plans: weakref.WeakValueDictionary[int, _native.Plan] = weakref.WeakValueDictionary()
 _ids = itertools.count(1)
 
+_LAYER_ARRAYS: tuple[str, ...] = ("q", "k", "v", "out", "lse", "new_k", "new_v", "sinks")
+_LAYER_ARRAYS += ("alibi_slopes", "k_scale", "v_scale", "q_rope", "new_k_rope")
+_LAYER_NUMBERS = "scale", "soft_cap", "empty_lse"
+
 
 class Plan:
     """Attention for a group of like layers, within fixed limits.
@@ -52,6 +56,8 @@ class Plan:
         live_plans[self._id] = self._plan
         # Compiled calls claim to write this tensor, which keeps the compiler from reordering them.
         self._order = _allocate(1, index)
+        torch = sys.modules.get("torch")
+        self._is_compiling = torch.compiler.is_dynamo_compiling if torch else lambda: False
 
     @staticmethod
     def workspace_bytes(
@@ -107,10 +113,16 @@ class Plan:
             **shard_numbers(shard),
         }
         self._batch = arrays  # The backend reads them again in every attend.
-        if _is_compiling():
+        if self._is_compiling():
             self._trace("schedule", arrays, numbers, (), stream)
         else:
-            self._plan.schedule(arrays, numbers, stream)
+            self._plan.schedule(
+                tuple(arrays),
+                tuple(arrays.values()),
+                tuple(numbers),
+                tuple(numbers.values()),
+                stream,
+            )
 
     def attend(
         self,
@@ -143,27 +155,30 @@ class Plan:
         """
         if out is None or (return_lse and lse is None):
             out, lse = allocate_outputs(q, self.config.value_dim, out, lse, return_lse)
-        arrays = {
-            "q": q,
-            "k": k,
-            "v": v,
-            "out": out,
-            "lse": lse,
-            "sinks": sinks,
-            "alibi_slopes": alibi_slopes,
-            "new_k": new_k,
-            "new_v": new_v,
-            "k_scale": k_scale,
-            "v_scale": v_scale,
-            "q_rope": q_rope,
-            "new_k_rope": new_k_rope,
-        }
-        numbers = {"scale": scale, "soft_cap": soft_cap, "empty_lse": empty_lse}
-        if _is_compiling():
+        # This runs once a layer, and building dictionaries would double its Python time.
+        tensors = (
+            q,
+            k,
+            v,
+            out,
+            lse,
+            new_k,
+            new_v,
+            sinks,
+            alibi_slopes,
+            k_scale,
+            v_scale,
+            q_rope,
+            new_k_rope,
+        )
+        values = scale, soft_cap, empty_lse
+        if self._is_compiling():
+            arrays = dict(zip(_LAYER_ARRAYS, tensors, strict=True))
+            numbers = dict(zip(_LAYER_NUMBERS, values, strict=True))
             written = ("out", "lse") if new_k is None else ("out", "lse", "k", "v")
             self._trace("attend", arrays, numbers, written, stream)
         else:
-            self._plan.attend(arrays, numbers, stream)
+            self._plan.attend(_LAYER_ARRAYS, tensors, _LAYER_NUMBERS, values, stream)
         return (out, lse) if return_lse else out
 
     def validate(self, num_pages: int, *, stream: int | None = None) -> None:
@@ -205,11 +220,6 @@ def allocate_outputs(
     if return_lse and lse is None:
         lse = framework.empty(q, q.shape[:-1], True)
     return out, lse
-
-
-def _is_compiling() -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and torch.compiler.is_compiling()
 
 
 def _allocate(size: int, device: int) -> Array:

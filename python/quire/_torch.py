@@ -122,7 +122,8 @@ def _run_operator(
     arrays = dict(zip(keys, tensors, strict=False))
     numbers: Numbers = dict(zip(keys[len(tensors) :], [*integers, *reals], strict=True))
     if plan_id != 0:
-        getattr(live_plans[plan_id], function)(arrays, numbers, None)
+        method = getattr(live_plans[plan_id], function)
+        method(tuple(arrays), tuple(tensors), tuple(numbers), tuple(numbers.values()), None)
     else:
         # The compiler's CUDA graphs allow no allocation to outlive the operator that made it.
         _run_now(function, arrays, numbers, Backend(backend, threads, kv_splits), keep_plan=False)
