@@ -18,6 +18,9 @@ namespace {
 // Enough to keep a GPU busy. It also bounds the staging that one session holds, and the kernels
 // that it can put ahead of another session's.
 constexpr size_t kMaxPendingReplies = 8;
+// A short kernel ends before the second thread would wake. Polling for it pays only while the
+// client has sent no later request that could be enqueued instead.
+constexpr std::chrono::microseconds kPollTime(100);
 
 // As the proto file names the operation's message.
 std::string OperationName(v1::SessionRequest::OperationCase operation) {
@@ -44,10 +47,15 @@ class ReplyWriter {
   // Waits while kMaxPendingReplies are unwritten.
   void Push(Reply reply) {
     std::unique_lock lock(mutex_);
-    if (pending_.empty() && (reply.transfer == nullptr || reply.transfer->Ready())) {
+    // A client that waits for each response can find only the last one still queued.
+    sends_ahead_ = sends_ahead_ || pending_.size() > 1;
+    if (pending_.empty()) {
       lock.unlock();
-      Write(reply);
-      return;
+      if (SoonReady(reply)) {
+        Write(reply);
+        return;
+      }
+      lock.lock();
     }
     if (!thread_.joinable()) thread_ = std::thread([this] { WritePending(); });
     pending_.push_back(std::move(reply));
@@ -71,6 +79,15 @@ class ReplyWriter {
   }
 
  private:
+  bool SoonReady(const Reply& reply) const {
+    if (reply.transfer == nullptr) return true;
+    const Clock::time_point end = Clock::now() + kPollTime;
+    while (!reply.transfer->Ready()) {
+      if (sends_ahead_ || Clock::now() >= end) return false;
+    }
+    return true;
+  }
+
   void WritePending() {
     std::unique_lock lock(mutex_);
     while (true) {
@@ -104,6 +121,7 @@ class ReplyWriter {
   SessionTransport& transport_;
   Metrics& metrics_;
   const Call& call_;
+  bool sends_ahead_ = false;
   std::atomic<bool> client_gone_ = false;
   std::atomic<Clock::time_point> writing_since_ = Clock::time_point::max();
 

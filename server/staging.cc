@@ -60,6 +60,7 @@ absl::StatusOr<std::unique_ptr<Staging>> StagingPool::Create(size_t capacity) co
   auto staging = std::make_unique<Staging>();
   staging->capacity = capacity;
   QUIRE_ASSIGN_OR_RETURN(staging->pinned, device_.AllocatePinned(capacity));
+  staging->mapped = device_.CanAccess(staging->pinned.get());
   if (device_.info().kind != DeviceKind::kHost) {
     QUIRE_ASSIGN_OR_RETURN(staging->memory, device_.Allocate(capacity));
   }

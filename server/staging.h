@@ -19,6 +19,7 @@ namespace quire {
 struct Staging {
   size_t capacity = 0;
   Buffer pinned = nullptr;
+  bool mapped = false;      // Kernels can reach `pinned`.
   Buffer memory = nullptr;  // The same size, on the device. Null if the device is the host.
   std::unique_ptr<OwnedStream> copies = nullptr;
   std::unique_ptr<Event> uploaded = nullptr;

@@ -16,6 +16,8 @@ namespace {
 constexpr size_t kAlignment = 256;
 // Up to here the events that join two streams cost more than the copies that they would hide.
 constexpr size_t kMaxInStreamBytes = size_t{256} << 10;
+// Up to here a kernel stores its results across the bus sooner than a copy would start.
+constexpr size_t kMaxDirectOutputBytes = size_t{64} << 10;
 constexpr uint64_t kResponseFramingBytes = 64;
 
 absl::Status WrongSize(const std::string& field, uint64_t found, uint64_t needed, const char* unit,
@@ -170,13 +172,13 @@ absl::Status Transfer::Enqueue(const Call& call, const Work& work) {
 }
 
 absl::Status Transfer::Upload(Stream stream) const {
-  if (staging_->memory == nullptr || inputs_.size() == 0) return absl::OkStatus();
+  if (inputs_.size() == 0 || UsesPinned(Role::kInput)) return absl::OkStatus();
   return access_.device.Copy(staging_->memory.get(), staging_->pinned.get(), inputs_.size(),
                              stream);
 }
 
 absl::Status Transfer::Download(Stream stream) const {
-  if (staging_->memory != nullptr && outputs_.size() > 0) {
+  if (outputs_.size() > 0 && !UsesPinned(Role::kOutput)) {
     QUIRE_RETURN_IF_ERROR(access_.device.Copy(staging_->pinned.get() + outputs_.begin,
                                               staging_->memory.get() + outputs_.begin,
                                               outputs_.size(), stream));
@@ -184,10 +186,15 @@ absl::Status Transfer::Download(Stream stream) const {
   return staging_->done->Record(stream);
 }
 
+bool Transfer::UsesPinned(Role role) const {
+  if (staging_->memory == nullptr) return true;
+  return role == Role::kOutput && staging_->mapped && outputs_.size() <= kMaxDirectOutputBytes;
+}
+
 void* Transfer::Address(Part part) const {
   const Item& item = items_[part];
   if (!item.staged()) return item.region->device_memory() + item.region_offset;
-  const Buffer& buffer = staging_->memory != nullptr ? staging_->memory : staging_->pinned;
+  const Buffer& buffer = UsesPinned(item.role) ? staging_->pinned : staging_->memory;
   return buffer.get() + item.staging_offset;
 }
 

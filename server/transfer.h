@@ -111,6 +111,8 @@ class Transfer {
   absl::Status Enqueue(const Call& call, const Work& work);
   absl::Status Upload(Stream stream) const;
   absl::Status Download(Stream stream) const;
+  // Whether kernels use these items where they lie on the host.
+  bool UsesPinned(Role role) const;
   absl::Status Deliver(const Item& item) const;
 
   const DeviceAccess& access_;
