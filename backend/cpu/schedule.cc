@@ -11,12 +11,12 @@ namespace {
 
 // More tasks than threads let the others make up for a thread that starts late or runs slowly.
 constexpr int kTasksPerThread = 4;
-// In multiply-adds. A task this small takes about ten microseconds, well above its set-up.
-constexpr double kMinTaskCost = 5e5;
+// In multiply-adds. A task this small takes about five microseconds, well above its set-up.
+constexpr double kMinTaskCost = 2e5;
 // Reading a key from memory takes about as long as multiplying it with this many rows.
 constexpr int kRowsPerRead = 4;
 // A split must be long enough to repay its partial results and their merge.
-constexpr int kMinSplitTiles = 4;
+constexpr int kMinSplitTiles = 2;
 // A sequence with more rows than this on a KV head has blocks of rows to share out instead.
 constexpr int kMaxSplitRows = 128;
 

@@ -4,6 +4,7 @@
 
 #include <chrono>
 #include <condition_variable>
+#include <cstddef>
 #include <memory>
 #include <mutex>
 #include <system_error>
@@ -17,6 +18,7 @@ namespace {
 
 // Waking a sleeping thread takes longer than a short decode, so a thread polls this long first.
 constexpr std::chrono::microseconds kPollTime(200);
+constexpr size_t kCacheLine = 128;  // Intel fetches lines of 64 bytes in pairs.
 
 // How many forks lie between the process that first asked and this one.
 int ForkDepth() {
@@ -66,7 +68,7 @@ class Signal {
 
 // The threads of one process. A caller waits only for threads that have joined its job, so one
 // that is slow to wake costs nothing.
-class ThreadPool::Crew {
+class ThreadPool::Crew {  // NOLINT(clang-analyzer-optin.performance.Padding): on purpose.
  public:
   explicit Crew(int threads) {
     try {
@@ -124,12 +126,13 @@ class ThreadPool::Crew {
 
   const int fork_depth_ = ForkDepth();
   std::atomic<bool> busy_ = false;
-  std::atomic<bool> stopping_ = false;
+  // Idle threads poll one line and the caller another. Neither may slow the taking of tasks.
+  alignas(kCacheLine) std::atomic<bool> stopping_ = false;
   std::atomic<const Job*> job_ = nullptr;
   std::atomic<uint64_t> jobs_posted_ = 0;
-  std::atomic<int64_t> next_task_ = 0;
-  std::atomic<int> joined_ = 0;
-  Signal posted_;
+  alignas(kCacheLine) std::atomic<int64_t> next_task_ = 0;
+  alignas(kCacheLine) std::atomic<int> joined_ = 0;
+  alignas(kCacheLine) Signal posted_;
   Signal finished_;
   std::vector<std::thread> workers_;
 };
