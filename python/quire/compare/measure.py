@@ -1,6 +1,7 @@
 """Measures the time and the memory of entries."""
 
 import functools
+import gc
 import itertools
 import os
 import statistics
@@ -17,8 +18,10 @@ _ROTATED_BYTES = 256 << 20
 _MAX_COPIES = 512
 _MAX_REPEATS = 16
 _ROUND_US = 4000
+_WARM_UP_BELOW_US = 25_000  # A longer round does not notice its start.
 # Lets a GPU cool, and the threads of one CPU library stop spinning before another's start.
-_REST_S = 0.02
+_GPU_REST_S = 0.02
+_CPU_REST_S = 0.04
 
 Round = Callable[[], float]  # Returns microseconds per call.
 
@@ -57,12 +60,16 @@ def prepare_round(entry: Entry, machine: Machine, method: Method) -> Round:
 
 
 def _eager_round(calls: Callable[[], None], count: int, machine: Machine) -> Round:
-    def run() -> float:
+    def timed() -> float:
         machine.synchronize()
         start = time.perf_counter()
         calls()
         machine.synchronize()
-        return (time.perf_counter() - start) * 1e6 / count
+        return (time.perf_counter() - start) * 1e6
+
+    def run() -> float:
+        us = timed()  # Wakes the threads or the GPU that the rest put to sleep.
+        return (timed() if us < _WARM_UP_BELOW_US else us) / count
 
     return run
 
@@ -72,10 +79,12 @@ def _graph_round(calls: Callable[[], None], count: int) -> Round:
     # torch.cuda.graph would empty the allocator's cache, which takes longer than a whole case.
     torch.cuda.synchronize()
     with torch.cuda.stream(_capture_stream()):
+        gc.disable()  # Collecting an earlier case's graph now would ruin the capture.
         graph.capture_begin()
         try:
             calls()
         finally:
+            gc.enable()
             graph.capture_end()
 
     def run(_inputs: object = calls) -> float:  # A graph does not keep its inputs alive.
@@ -101,8 +110,10 @@ def median_times(rounds: Mapping[str, Round], machine: Machine, method: Method) 
     times: dict[str, list[float]] = {name: [] for name in rounds}
     for _ in range(method.rounds):
         for turn, (name, run) in enumerate(rounds.items()):
-            if turn == 0 or not machine.is_gpu:
-                time.sleep(_REST_S)
+            if not machine.is_gpu:
+                time.sleep(_CPU_REST_S)
+            elif turn == 0:
+                time.sleep(_GPU_REST_S)
             times[name].append(run())
     return {name: statistics.median(values) for name, values in times.items()}
 

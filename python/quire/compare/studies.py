@@ -13,6 +13,8 @@ from quire.compare.case import Case, built_in_cases, suite
 from quire.compare.contenders import libraries, ours, pytorch, under_jax
 from quire.compare.entry import Contender
 
+_PLAN_NOTE = "quire-plan is one layer of a step that has been scheduled."
+
 
 @dataclass(frozen=True)
 class Study:
@@ -66,11 +68,11 @@ def varlen(flags: Namespace) -> Study:
 
 def mla_decode(flags: Namespace) -> Study:
     cases = [replace(case, dtype=flags.dtype) for case in suite("mla-decode")]
-    contenders: dict[str, Contender] = {"quire": ours.dense_decode}
+    contenders: dict[str, Contender] = {"quire": ours.dense_decode, "quire-plan": ours.layer}
     if not flags.no_baseline:
         contenders["torch-eager"] = pytorch.eager_mla
     rules = {"max_error": 0.02, "check_peaked": True} if flags.check else {}
-    note = "Quire's row is dense_decode_fwd without a schedule, so each call makes its own."
+    note = f"quire is dense_decode_fwd, which prepares and schedules in every call. {_PLAN_NOTE}"
     return Study(_sized(cases, flags), contenders, note, rules=rules)
 
 
@@ -82,10 +84,11 @@ def mla_prefill(flags: Namespace) -> Study:
     ]
     contenders: dict[str, Contender] = {
         "quire": ours.flash_attention,
+        "quire-plan": ours.layer,
         "torch-sdpa": pytorch.sdpa,
         "cudnn": pytorch.cudnn,
     }
-    note = "Quire's row is flash_attn_func. Every output is within atol and rtol 2e-2 of float64."
+    note = f"quire is flash_attn_func, which prepares and schedules in every call. {_PLAN_NOTE}"
     return Study(cases, contenders, note, rules={"whole_output_within": 2e-2})
 
 
@@ -150,12 +153,12 @@ def cpu(flags: Namespace) -> Study:
         for case in (*suite("gqa-latency"), prefill)
     ]
     contenders: dict[str, Contender] = {
-        "quire": ours.step,
+        "quire": ours.layer,
         "torch-sdpa": pytorch.sdpa,
         "vllm": libraries.vllm_on_cpu,
     }
     note = (
-        "All rows have the same number of threads. Quire schedules in every call and decodes from "
+        "All rows have the same number of threads, and leave out scheduling. Quire decodes from "
         "shuffled pages; PyTorch has contiguous keys and enable_gqa, and vLLM its own page layout."
     )
     return Study(_sized(cases, flags), contenders, note)

@@ -64,8 +64,8 @@ def test_varlen_defaults_to_the_built_in_case():
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
-        (["--check"], {"quire", "torch-eager"}),
-        (["--check", "--dtype=fp16", "--no-baseline"], {"quire"}),
+        (["--check"], {"quire", "quire-plan", "torch-eager"}),
+        (["--check", "--dtype=fp16", "--no-baseline"], {"quire", "quire-plan"}),
     ],
 )
 def test_mla_decode(run, device, arguments, expected):
