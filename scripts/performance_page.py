@@ -4,6 +4,7 @@
 import argparse
 import pathlib
 import re
+import shlex
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
@@ -96,7 +97,7 @@ def render(pieces: Iterable[Piece]) -> dict[str, str]:
                 parts.append(table_markdown(piece))
             case Chart(title, svg):
                 stem = "-".join(re.findall(r"[a-z0-9]+", title.lower())[:7])
-                # The first chart is the one that the README shows.
+                # The README shows the first chart, if that is of a run with recorded peers.
                 path = f"charts/{stem if files else 'headline'}.svg"
                 path = f"charts/{stem}-{len(files)}.svg" if path in files else path
                 files[path] = svg + "\n"
@@ -107,12 +108,15 @@ def render(pieces: Iterable[Piece]) -> dict[str, str]:
 
 
 def flags(run: Run) -> list[str]:
-    settings = run.data.get("settings", {})
-    return [
-        f"--{key.replace('_', '-')}" + ("" if value is True else f" {value}")
-        for key, value in settings.items()
-        if value
-    ]
+    """The run's settings, as the flags that give them."""
+    words = []
+    for key, value in run.data.get("settings", {}).items():
+        flag = f"--{key.replace('_', '-')}"
+        if isinstance(value, list) and key != "suite":
+            value = ",".join(map(str, value))
+        for item in filter(None, value if isinstance(value, list) else [value]):
+            words.append(flag if item is True else f"{flag} {shlex.quote(str(item))}")
+    return words
 
 
 def command(*words: str) -> str:
@@ -162,11 +166,11 @@ def kernels(runs: Sequence[Run]) -> Iterator[Piece]:
 
 
 def measurement(run: Run) -> Iterator[Piece]:
-    """A quire.table/1 file: a title, device, command, method, columns and rows."""
+    """A quire.table/1 file: a title, device, command, method (in Markdown), columns and rows."""
     data = run.data
     yield Heading(data["title"], 3)
     yield command(data["command"])
-    yield Paragraph(f"{data['method']} {run.describe()}")
+    yield f"{data['method']} {escape(run.describe())}"
 
     def cell(value: str | float | None) -> str:
         if isinstance(value, str):
@@ -189,8 +193,10 @@ def page(runs: Sequence[Run]) -> Iterator[Piece]:
     if of("compare"):
         yield Heading("Against frameworks, in the same run")
     for run in of("compare"):
-        yield Heading(f"{run.data['study']} on {run.data['device']}", 3)
-        yield command("python -m quire.compare", run.data["study"])
+        threads = run.data.get("settings", {}).get("threads")
+        title = f"{run.data['study']} on {run.data['device']}"
+        yield Heading(title + (f" with --threads {threads}" if threads else ""), 3)
+        yield command("python -m quire.compare", run.data["study"], *flags(run))
         yield from compare.body(run)
     if of("load"):
         yield Heading("Request traces")

@@ -30,6 +30,8 @@ class Run:
         facts += [f"{key} {self.data[key]}" for key in ("backend", "commit") if self.data.get(key)]
         for group in ("versions", "settings"):
             for key, value in self.data.get(group, {}).items():
+                if isinstance(value, list):
+                    value = "/".join(map(str, value))
                 if value:
                     facts.append(key if value is True else f"{key} {value}")
         return f"{self.name}: " + ", ".join(str(fact) for fact in facts if fact) + "."
