@@ -50,40 +50,43 @@ cuda::WideModel ModelOf(const cuda::WideTile& tile, const GpuBudget& gpu) {
           .part_time = part_bytes / kWrittenBytesPerSm};
 }
 
-void SelectGqaDecode(const cuda::Shape& shape, const GpuBudget& gpu, KernelSelection& selection) {
-  const cuda::GqaDecodeTile tile = cuda::GqaDecodeTileFor(shape);
-  int warps = cuda::GqaDecodeTile::kMaxWarps;
-  while (tile.shared_bytes(warps) > gpu.shared_bytes && warps > 2) warps /= 2;
-  selection.narrow = NarrowKernel::kGqa;
+// Halves the warps until they fit, or only `least` are left.
+template <typename Tile>
+void SelectWarps(const Tile& tile, int least, const GpuBudget& gpu, KernelSelection& selection) {
+  int warps = cuda::kMaxNarrowWarps;
+  while (tile.shared_bytes(warps) > gpu.shared_bytes && warps > least) warps /= 2;
   selection.narrow_warps = warps;
   selection.narrow_shared_bytes = tile.shared_bytes(warps);
+}
 
-  const auto step_bytes = static_cast<float>(warps * tile.stage_bytes());
-  cuda::NarrowModel& model = selection.narrow_model;
-  model.tile_keys = cuda::Divisor(tile.keys());
-  model.reader_shift = std::countr_zero(static_cast<unsigned>(warps));
-  model.max_head_shift = std::countr_zero(static_cast<unsigned>(shape.kv_heads | warps));
-  model.merges = true;
-  model.step_time = step_bytes / kBytesPerSm;
-  model.merge_steps = static_cast<float>(shape.value_dim) * sizeof(float) / step_bytes;
+cuda::NarrowModel ModelOf(const cuda::Shape& shape, int tile_keys, unsigned readers) {
+  const int key_dims = shape.key_dim + (shape.latent ? 0 : shape.value_dim);
+  const auto step_bytes =
+      static_cast<float>(readers * tile_keys * key_dims * BytesOf(shape.kv_type));
+  return {.tile_keys = cuda::Divisor(tile_keys),
+          .reader_shift = std::countr_zero(readers),
+          .step_time = step_bytes / kBytesPerSm,
+          .merge_steps = static_cast<float>(shape.value_dim) * sizeof(float) / step_bytes};
+}
+
+void SelectGqaDecode(const cuda::Shape& shape, const GpuBudget& gpu, KernelSelection& selection) {
+  const cuda::GqaDecodeTile tile = cuda::GqaDecodeTileFor(shape);
+  selection.narrow = NarrowKernel::kGqa;
+  SelectWarps(tile, 2, gpu, selection);
+  const unsigned readers = selection.narrow_warps;
+  selection.narrow_model = ModelOf(shape, tile.keys(), readers);
+  selection.narrow_model.max_head_shift = std::countr_zero(shape.kv_heads | readers);
+  selection.narrow_model.merges = true;
 }
 
 void SelectLatentDecode(const cuda::Shape& shape, const GpuBudget& gpu,
                         KernelSelection& selection) {
-  const cuda::LatentDecodeTile tile = {shape.kv_type};
-  int stages = 4;
-  while (tile.shared_bytes(stages) > gpu.shared_bytes && stages > 2) --stages;
+  using Tile = cuda::LatentDecodeTile;
   selection.narrow = NarrowKernel::kLatent;
-  selection.narrow_warps = cuda::LatentDecodeTile::kThreads / cuda::kWarpSize;
-  selection.narrow_stages = stages;
-  selection.narrow_shared_bytes = tile.shared_bytes(stages);
-
-  cuda::NarrowModel& model = selection.narrow_model;
-  model.tile_keys = cuda::Divisor(cuda::LatentDecodeTile::kKeys);
-  model.step_time = static_cast<float>(tile.stage_bytes()) / kBytesPerSm;
-  // The merge kernel spreads the parts over every SM.
-  model.merge_steps = static_cast<float>(shape.value_dim) * sizeof(float) /
-                      static_cast<float>(tile.stage_bytes() * gpu.sms);
+  SelectWarps(Tile{}, Tile::kReaderWarps, gpu, selection);
+  selection.narrow_model = ModelOf(shape, Tile::kKeys, selection.narrow_warps / Tile::kReaderWarps);
+  selection.narrow_model.merge_steps /=
+      static_cast<float>(gpu.sms);  // Every SM shares in the merge.
 }
 
 // The most rows that the narrow kernel can take at once.

@@ -14,7 +14,7 @@ inline constexpr uint64_t kNoPage = ~uint64_t{0};
 
 // kNoPage unless `is_wanted`. A negative entry comes back as a number above every page. Nothing
 // here waits for the load.
-// REQUIRES: if `is_wanted`, 0 <= key < the sequence's kv_len.
+// REQUIRES: if `is_wanted`, the sequence's part of the table has room for `key`.
 QUIRE_PORTABLE uint64_t ReadEntry(const Paging& paging, Indices entries, int64_t table, int32_t key,
                                   bool is_wanted = true) {
   const int64_t index =

@@ -10,6 +10,7 @@
 #include "kernels/cuda/decode/query.cuh"
 #include "kernels/cuda/decode/rows.cuh"
 #include "kernels/cuda/decode/span.cuh"
+#include "kernels/cuda/decode/warp_results.cuh"
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/tiles.h"
 
@@ -30,13 +31,6 @@ struct GqaDecodeConfig {
                 "A warp hands in its output through a free stage.");
 };
 
-struct GqaDecodeControl {
-  RowTotal totals[GqaDecodeTile::kMaxWarps][kNarrowRows];
-  int scratch_offsets[GqaDecodeTile::kMaxWarps];
-  bool merges;
-};
-static_assert(sizeof(GqaDecodeControl) <= GqaDecodeTile::kControlBytes);
-
 // One warp's two stages. Between calls of Next, the one that it did not return is being filled.
 template <typename Config>
 class WarpRing {
@@ -45,9 +39,7 @@ class WarpRing {
                         int warps)
       : cache_(params.cache),
         cursor_(span, warp, warps),
-        free_(memory + (warp * GqaDecodeTile::kStages * Config::kStageBytes)),
-        sum_of_stages_((2 * free_) + Config::kStageBytes) {
-    static_assert(GqaDecodeTile::kStages == 2);
+        stages_(memory + (warp * kNarrowStages * Config::kStageBytes), Config::kStageBytes) {
     ReadEntries();
     Refill();
   }
@@ -57,10 +49,10 @@ class WarpRing {
     Refill();
     WaitForCopies<1>();
     __syncwarp();
-    return free_;
+    return stages_.free();
   }
 
-  QUIRE_DEVICE uint32_t free_stage() const { return free_; }
+  QUIRE_DEVICE uint32_t free_stage() const { return stages_.free(); }
 
  private:
   static constexpr int kKeys = Config::kKeys;
@@ -72,8 +64,8 @@ class WarpRing {
 
   QUIRE_DEVICE void Start(const PagedTensor& tensor, uint64_t entry, int first_chunk) const {
     RowCopy<kKeys, kKeys, Config::kRowChunks>::template StartStored<Config::Math::kKvType>(
-        cache_, free_, cursor_.Row(cache_, tensor, entry, Lane() % kKeys), tensor.row_bytes,
-        first_chunk);
+        cache_, stages_.free(), cursor_.Row(cache_, tensor, entry, Lane() % kKeys),
+        tensor.row_bytes, first_chunk);
   }
 
   QUIRE_DEVICE void Refill() {
@@ -84,13 +76,12 @@ class WarpRing {
       ReadEntries();
     }
     CommitCopies();
-    free_ = sum_of_stages_ - free_;
+    stages_.Swap();
   }
 
   const Cache& cache_;
   SpanCursor<kKeys> cursor_;
-  uint32_t free_;
-  uint32_t sum_of_stages_;
+  StagePair stages_;
   uint64_t key_entry_;
   uint64_t value_entry_;
 };
@@ -109,40 +100,19 @@ struct OutputShare {
   int rows;
 };
 
-template <int kDim, int kCount>
-QUIRE_DEVICE Partial SumWarps(char* memory, const GqaDecodeControl& control, int first, int step,
-                              int row, int column) {
-  Partial parts[kCount];
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    const int warp = first + (i * step);
-    const OutputScratch<kDim> scratch(memory + control.scratch_offsets[warp]);
-    parts[i] = {control.totals[warp][row], scratch.Four(row, column)};
-  }
-  if (kCount == 1) return parts[0];
-  Partial sum;
-  sum.Add(parts);
-  return sum;
-}
-
 // Sums the warps' results and stores them, as output or as a partial result.
 template <int kDim>
 QUIRE_DEVICE void CombineWarps(const AttendParams& params, const Piece& piece, char* memory,
-                               const GqaDecodeControl& control, int warps) {
+                               const WarpResults& results, int warps) {
   const OutputShare<kDim> share(params, piece);
   const int heads = 1 << piece.head_shift;
-  const int count = warps >> piece.head_shift;
 #pragma unroll 1
   for (int i = share.first; i < share.rows; i += share.step) {
     const int head = i & (heads - 1);
     const int row = i >> piece.head_shift;
-    const int column = share.column;
-    // Unrolled for each count, so that all the loads are in flight together.
-    const Partial sum = count == 8   ? SumWarps<kDim, 8>(memory, control, head, heads, row, column)
-                        : count == 4 ? SumWarps<kDim, 4>(memory, control, head, heads, row, column)
-                        : count == 2 ? SumWarps<kDim, 2>(memory, control, head, heads, row, column)
-                                     : SumWarps<kDim, 1>(memory, control, head, heads, row, column);
-    StoreResult(params, piece, head, row, column, sum);
+    StoreResult(
+        params, piece, head, row, share.column,
+        results.Sum<kDim>(memory, {head, heads, warps >> piece.head_shift}, row, share.column));
   }
 }
 
@@ -167,13 +137,14 @@ QUIRE_DEVICE void MergeParts(const AttendParams& params, const Piece& piece) {
 
 template <int kDim>
 QUIRE_DEVICE void MergeIfLast(const AttendParams& params, const Piece& piece,
-                              GqaDecodeControl& control) {
+                              WarpResults& results) {
   if (Thread() == 0) {
     const uint32_t parts = piece.parts;
-    control.merges = CountArrival(params.work.arrivals + piece.first_span, parts) == parts - 1;
+    results.is_last_part =
+        CountArrival(params.work.arrivals + piece.first_span, parts) == parts - 1;
   }
   __syncthreads();
-  if (!control.merges) return;
+  if (!results.is_last_part) return;
   if (piece.parts > 4) {
     MergeParts<kDim, 16, 1>(params, piece);
   } else if (const OutputShare<kDim> share(params, piece); share.rows > share.step) {
@@ -184,14 +155,14 @@ QUIRE_DEVICE void MergeIfLast(const AttendParams& params, const Piece& piece,
 }
 
 template <typename Config>
-__global__ void __launch_bounds__(GqaDecodeTile::kMaxWarps* kWarpSize, 1)
+__global__ void __launch_bounds__(kMaxNarrowWarps* kWarpSize, 1)
     GqaDecode(const __grid_constant__ AttendParams params) {
   using Math = typename Config::Math;
   extern __shared__ __align__(kTileAlignment) char memory[];
   const int warp = Warp();
   const int warps = static_cast<int>(blockDim.x) / kWarpSize;
-  auto& control = *reinterpret_cast<GqaDecodeControl*>(
-      memory + (warps * GqaDecodeTile::kStages * Config::kStageBytes));
+  auto& results =
+      *reinterpret_cast<WarpResults*>(memory + (warps * kNarrowStages * Config::kStageBytes));
 
   const Span span(params);
   if (span.empty()) return;
@@ -220,20 +191,11 @@ __global__ void __launch_bounds__(GqaDecodeTile::kMaxWarps* kWarpSize, 1)
     }
 
     __syncwarp();
-    const int scratch_offset = static_cast<int>(ring.free_stage() - SharedAddress(memory));
-    const OutputScratch<Config::kDim> scratch(memory + scratch_offset);
-    if (Lane() == 0) control.scratch_offsets[warp] = scratch_offset;
-#pragma unroll
-    for (int r = 0; r < Math::kRowTiles; ++r) {
-      const int first = r * kRowsPerMma;
-      rows.Export(
-          r, [&](int row, RowTotal total) { control.totals[warp][first + row] = total; },
-          [&](int row, int dim, float value) { scratch.At(first + row, dim) = value; });
-    }
+    results.HandIn<Config::kDim>(rows, warp, memory, ring.free_stage() - SharedAddress(memory));
     __syncthreads();
-    CombineWarps<Config::kDim>(params, piece, memory, control, warps);
+    CombineWarps<Config::kDim>(params, piece, memory, results, warps);
     __syncthreads();
-    if (piece.parts > 1) MergeIfLast<Config::kDim>(params, piece, control);
+    if (piece.parts > 1) MergeIfLast<Config::kDim>(params, piece, results);
 
     if (next == span.size()) break;
     piece = span[next];

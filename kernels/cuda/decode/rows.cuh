@@ -38,13 +38,11 @@ class DecodeRows {
     }
   }
 
-  // For the eight rows of row tile r, counted from 0: calls put_total(row, total) from one lane of
-  // each, and put_output(row, dim, value).
+  // Calls put_total(row, total) from one lane of each row, and put_output(row, dim, value).
   template <typename PutTotal, typename PutOutput>
-  QUIRE_DEVICE void Export(int r, PutTotal put_total, PutOutput put_output) const {
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int row = Math::Row(0, i);
+  QUIRE_DEVICE void Export(PutTotal put_total, PutOutput put_output) const {
+    ForEachRow([&](int r, int i) {
+      const int row = Math::Row(r, i);
       const RowTotal total = {totals_[r][i].max, SumOverLanes<4, kWarpSize>(totals_[r][i].sum)};
       if (Lane() < 4) put_total(row, total);
 #pragma unroll
@@ -52,7 +50,7 @@ class DecodeRows {
         put_output(row, (16 * step) + Math::OutputDim(i), output_[step][r][i]);
         put_output(row, (16 * step) + Math::OutputDim(i + 2), output_[step][r][i + 2]);
       }
-    }
+    });
   }
 
  private:
@@ -167,24 +165,6 @@ class DecodeRows {
   KeyRange seen_by_all_;
   RowTotal totals_[Math::kRowTiles][2];  // The sums are over this lane's keys.
   float output_[kSteps][Math::kRowTiles][4] = {};
-};
-
-// Rows of floats in shared memory, through which a warp's output turns from the layout above into
-// runs of four columns. The XOR keeps the lanes of a store in different banks.
-template <int kColumns>
-class OutputScratch {
- public:
-  QUIRE_DEVICE explicit OutputScratch(void* memory) : values_(static_cast<float*>(memory)) {}
-
-  QUIRE_DEVICE float& At(int row, int column) const {
-    return values_[(row * kColumns) + (column ^ ((row & 6) * 4))];
-  }
-  QUIRE_DEVICE float4 Four(int row, int column) const {
-    return *reinterpret_cast<const float4*>(&At(row, column));
-  }
-
- private:
-  float* values_;
 };
 
 }  // namespace quire::cuda

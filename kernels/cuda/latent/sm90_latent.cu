@@ -31,21 +31,17 @@ constexpr int kConsumerRegisters = 232;
 
 enum Part : uint8_t { kOwn, kRest };
 
-// Named barriers. The first two are followed by the second consumer's.
-enum NamedBarrier : uint8_t {
-  kScored = 1,
-  kWeightsReady = 3,
-  kFirstHasStarted = 5,
-  kSumsReady,
-  kQueriesReady
-};
+// Named barriers. The first is followed by the second consumer's.
+enum NamedBarrier : uint8_t { kScored = 1, kFirstHasStarted = 3, kQueriesReady };
 
 struct Shared {
   char queries[Sm90LatentTile().query_bytes()];
   char tiles[2][Sm90LatentTile().key_bytes()];
   float maxima[2][kRows];
-  float sums[2][kRows];
+  float sums[2][2][kRows];  // [parity of the piece][consumer]
   PieceChannel pieces;
+  Barrier weights_ready[2];
+  Barrier sums_ready;
   Handoff query_handoff;
   Handoff handoffs[2][2];  // [stage][part]
 };
@@ -150,7 +146,7 @@ class Consumer {
         FinishOtherTile();
       }
     }
-    AddOtherSums();
+    AddOtherSums(number);
     StoreTile<kType>(params_, piece_, rows_, output_, kSelf * kHalfColumns);
   }
 
@@ -204,7 +200,7 @@ class Consumer {
       for (int r = 0; r < 2; ++r) shared_.maxima[kSelf][rows_.row(r)] = rows_.total(r).max;
     }
     FenceAsyncProxy();
-    ArriveAt(kWeightsReady + kSelf, 2 * kWarpgroupSize);
+    shared_.weights_ready[kSelf].Arrive();
   }
 
   QUIRE_DEVICE void AddOwnTile() {
@@ -229,8 +225,8 @@ class Consumer {
     const SharedOperand<kRows> weights(Panel(kOther, kRotaryPanel));
     const SharedOperand<kKeys> values(Panel(kOther, kSelf * kHalfPanels));
     shared_.handoffs[kOther][kRest].WaitUntilFull(phases_ >> kOther);
+    shared_.weights_ready[kOther].Wait(phases_ >> kOther);
     phases_ ^= 1 << kOther;
-    SyncAt(kWeightsReady + kOther, 2 * kWarpgroupSize);
     rows_.Raise(shared_.maxima[kOther][rows_.row(0)], shared_.maxima[kOther][rows_.row(1)]);
     if (rows_.needs_rescale()) [[unlikely]] {
       WaitForWgmmas<0>();  // Rare, and ptxas adds this wait if it is not written.
@@ -253,16 +249,17 @@ class Consumer {
   }
 
   // Each consumer has summed only the weights of the tiles that it scored.
-  QUIRE_DEVICE void AddOtherSums() {
+  QUIRE_DEVICE void AddOtherSums(int number) {
+    auto& sums = shared_.sums[number % 2];
     rows_.FinishSums();
     if (LaneHere() % 4 == 0) {
 #pragma unroll
-      for (int r = 0; r < 2; ++r) shared_.sums[kSelf][rows_.row(r)] = rows_.total(r).sum;
+      for (int r = 0; r < 2; ++r) sums[kSelf][rows_.row(r)] = rows_.total(r).sum;
     }
-    SyncAt(kSumsReady, 2 * kWarpgroupSize);
+    shared_.sums_ready.Arrive();
+    shared_.sums_ready.Wait(number);
 #pragma unroll
-    for (int r = 0; r < 2; ++r) rows_.total(r).sum += shared_.sums[kOther][rows_.row(r)];
-    SyncAt(kSumsReady, 2 * kWarpgroupSize);
+    for (int r = 0; r < 2; ++r) rows_.total(r).sum += sums[kOther][rows_.row(r)];
   }
 
   const AttendParams& params_;
@@ -301,9 +298,11 @@ __global__ void __launch_bounds__(kThreads, 1)
                const __grid_constant__ TensorMaps maps) {
   extern __shared__ __align__(kTileAlignment) char memory[];
   auto& shared = *reinterpret_cast<Shared*>(memory);
-  BeginPipeline(params, maps, [&] {
+  const bool has_pieces = BeginPipeline(params, maps, shared.pieces, [&] {
     constexpr int kWarps = kWarpgroupSize / kWarpSize;
     shared.pieces.Initialize(3 * kWarps);
+    for (Barrier& barrier : shared.weights_ready) barrier.Initialize(kWarpgroupSize);
+    shared.sums_ready.Initialize(2 * kWarpgroupSize);
     shared.query_handoff.Initialize(kWarpgroupSize, 2 * kWarps);
     for (auto& stage : shared.handoffs) {
       for (Handoff& handoff : stage) handoff.Initialize(1, kWarps);
@@ -311,12 +310,15 @@ __global__ void __launch_bounds__(kThreads, 1)
   });
   if (WarpHere() < kLoaderWarps) {
     LowerRegisterLimit<kLoaderRegisters>();
-    Load<kType>(params, maps, shared, WarpHere());
+    if (has_pieces) Load<kType>(params, maps, shared, WarpHere());
   } else {
     RaiseRegisterLimit<kConsumerRegisters>();
     const int warp = WarpHere();
-    const int pieces = warp < 2 * kLoaderWarps ? Consume<kType, 0>(params, shared, warp % 4)
-                                               : Consume<kType, 1>(params, shared, warp % 4);
+    int pieces = 0;
+    if (has_pieces) {
+      pieces = warp < 2 * kLoaderWarps ? Consume<kType, 0>(params, shared, warp % 4)
+                                       : Consume<kType, 1>(params, shared, warp % 4);
+    }
     EndWideKernel<kConsumerWarps>(params, shared.pieces.counts(), WarpHere() - kLoaderWarps,
                                   pieces);
   }

@@ -167,9 +167,10 @@ class NarrowSpans {
     const int32_t parts =
         is_whole ? 1 : ((begin + StepsOf(entry) - 1) / span_steps_) - first_span + 1;
 
+    const int32_t row_tile = unit < HeadGroups() ? 0 : unit / HeadGroups();
     Piece piece = {.sequence = entry.sequence,
-                   .kv_head = (unit % HeadGroups()) << head_shift_,
-                   .first_row = unit / HeadGroups() * model_.tile_rows.value(),
+                   .kv_head = (unit - (row_tile * HeadGroups())) << head_shift_,
+                   .first_row = row_tile * model_.tile_rows.value(),
                    .partial_row = kNone,
                    .shared_queries = kNone,
                    .head_shift = head_shift_,

@@ -37,7 +37,12 @@ QUIRE_PORTABLE void ClearScratch(Block& block, PlannerScratch& scratch) {
 template <typename Block>
 QUIRE_PORTABLE Entry MakeEntry(const PlannerState<Block>& state, int32_t index) {
   const PlannerParams& params = state.params;
-  Entry entry = {.sequence = ReadSequence(params.batch, params.mask, index),
+  const BatchView& batch = params.batch;
+  const TableRow table = ReadTableRow(batch, index);
+  // Read beside the lengths and not after them, though they may show that it means nothing.
+  const uint64_t probe = ReadEntry(batch.paging, batch.key_entries, table.first, kProbeKey,
+                                   params.shares_prefixes && table.room > kProbeKey);
+  Entry entry = {.sequence = ReadSequence(batch, params.mask, index, table),
                  .leader = kNone,
                  .prefix = kUnbounded,
                  .job_tiles = kNone};
@@ -47,7 +52,7 @@ QUIRE_PORTABLE Entry MakeEntry(const PlannerState<Block>& state, int32_t index) 
   }
   entry.keys = {entry.sequence.first_key, entry.sequence.kv_len};
   entry.is_wide = state.RowsOf(entry) > params.narrow.max_rows;
-  if (params.shares_prefixes) entry.probe = ReadProbe(params.batch, entry);
+  entry.probe = SharableKeys(entry) > kProbeKey ? probe : kNoPage;
   if (entry.is_wide) entry.job_tiles = WideQueue<Block>(state).LongestPiece(entry);
   return entry;
 }

@@ -24,11 +24,6 @@ QUIRE_PORTABLE int32_t SharableKeys(const Entry& entry) {
   return can_share ? sequence.position : 0;
 }
 
-QUIRE_PORTABLE uint64_t ReadProbe(const BatchView& batch, const Entry& entry) {
-  if (SharableKeys(entry) <= kProbeKey) return kNoPage;
-  return ReadEntry(batch.paging, batch.key_entries, entry.sequence.table, kProbeKey);
-}
-
 template <typename Block>
 class PrefixFinder {
  public:

@@ -36,29 +36,41 @@ class LazyIndex {
   int32_t high_;
 };
 
+// A sequence's part of the page table.
+struct TableRow {
+  int64_t first;
+  int32_t room;  // In keys.
+};
+
+QUIRE_PORTABLE TableRow ReadTableRow(const BatchView& batch, int32_t index) {
+  const LazyIndex row(batch.rows, index, index);
+  const LazyIndex entry_begin(batch.offsets, index, 0);
+  const LazyIndex entry_end(batch.offsets, index + 1, 0);
+  const int32_t first_entry = Clamp(entry_begin.value(), 0, batch.entries);
+  const bool has_row = row.value() >= 0 && row.value() < batch.row_count;
+  const int32_t entries =
+      has_row ? batch.width : Clamp(entry_end.value(), 0, batch.entries) - first_entry;
+  return {has_row ? Times(row.value(), batch.row_stride) : first_entry,
+          ClampLength(int64_t{entries} * batch.keys_per_entry, batch.max_kv_len)};
+}
+
 // Its q_len is negative if its query offsets descend.
-QUIRE_PORTABLE Sequence ReadSequence(const BatchView& batch, const Mask& mask, int32_t index) {
+QUIRE_PORTABLE Sequence ReadSequence(const BatchView& batch, const Mask& mask, int32_t index,
+                                     const TableRow& table) {
   const LazyIndex token_begin(batch.q_offsets, index, index * batch.even_tokens);
   const LazyIndex token_end(batch.q_offsets, index + 1, (index + 1) * batch.even_tokens);
   const LazyIndex q_len(batch.q_lens, index, kUnbounded);
   const LazyIndex kv_len(batch.kv_lens, index, kUnbounded);
   const LazyIndex kv_start(batch.kv_starts, index, 0);
   const LazyIndex total_len(batch.total_lens, index, 0);
-  const LazyIndex row(batch.rows, index, index);
-  const LazyIndex entry_begin(batch.offsets, index, 0);
-  const LazyIndex entry_end(batch.offsets, index + 1, 0);
 
-  Sequence sequence = {.index = index, .first_token = Clamp(token_begin.value(), 0, batch.tokens)};
+  Sequence sequence = {.table = table.first,
+                       .index = index,
+                       .first_token = Clamp(token_begin.value(), 0, batch.tokens)};
   const int32_t tokens = Clamp(token_end.value(), 0, batch.tokens) - sequence.first_token;
   sequence.q_len = Min(Clamp(q_len.value(), 0, batch.max_query_len), tokens);
 
-  const int32_t first_entry = Clamp(entry_begin.value(), 0, batch.entries);
-  const bool has_row = row.value() >= 0 && row.value() < batch.row_count;
-  sequence.table = has_row ? Times(row.value(), batch.row_stride) : first_entry;
-  const int32_t entries =
-      has_row ? batch.width : Clamp(entry_end.value(), 0, batch.entries) - first_entry;
-  const int32_t room = ClampLength(int64_t{entries} * batch.keys_per_entry, batch.max_kv_len);
-  sequence.kv_len = ClampLength(int64_t{kv_len.value()} + batch.kv_len_offset, room);
+  sequence.kv_len = ClampLength(int64_t{kv_len.value()} + batch.kv_len_offset, table.room);
 
   const int32_t length =
       batch.total_lens ? Clamp(total_len.value(), 0, kUnbounded) : sequence.kv_len;

@@ -126,7 +126,8 @@ class Consumer {
   QUIRE_DEVICE Consumer(const AttendParams& params, typename Config::Shared& shared, int warp)
       : params_(params), shared_(shared), warp_(warp), warpgroup_(warp / 4) {}
 
-  QUIRE_DEVICE void Run() {
+  // Returns how many pieces the block has done.
+  QUIRE_DEVICE int Run() {
     if (warpgroup_ == Config::kConsumers - 1) PassTurn();
     int number = 0;
 #pragma unroll 1
@@ -147,8 +148,7 @@ class Consumer {
       StoreTile<kType>(params_, *piece, rows, output);
       shared_.pieces.Release(number);
     }
-    EndWideKernel<Config::kConsumerWarps>(params_, shared_.pieces.counts(),
-                                          WarpHere() - kLoaderWarps, number);
+    return number;
   }
 
  private:
@@ -263,7 +263,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
                 const __grid_constant__ TensorMaps maps) {
   extern __shared__ __align__(kTileAlignment) char memory[];
   auto& shared = SharedAs<typename Config::Shared>(memory);
-  BeginPipeline(params, maps, [&] {
+  const bool has_pieces = BeginPipeline(params, maps, shared.pieces, [&] {
     constexpr int kReaders = Config::kConsumerWarps;
     shared.pieces.Initialize(kLoaderWarps + kReaders);
     for (Handoff& handoff : shared.query_handoffs) handoff.Initialize(kWarpgroupSize, kReaders);
@@ -272,6 +272,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
   });
   if (WarpHere() < kLoaderWarps) {
     LowerRegisterLimit<Config::kLoaderRegisters>();
+    if (!has_pieces) return;
     if (const int warp = WarpHere(); warp < kStages) {
       Load<Config, true>(params, maps, shared, warp);
     } else {
@@ -279,7 +280,10 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
     }
   } else {
     RaiseRegisterLimit<Config::kConsumerRegisters>();
-    Consumer<Config>(params, shared, WarpHere() - kLoaderWarps).Run();
+    const int pieces =
+        has_pieces ? Consumer<Config>(params, shared, WarpHere() - kLoaderWarps).Run() : 0;
+    EndWideKernel<Config::kConsumerWarps>(params, shared.pieces.counts(), WarpHere() - kLoaderWarps,
+                                          pieces);
   }
 }
 

@@ -17,8 +17,12 @@ class Barrier {
                  : "memory");
   }
 
-  // A whole warp arrives once.
   QUIRE_DEVICE void Arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  // A whole warp arrives once.
+  QUIRE_DEVICE void ArriveAsWarp() {
     __syncwarp();
     asm volatile(
         "{ .reg .pred elected; elect.sync _|elected, 0xFFFFFFFF;"

@@ -54,19 +54,6 @@ QUIRE_DEVICE void WaitForCopies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-// The same for a run-time count. One above 3 waits as 3 does.
-QUIRE_DEVICE void WaitForCopies(int pending) {
-  if (pending >= 3) {
-    WaitForCopies<3>();
-  } else if (pending == 2) {
-    WaitForCopies<2>();
-  } else if (pending == 1) {
-    WaitForCopies<1>();
-  } else {
-    WaitForCopies<0>();
-  }
-}
-
 QUIRE_DEVICE void PrefetchToL2(const char* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

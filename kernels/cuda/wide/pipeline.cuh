@@ -27,22 +27,23 @@ struct Handoff {
   Barrier full;
   Barrier empty;
 
-  QUIRE_DEVICE void Initialize(int writers, int reader_warps) {
+  QUIRE_DEVICE void Initialize(int writers, int readers) {
     full.Initialize(writers);
-    empty.Initialize(reader_warps);
+    empty.Initialize(readers);
   }
   QUIRE_DEVICE void WaitUntilEmpty(int use) { empty.Wait(use - 1); }
   QUIRE_DEVICE void WaitUntilFull(int use) { full.Wait(use); }
 
   // By each reading warp.
-  QUIRE_DEVICE void Release() { empty.Arrive(); }
+  QUIRE_DEVICE void Release() { empty.ArriveAsWarp(); }
 };
 
 // The block's pieces, which every warp reads in turn. The next arrives while one is in use.
+// Every lane arrives for itself here: racecheck cannot follow one lane's arrival for a whole warp.
 class PieceChannel {
  public:
   QUIRE_DEVICE void Initialize(int warps) {
-    for (Handoff& handoff : handoffs_) handoff.Initialize(1, warps);
+    for (Handoff& handoff : handoffs_) handoff.Initialize(kWarpSize, warps * kWarpSize);
   }
 
   // By one warp.
@@ -60,10 +61,10 @@ class PieceChannel {
     return Uniform(piece.rows) == 0 ? nullptr : &piece;
   }
 
-  QUIRE_DEVICE void Release(int number) { handoffs_[number % 2].Release(); }
+  QUIRE_DEVICE void Release(int number) { handoffs_[number % 2].empty.Arrive(); }
 
-  // REQUIRES: Acquire has returned.
-  QUIRE_DEVICE const WorkCounts& counts() const { return counts_; }
+  // Set by the first Fetch.
+  QUIRE_DEVICE WorkCounts& counts() { return counts_; }
 
  private:
   WorkCounts counts_;
@@ -157,7 +158,7 @@ class TileLoader {
       }
     }
     FenceAsyncProxy();
-    buffer.handoff.full.Arrive();
+    buffer.handoff.full.ArriveAsWarp();
   }
 };
 
@@ -170,9 +171,16 @@ QUIRE_DEVICE void FinishOwnQueries(int barrier, int threads) {
 }
 
 // Returns once the inputs are ready, and the barriers that one thread sets up with initialize().
+// After a narrow kernel there are often no pieces at all: it then returns false without them.
 template <typename Initialize>
-QUIRE_DEVICE void BeginPipeline(const AttendParams& params, const TensorMaps& maps,
-                                Initialize initialize) {
+QUIRE_DEVICE bool BeginPipeline(const AttendParams& params, const TensorMaps& maps,
+                                PieceChannel& pieces, Initialize initialize) {
+  if (params.follows_narrow) {
+    BeginWideKernel(params);
+    if (Thread() == 0) pieces.counts() = LoadRecord(params.work.counts);
+    __syncthreads();
+    if (Uniform(pieces.counts().wide_pieces) == 0) return false;
+  }
   if (Thread() == 0) {
     initialize();
     FenceAsyncProxy();
@@ -181,7 +189,8 @@ QUIRE_DEVICE void BeginPipeline(const AttendParams& params, const TensorMaps& ma
     PrefetchTensorMap(maps.values);
   }
   __syncthreads();
-  BeginWideKernel(params);
+  if (!params.follows_narrow) BeginWideKernel(params);
+  return true;
 }
 
 }  // namespace quire::cuda
