@@ -85,6 +85,7 @@ class CudaPlan final : public Plan {
         planner_(planner),
         params_{.work = planner.work,
                 .shape = planner.shape,
+                .stages = selection.narrow_stages,
                 .follows_narrow = selection.narrow != NarrowKernel::kNone} {
     planner_.overlaps = target.budget.hopper;
     planner_.forced_parts = config.batch_invariant ? 0 : target.kv_splits;

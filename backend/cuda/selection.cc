@@ -50,15 +50,6 @@ cuda::WideModel ModelOf(const cuda::WideTile& tile, const GpuBudget& gpu) {
           .part_time = part_bytes / kWrittenBytesPerSm};
 }
 
-// Halves the warps until they fit, or only `least` are left.
-template <typename Tile>
-void SelectWarps(const Tile& tile, int least, const GpuBudget& gpu, KernelSelection& selection) {
-  int warps = cuda::kMaxNarrowWarps;
-  while (tile.shared_bytes(warps) > gpu.shared_bytes && warps > least) warps /= 2;
-  selection.narrow_warps = warps;
-  selection.narrow_shared_bytes = tile.shared_bytes(warps);
-}
-
 cuda::NarrowModel ModelOf(const cuda::Shape& shape, int tile_keys, unsigned readers) {
   const int key_dims = shape.key_dim + (shape.latent ? 0 : shape.value_dim);
   const auto step_bytes =
@@ -72,8 +63,11 @@ cuda::NarrowModel ModelOf(const cuda::Shape& shape, int tile_keys, unsigned read
 void SelectGqaDecode(const cuda::Shape& shape, const GpuBudget& gpu, KernelSelection& selection) {
   const cuda::GqaDecodeTile tile = cuda::GqaDecodeTileFor(shape);
   selection.narrow = NarrowKernel::kGqa;
-  SelectWarps(tile, 2, gpu, selection);
-  const unsigned readers = selection.narrow_warps;
+  int warps = cuda::kMaxNarrowWarps;
+  while (tile.shared_bytes(warps) > gpu.shared_bytes && warps > 2) warps /= 2;
+  selection.narrow_warps = warps;
+  selection.narrow_shared_bytes = tile.shared_bytes(warps);
+  const unsigned readers = warps;
   selection.narrow_model = ModelOf(shape, tile.keys(), readers);
   selection.narrow_model.max_head_shift = std::countr_zero(shape.kv_heads | readers);
   selection.narrow_model.merges = true;
@@ -83,8 +77,11 @@ void SelectLatentDecode(const cuda::Shape& shape, const GpuBudget& gpu,
                         KernelSelection& selection) {
   using Tile = cuda::LatentDecodeTile;
   selection.narrow = NarrowKernel::kLatent;
-  SelectWarps(Tile{}, Tile::kReaderWarps, gpu, selection);
-  selection.narrow_model = ModelOf(shape, Tile::kKeys, selection.narrow_warps / Tile::kReaderWarps);
+  const bool is_roomy = Tile::shared_bytes(Tile::kManyStages) <= gpu.shared_bytes;
+  selection.narrow_stages = is_roomy ? Tile::kManyStages : Tile::kFewStages;
+  selection.narrow_warps = Tile::kThreads / cuda::kWarpSize;
+  selection.narrow_shared_bytes = Tile::shared_bytes(selection.narrow_stages);
+  selection.narrow_model = ModelOf(shape, Tile::kKeys, 1);
   selection.narrow_model.merge_steps /=
       static_cast<float>(gpu.sms);  // Every SM shares in the merge.
 }

@@ -28,6 +28,7 @@ struct KernelSelection {
   NarrowKernel narrow = NarrowKernel::kNone;
   cuda::NarrowModel narrow_model = {};
   int narrow_warps = 0;
+  int narrow_stages = 0;  // Of latent decode.
   int narrow_shared_bytes = 0;
 
   WideKernel wide = WideKernel::kNone;

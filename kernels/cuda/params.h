@@ -125,6 +125,7 @@ struct AttendParams {
   RowTensor lse;
   float empty_lse;
   NewTokens append;
+  int32_t stages;  // Of latent decode's ring.
   // The narrow kernel was launched first and has already waited for this call's inputs.
   bool follows_narrow;
 };

@@ -16,11 +16,12 @@ inline constexpr int kTileAlignment = 1024;
 inline constexpr int kNarrowRows = 16;
 inline constexpr int kRowsPerMma = 8;
 inline constexpr int kMaxNarrowWarps = 8;
-inline constexpr int kNarrowStages = 2;  // For each reader. A third measures slower.
 inline constexpr int kWarpResultsBytes = 1280;
 
 // A reader is one warp.
 struct GqaDecodeTile {
+  static constexpr int kStages = 2;  // For each warp. A third measures slower.
+
   int dim;
   Element kv_type;
 
@@ -31,7 +32,7 @@ struct GqaDecodeTile {
   QUIRE_PORTABLE constexpr int rows() const { return dim == 256 ? kRowsPerMma : kNarrowRows; }
   QUIRE_PORTABLE constexpr int stage_bytes() const { return keys() * 2 * dim * BytesOf(kv_type); }
   constexpr int shared_bytes(int warps) const {
-    return (warps * kNarrowStages * stage_bytes()) + kWarpResultsBytes;
+    return (warps * kStages * stage_bytes()) + kWarpResultsBytes;
   }
 };
 
@@ -41,17 +42,19 @@ constexpr GqaDecodeTile GqaDecodeTileFor(const Shape& shape) {
   return {dim <= 128 ? 128 : 256, shape.kv_type};
 }
 
-// A reader is four warps.
+// The block is one reader.
 struct LatentDecodeTile {
   static constexpr int kKeys = 32;
-  static constexpr int kReaderWarps = 4;
-  // FP8 fills half of it, but a stage must also have room for a reader's output.
+  static constexpr int kWarps = 4;  // That multiply. As many again load.
+  static constexpr int kThreads = 2 * kWarps * kWarpSize;
+  static constexpr int kFewStages = 2;
+  static constexpr int kManyStages = 4;
+  // FP8 fills half of it, but a stage must also have room for the output.
   static constexpr int kStageBytes = kKeys * kLatentKeyDim * 2;
-  static constexpr int kExchangeBytes = kReaderWarps * kNarrowRows * kKeys * 4;
-  static constexpr int kReaderBytes = (kNarrowStages * kStageBytes) + kExchangeBytes;
+  static constexpr int kExchangeBytes = kWarps * kNarrowRows * kKeys * 4;
 
-  static constexpr int shared_bytes(int warps) {
-    return (warps / kReaderWarps * kReaderBytes) + kWarpResultsBytes;
+  static constexpr int shared_bytes(int stages) {
+    return (stages * kStageBytes) + kExchangeBytes + kWarpResultsBytes;
   }
 };
 

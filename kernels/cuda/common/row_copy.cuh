@@ -24,7 +24,8 @@ struct RowCopy {
 
   // Starts the copies. `rows` is the address of the first row, which is a multiple of 8.
   // A chunk takes kSourceBytes, in copies of kAlignment bytes.
-  template <int kAlignment = kChunkBytes, int kSourceBytes = kChunkBytes>
+  template <int kAlignment = kChunkBytes, int kSourceBytes = kChunkBytes,
+            Reuse kReuse = Reuse::kLikely>
   static QUIRE_DEVICE void Start(uint32_t rows, const char* source, int row_bytes,
                                  int first_chunk = 0) {
     const int lane = kUnroll < kWarpSize ? LaneHere() : Lane();
@@ -44,21 +45,21 @@ struct RowCopy {
         for (int byte = 0; byte < kSourceBytes; byte += kAlignment) {
           const int offset = (round * kLanes * kSourceBytes) + byte;
           const uint32_t wanted = offset < bytes_left ? exist : 0;
-          CopyAsync<kAlignment>(to + (round * kTileRows * kPanelBytes) + byte, from + offset,
-                                (wanted & (1U << first)) == 0);
+          CopyAsync<kAlignment, kReuse>(to + (round * kTileRows * kPanelBytes) + byte,
+                                        from + offset, (wanted & (1U << first)) == 0);
         }
       }
     }
   }
 
-  // The same for rows of a cache, as they are stored.
+  // The same for rows of a cache that are read once, as they are stored.
   template <Element kKvType>
   static QUIRE_DEVICE void StartStored(const Cache& cache, uint32_t rows, const char* source,
                                        int row_bytes, int first_chunk = 0) {
     if (kKvType == Element::kFp8 && cache.half_aligned) {
       Start<kChunkBytes / 2>(rows, source, row_bytes, first_chunk);
     } else {
-      Start(rows, source, row_bytes, first_chunk);
+      Start<kChunkBytes, kChunkBytes, Reuse::kNever>(rows, source, row_bytes, first_chunk);
     }
   }
 };

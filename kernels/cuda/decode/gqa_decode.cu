@@ -39,7 +39,9 @@ class WarpRing {
                         int warps)
       : cache_(params.cache),
         cursor_(span, warp, warps),
-        stages_(memory + (warp * kNarrowStages * Config::kStageBytes), Config::kStageBytes) {
+        free_(memory + (warp * GqaDecodeTile::kStages * Config::kStageBytes)),
+        sum_of_stages_((2 * free_) + Config::kStageBytes) {
+    static_assert(GqaDecodeTile::kStages == 2);
     ReadEntries();
     Refill();
   }
@@ -49,10 +51,10 @@ class WarpRing {
     Refill();
     WaitForCopies<1>();
     __syncwarp();
-    return stages_.free();
+    return free_;
   }
 
-  QUIRE_DEVICE uint32_t free_stage() const { return stages_.free(); }
+  QUIRE_DEVICE uint32_t free_stage() const { return free_; }
 
  private:
   static constexpr int kKeys = Config::kKeys;
@@ -64,8 +66,8 @@ class WarpRing {
 
   QUIRE_DEVICE void Start(const PagedTensor& tensor, uint64_t entry, int first_chunk) const {
     RowCopy<kKeys, kKeys, Config::kRowChunks>::template StartStored<Config::Math::kKvType>(
-        cache_, stages_.free(), cursor_.Row(cache_, tensor, entry, Lane() % kKeys),
-        tensor.row_bytes, first_chunk);
+        cache_, free_, cursor_.Row(cache_, tensor, entry, Lane() % kKeys), tensor.row_bytes,
+        first_chunk);
   }
 
   QUIRE_DEVICE void Refill() {
@@ -76,12 +78,13 @@ class WarpRing {
       ReadEntries();
     }
     CommitCopies();
-    stages_.Swap();
+    free_ = sum_of_stages_ - free_;
   }
 
   const Cache& cache_;
   SpanCursor<kKeys> cursor_;
-  StagePair stages_;
+  uint32_t free_;
+  uint32_t sum_of_stages_;
   uint64_t key_entry_;
   uint64_t value_entry_;
 };
@@ -161,8 +164,8 @@ __global__ void __launch_bounds__(kMaxNarrowWarps* kWarpSize, 1)
   extern __shared__ __align__(kTileAlignment) char memory[];
   const int warp = Warp();
   const int warps = static_cast<int>(blockDim.x) / kWarpSize;
-  auto& results =
-      *reinterpret_cast<WarpResults*>(memory + (warps * kNarrowStages * Config::kStageBytes));
+  auto& results = *reinterpret_cast<WarpResults*>(
+      memory + (warps * GqaDecodeTile::kStages * Config::kStageBytes));
 
   const Span span(params);
   if (span.empty()) return;

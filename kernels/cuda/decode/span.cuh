@@ -6,7 +6,6 @@
 #include "kernels/cuda/common/store_token.cuh"
 #include "kernels/cuda/params.h"
 #include "kernels/cuda/ptx/grid.cuh"
-#include "kernels/cuda/tiles.h"
 
 namespace quire::cuda {
 
@@ -114,23 +113,6 @@ class SpanCursor {
   int reader_;
   int readers_;
   int next_piece_ = 1;
-};
-
-// The addresses of a reader's stages, which lie side by side.
-class StagePair {
- public:
-  static_assert(kNarrowStages == 2);
-
-  QUIRE_DEVICE StagePair(uint32_t first, int stage_bytes)
-      : free_(first), sum_((2 * first) + stage_bytes) {}
-
-  // The one that no load is filling.
-  QUIRE_DEVICE uint32_t free() const { return free_; }
-  QUIRE_DEVICE void Swap() { free_ = sum_ - free_; }
-
- private:
-  uint32_t free_;
-  uint32_t sum_;
 };
 
 }  // namespace quire::cuda

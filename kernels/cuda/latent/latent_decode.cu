@@ -1,8 +1,7 @@
 // Absorbed MLA, 16 rows at a time, on every card. See docs/kernels/mla.md.
 //
-// A reader is four warps that share each of its tiles. A warp scores a quarter of the dims, the
-// quarters meet in shared memory, and the warp then weighs a quarter of the output columns. A block
-// has two readers where they fit, and they take alternate tiles.
+// Four warps share each tile. A warp scores a quarter of the dims, the quarters meet in shared
+// memory, and the warp then weighs a quarter of the output columns. Four more warps only load.
 
 #include <cstdint>
 
@@ -19,69 +18,69 @@ namespace quire::cuda {
 namespace {
 
 constexpr int kKeys = LatentDecodeTile::kKeys;
-constexpr int kWarps = LatentDecodeTile::kReaderWarps;
+constexpr int kWarps = LatentDecodeTile::kWarps;
 constexpr int kStageBytes = LatentDecodeTile::kStageBytes;
 constexpr int kWarpColumns = kLatentValueDim / kWarps;
 constexpr int kValueSteps = kWarpColumns / 16;
+constexpr int kWarpOutputBytes = kNarrowRows * kWarpColumns * sizeof(float);
+static_assert(kWarps * kWarpOutputBytes <= kStageBytes, "The output leaves through a free stage.");
 static_assert(kLatentKeyDim - kLatentValueDim == kWarps * 16, "Each warp takes one rotary step.");
-static_assert(kNarrowRows * kLatentValueDim * sizeof(float) <= kStageBytes,
-              "A reader hands in its output through a free stage.");
 
-// A warp's place in its block.
-struct Reader {
-  int index;
-  int count;
-  int warp;  // Within the reader.
+// Every warp meets here before each tile, when that tile has landed and the previous one is free.
+QUIRE_DEVICE void MeetAll() { SyncAt(1, LatentDecodeTile::kThreads); }
+QUIRE_DEVICE void MeetConsumers() { SyncAt(2, kWarps * kWarpSize); }
 
-  QUIRE_DEVICE void Meet() const { SyncAt(1 + index, kWarps * kWarpSize); }
-};
-
-// A reader's two stages. Each warp fills a quarter of a stage's rows.
+// The block's stages. Each loader warp fills a quarter of every stage's rows.
 template <Element kKvType>
-class ReaderRing {
+class BlockRing {
  public:
-  QUIRE_DEVICE ReaderRing(const Cache& cache, const Span& span, const Reader& reader,
-                          uint32_t stages)
-      : cache_(cache),
-        reader_(reader),
-        cursor_(span, reader.index, reader.count),
-        stages_(stages, kStageBytes),
+  QUIRE_DEVICE BlockRing(const AttendParams& params, const Span& span, uint32_t memory, int warp)
+      : cache_(params.cache),
+        cursor_(span, 0, 1),
+        stages_(params.stages),
+        first_row_(warp * kWarpRows),
+        begin_(memory),
+        free_(memory),
         entry_(cursor_.Entry(cache_, cache_.keys, row())) {
-    Refill();
+#pragma unroll 1
+    for (int stage = 1; stage < stages_; ++stage) Refill();
   }
 
-  // The barrier both publishes the new tile and shows that every warp has left the previous one.
-  QUIRE_DEVICE uint32_t Next() {
-    WaitForCopies<0>();
-    reader_.Meet();
+  QUIRE_DEVICE void Next() {
+    if (stages_ == LatentDecodeTile::kManyStages) {
+      WaitForCopies<LatentDecodeTile::kManyStages - 2>();
+    } else {
+      WaitForCopies<0>();
+    }
+    MeetAll();
     Refill();
-    return stages_.free();
   }
-
-  QUIRE_DEVICE uint32_t free_stage() const { return stages_.free(); }
 
  private:
   static constexpr int kWarpRows = kKeys / kWarps;
   static constexpr int kRowBytes = kLatentKeyDim * BytesOf(kKvType);
 
-  QUIRE_DEVICE int row() const { return (reader_.warp * kWarpRows) + (Lane() % kWarpRows); }
+  QUIRE_DEVICE int row() const { return first_row_ + (Lane() % kWarpRows); }
 
   QUIRE_DEVICE void Refill() {
     if (!cursor_.tile().done()) {
       RowCopy<kKeys, kWarpRows, kRowBytes / kChunkBytes>::template StartStored<kKvType>(
-          cache_, stages_.free() + (reader_.warp * kWarpRows * kPanelBytes),
+          cache_, free_ + (first_row_ * kPanelBytes),
           cursor_.Row(cache_, cache_.keys, entry_, row()), kRowBytes);
       cursor_.Advance();
       entry_ = cursor_.Entry(cache_, cache_.keys, row());
     }
     CommitCopies();
-    stages_.Swap();
+    free_ += kStageBytes;
+    if (free_ == begin_ + (stages_ * kStageBytes)) free_ = begin_;
   }
 
   const Cache& cache_;
-  const Reader& reader_;
   SpanCursor<kKeys> cursor_;
-  StagePair stages_;
+  int stages_;
+  int first_row_;
+  uint32_t begin_;
+  uint32_t free_;
   uint64_t entry_;
 };
 
@@ -89,13 +88,13 @@ struct Exchange {
   float4 quarters[kWarps][4][kWarpSize];
 
   // Every warp adds the quarters in the same order, so all get the same bits.
-  QUIRE_DEVICE void Sum(const Reader& reader, float (&scores)[2][2][4]) {
+  QUIRE_DEVICE void Sum(int warp, float (&scores)[2][2][4]) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const float(&four)[4] = scores[i / 2][i % 2];
-      quarters[reader.warp][i][Lane()] = {four[0], four[1], four[2], four[3]};
+      quarters[warp][i][Lane()] = {four[0], four[1], four[2], four[3]};
     }
-    reader.Meet();
+    MeetConsumers();
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       float4 sum = quarters[0][i][Lane()];
@@ -111,52 +110,59 @@ struct Exchange {
 };
 static_assert(sizeof(Exchange) == LatentDecodeTile::kExchangeBytes);
 
-// A thread takes four columns of every so many rows.
-QUIRE_DEVICE void CombineReaders(const AttendParams& params, const Piece& piece,
-                                 const Reader& reader, const char* memory,
-                                 const WarpResults& results) {
-#pragma unroll 4
-  for (int row = reader.index; row < piece.rows; row += reader.count) {
-    const WarpSet warps = {reader.warp, kWarps, reader.count == 2 ? 2 : 1};
-    StoreResult(params, piece, 0, row, (reader.warp * kWarpColumns) + (4 * Lane()),
-                results.Sum<kWarpColumns>(memory, warps, row, 4 * Lane()));
+// Straight from registers: eight lanes hold eight adjacent columns, which is a whole sector.
+template <typename Rows>
+QUIRE_DEVICE void StorePartialColumns(const AttendParams& params, const Piece& piece,
+                                      const Rows& rows, int warp) {
+  RowTotal* totals = params.work.partial_totals + piece.partial_row;
+  float* outputs = PartialOutput(params, piece.partial_row) + (warp * kWarpColumns);
+  rows.Export(
+      [&](int row, RowTotal total) {
+        if (warp == 0 && row < piece.rows) totals[row] = total;
+      },
+      [&](int row, int column, float value) {
+        if (row < piece.rows) outputs[(row * kLatentValueDim) + column] = value;
+      });
+}
+
+template <Element kKvType>
+QUIRE_DEVICE void Load(const AttendParams& params, const Span& span, char* memory, int warp) {
+  BlockRing<kKvType> ring(params, span, SharedAddress(memory), warp);
+  int tiles = KeysOf(span.front()).Tiles(kKeys);
+#pragma unroll 1
+  for (int next = 1;; ++next) {
+#pragma unroll 1
+    for (; tiles > 0; --tiles) ring.Next();
+    if (next == span.size()) break;
+    tiles = KeysOf(span[next]).Tiles(kKeys);
   }
 }
 
 template <Element kKvType>
-__global__ void __launch_bounds__(kMaxNarrowWarps* kWarpSize, 1)
-    LatentDecode(const __grid_constant__ AttendParams params) {
+QUIRE_DEVICE void Consume(const AttendParams& params, const Span& span, char* memory, int warp) {
   using Math = DecodeMath<kKvType, kKeys, kNarrowRows>;
-  extern __shared__ __align__(kTileAlignment) char memory[];
-  const int warp = Warp();
-  const Reader reader = {warp / kWarps, static_cast<int>(blockDim.x) / (kWarps * kWarpSize),
-                         warp % kWarps};
-  char* own_memory = memory + (reader.index * LatentDecodeTile::kReaderBytes);
-  auto& exchange = *reinterpret_cast<Exchange*>(own_memory + (kNarrowStages * kStageBytes));
-  auto& results =
-      *reinterpret_cast<WarpResults*>(memory + (reader.count * LatentDecodeTile::kReaderBytes));
-  const uint32_t own_panels =
-      ChunkOffset<kKeys>(0, reader.warp * kValueSteps * Math::kChunksPerStep);
-  const int rotary_chunk = ((kLatentValueDim / 16) + reader.warp) * Math::kChunksPerStep;
-
-  const Span span(params);
-  if (span.empty()) return;
-  span.Append(params);
-  ReaderRing<kKvType> ring(params.cache, span, reader, SharedAddress(own_memory));
+  const int ring_bytes = params.stages * kStageBytes;
+  auto& exchange = *reinterpret_cast<Exchange*>(memory + ring_bytes);
+  auto& results = *reinterpret_cast<WarpResults*>(&exchange + 1);
+  const uint32_t own_panels = ChunkOffset<kKeys>(0, warp * kValueSteps * Math::kChunksPerStep);
+  const int rotary_chunk = ((kLatentValueDim / 16) + warp) * Math::kChunksPerStep;
+  int offset = ring_bytes - kStageBytes;  // Of the stage last read, which no load is filling.
 
   Piece piece = span.front();
 #pragma unroll 1
   for (int next = 1;; ++next) {
     const DecodeQuery<Math, kValueSteps + 1> query(
         params, piece, piece.kv_head, kLatentKeyDim, [&](const QueryRow& row, int step) {
-          if (step == kValueSteps)
-            return AddressOf(params.query_rope, row) + (2 * 16 * reader.warp);
-          return AddressOf(params.query, row) + (2 * reader.warp * kWarpColumns) + (2 * 16 * step);
+          return step == kValueSteps
+                     ? AddressOf(params.query_rope, row) + (2 * 16 * warp)
+                     : AddressOf(params.query, row) + (2 * warp * kWarpColumns) + (2 * 16 * step);
         });
     DecodeRows<Math, kValueSteps> rows(params, piece, piece.kv_head);
 #pragma unroll 1
-    for (TileCursor<kKeys> tile(piece, reader.index, reader.count); !tile.done(); tile.Advance()) {
-      const uint32_t stage = ring.Next();
+    for (TileCursor<kKeys> tile(piece, 0, 1); !tile.done(); tile.Advance()) {
+      offset = offset + kStageBytes == ring_bytes ? 0 : offset + kStageBytes;
+      const uint32_t stage = SharedAddress(memory) + offset;
+      MeetAll();
       typename Math::Scores scores = {};
 #pragma unroll
       for (int step = 0; step < kValueSteps; ++step) {
@@ -164,19 +170,40 @@ __global__ void __launch_bounds__(kMaxNarrowWarps* kWarpSize, 1)
       }
       Math::AddToScores(stage, rotary_chunk, query[kValueSteps], scores);
       query.Scale(scores);
-      exchange.Sum(reader, scores);
+      exchange.Sum(warp, scores);
       rows.Add(scores, tile.first_key, stage + own_panels, 0);
     }
 
-    reader.Meet();
-    constexpr int kWarpBytes = kNarrowRows * kWarpColumns * sizeof(float);
-    results.HandIn<kWarpColumns>(
-        rows, warp, memory, ring.free_stage() - SharedAddress(memory) + (reader.warp * kWarpBytes));
-    __syncthreads();
-    CombineReaders(params, piece, reader, memory, results);
+    if (piece.partial_row != kNone) {
+      StorePartialColumns(params, piece, rows, warp);
+    } else {
+      MeetConsumers();
+      results.HandIn<kWarpColumns>(rows, warp, memory, offset + (warp * kWarpOutputBytes));
+      __syncwarp();
+#pragma unroll 2
+      for (int row = 0; row < piece.rows; ++row) {
+        StoreOutput(params, piece, 0, row, (warp * kWarpColumns) + (4 * Lane()),
+                    results.Sum<kWarpColumns>(memory, {warp, 1, 1}, row, 4 * Lane()));
+      }
+      __syncwarp();
+    }
     if (next == span.size()) break;
-    __syncthreads();
     piece = span[next];
+  }
+}
+
+template <Element kKvType>
+__global__ void __launch_bounds__(LatentDecodeTile::kThreads, 1)
+    LatentDecode(const __grid_constant__ AttendParams params) {
+  extern __shared__ __align__(kTileAlignment) char memory[];
+  const int warp = Warp();
+  const Span span(params);
+  if (span.empty()) return;
+  span.Append(params);
+  if (warp < kWarps) {
+    Consume<kKvType>(params, span, memory, warp);
+  } else {
+    Load<kKvType>(params, span, memory, warp - kWarps);
   }
 }
 

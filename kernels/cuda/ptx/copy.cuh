@@ -27,23 +27,29 @@ QUIRE_DEVICE void StoreShared(uint32_t address, uint4 value) {
                : "memory");
 }
 
+// Whether L2 should give up a line before any other. A stream of bytes that are read once would
+// otherwise push out the plan, the partial results and even the kernel's own code.
+enum class Reuse : uint8_t { kLikely, kNever };
+
 // Copies kBytes, or writes as many zeros without reading `source`.
-template <int kBytes>
+template <int kBytes, Reuse kReuse>
 QUIRE_DEVICE void CopyAsync(uint32_t destination, const char* source, bool zeros) {
   static_assert(kBytes == 8 || kBytes == 16);
-  if constexpr (kBytes == 16) {
-    asm volatile(
-        "{ .reg .pred zeros; setp.ne.b32 zeros, %2, 0;"
-        "  cp.async.cg.shared.global [%0], [%1], 16, zeros; }" ::"r"(destination),
-        "l"(source), "r"(static_cast<int>(zeros))
-        : "memory");
+#define QUIRE_COPY(instruction, ...)                                                 \
+  asm volatile("{ .reg .pred zeros; setp.ne.b32 zeros, %2, 0; cp.async." instruction \
+               "; }" ::"r"(destination),                                             \
+               "l"(source), "r"(static_cast<int>(zeros))__VA_OPT__(, ) __VA_ARGS__   \
+               : "memory")
+  if constexpr (kBytes == 8) {
+    QUIRE_COPY("ca.shared.global [%0], [%1], 8, zeros");
+  } else if constexpr (kReuse == Reuse::kLikely) {
+    QUIRE_COPY("cg.shared.global [%0], [%1], 16, zeros");
   } else {
-    asm volatile(
-        "{ .reg .pred zeros; setp.ne.b32 zeros, %2, 0;"
-        "  cp.async.ca.shared.global [%0], [%1], 8, zeros; }" ::"r"(destination),
-        "l"(source), "r"(static_cast<int>(zeros))
-        : "memory");
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    QUIRE_COPY("cg.shared.global.L2::cache_hint [%0], [%1], 16, zeros, %3", "l"(policy));
   }
+#undef QUIRE_COPY
 }
 
 QUIRE_DEVICE void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
