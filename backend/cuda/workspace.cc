@@ -94,7 +94,7 @@ absl::StatusOr<WorkspaceLayout> LayOutWorkspace(const AttentionConfig& config,
   carver.Take(work.narrow_pieces, narrow_pieces);
   carver.Take(work.wide_pieces, wide.max_pieces);
   carver.Take(work.merge_tasks, merge_tasks);
-  carver.Take(work.sequences, limits.max_sequences);
+  if (!selection.fuses_append) carver.Take(work.sequences, limits.max_sequences);
   carver.Take(work.shared_queries, shared_queries);
   if (limits.max_sequences > cuda::kMaxSharedEntries) {
     carver.Take(planner.entries, limits.max_sequences);

@@ -109,7 +109,7 @@ struct alignas(8) RowTotal {
 // A plan's workspace.
 struct Work {
   WorkCounts* counts;
-  Sequence* sequences;
+  Sequence* sequences;   // For the append kernel; null if the plan has none.
   Piece* narrow_pieces;  // Each span's first piece, then the others.
   Piece* wide_pieces;    // In the order in which they should start.
   MergeTask* merge_tasks;

@@ -100,8 +100,10 @@ class NarrowSpans {
         if (((parts * heads) + 1) * heads * part_steps <= 1) break;
       }
     }
-    // Longer steps keep even the line of an enormous batch within 32 bits.
     step_shift_ = model_.reader_shift - head_shift_;
+    // With most of the card idle, it is quicker to use half the readers of twice the blocks.
+    if (step_shift_ > 2 && 4 * tiles < static_cast<float>(blocks << step_shift_)) --step_shift_;
+    // Longer steps keep even the line of an enormous batch within 32 bits.
     while (tiles > 0x1p29F * static_cast<float>(1 << step_shift_)) ++step_shift_;
   }
 
@@ -131,11 +133,6 @@ class NarrowSpans {
     span_steps_ = Max(least, lead_ + 1);
   }
 
-  QUIRE_PORTABLE const Entry& EntryAt(int32_t Entry::* field, int32_t value) const {
-    return state_.entries[FindLastAtMost(state_.count, value,
-                                         [&](int32_t s) { return state_.entries[s].*field; })];
-  }
-
   // The list holds the first piece of each span, and then the first part of each unit. A span that
   // begins with such a part has its own copy, and the unit's is then only the place to ask for a
   // merge.
@@ -143,16 +140,23 @@ class NarrowSpans {
     const bool starts_span = index < model_.spans;
     const int32_t place = starts_span ? index * span_steps_ : index - model_.spans;
     if (starts_span && place >= end_.steps) return {.parts = 1};
-    const Entry& entry = EntryAt(starts_span ? &Entry::start : &Entry::first_unit, place);
+    // Two binary searches in step, for this place and for the span's last.
+    const int32_t last_step = Min(place + span_steps_ - lead_, end_.steps) - 1;
+    const Entry* found = state_.entries;
+    const Entry* last = state_.entries;
+    for (int32_t count = state_.count; count > 1; count -= count / 2) {
+      const int32_t half = count / 2;
+      if ((starts_span ? found[half].start : found[half].first_unit) <= place) found += half;
+      if (last[half].start <= last_step) last += half;
+    }
+    const Entry& entry = *found;
     const int32_t unit =
         starts_span ? (place - entry.start) / StrideOf(entry) : place - entry.first_unit;
     Piece piece = MakePiece(entry, unit, starts_span ? index : kNone);
     if (starts_span && lead_ > 0) {
-      const int32_t last_step = Min(place + span_steps_ - lead_, end_.steps) - 1;
-      const Entry& last = EntryAt(&Entry::start, last_step);
       const int32_t number = entry.first_unit + unit;
       piece.next = model_.spans + number + 1;
-      piece.more = last.first_unit + ((last_step - last.start) / StrideOf(last)) - number;
+      piece.more = last->first_unit + ((last_step - last->start) / StrideOf(*last)) - number;
     }
     return piece;
   }

@@ -71,7 +71,7 @@ QUIRE_PORTABLE void PlanStep(const PlannerParams& params, Block& block, PlannerS
 
   block.ForEach(state.count, [&](int32_t s) {
     const Entry entry = MakeEntry(state, s);
-    params.work.sequences[s] = entry.sequence;
+    if (params.work.sequences != nullptr) params.work.sequences[s] = entry.sequence;
     weigh(entry, scratch.load);
     entries[s] = entry;
   });
