@@ -41,11 +41,14 @@ cuda::WideModel ModelOf(const cuda::WideTile& tile, const GpuBudget& gpu) {
   const int step_flops = 2 * tile.rows * tile.keys * (tile.key_dim + tile.value_dim);
   const int key_bytes = (tile.key_bytes() + tile.value_bytes()) / tile.keys;
   const auto part_bytes = static_cast<float>(tile.rows * tile.value_dim) * sizeof(float);
-  return {.blocks = gpu.sms,
+  constexpr int kReservedBytes = 1024;  // Of shared memory, for each block.
+  const int per_sm = std::min(tile.most_blocks, (gpu.shared_bytes + kReservedBytes) /
+                                                    (tile.shared_bytes() + kReservedBytes));
+  return {.blocks = gpu.sms * per_sm,
           .tile_rows = cuda::Divisor(tile.rows),
           .tile_keys = cuda::Divisor(tile.keys),
           .cached_keys = kCachedBytes / key_bytes,
-          .step_time = static_cast<float>(step_flops) / kFlopsPerSm,
+          .step_time = static_cast<float>(step_flops * per_sm) / kFlopsPerSm,
           .piece_time = 1 + (static_cast<float>(tile.query_bytes()) / kBytesPerSm),
           .part_time = part_bytes / kWrittenBytesPerSm};
 }

@@ -61,8 +61,6 @@ struct LatentDecodeTile {
 // ---- Wide kernels ----
 
 struct WideTile {
-  static constexpr int kControlBytes = 3072;
-
   int key_dim;
   int value_dim;
   int rows;
@@ -71,13 +69,15 @@ struct WideTile {
   int query_buffers = 1;
   int stages = 1;
   bool latent = false;
+  int control_bytes = 3072;
+  int most_blocks = 1;  // That an SM has registers for.
 
   QUIRE_PORTABLE constexpr int query_bytes() const { return rows * key_dim * 2; }
   QUIRE_PORTABLE constexpr int key_bytes() const { return keys * key_dim * 2; }
   QUIRE_PORTABLE constexpr int value_bytes() const { return latent ? 0 : keys * value_dim * 2; }
   QUIRE_PORTABLE constexpr int shared_bytes() const {
     return (query_buffers * query_bytes()) + (stages * (key_bytes() + value_bytes())) +
-           kControlBytes;
+           control_bytes;
   }
 };
 
@@ -98,8 +98,9 @@ QUIRE_PORTABLE constexpr WideTile TileWithDims(PrefillDims dims) {
 
 QUIRE_PORTABLE constexpr WideTile Sm80PrefillTile(PrefillDims dims) {
   WideTile tile = TileWithDims(dims);
-  tile.rows = dims == PrefillDims::k256 ? 64 : 128;
-  tile.keys = dims == PrefillDims::k64 ? 128 : 64;
+  tile.rows = tile.keys = 64;
+  tile.control_bytes = 128;
+  tile.most_blocks = tile.key_dim <= 128 ? 3 : 2;
   tile.threads = tile.rows / 16 * kWarpSize;
   return tile;
 }

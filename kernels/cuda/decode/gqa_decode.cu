@@ -43,17 +43,12 @@ class WarpRing {
         sum_of_stages_((2 * free_) + Config::kStageBytes) {
     static_assert(GqaDecodeTile::kStages == 2);
     ReadEntries();
-    // The first call's load starts now, ahead of Q's, if that call is sure to come before the first
-    // piece's end needs a free stage.
-    is_ahead_ = !TileCursor<kKeys>(span.front(), warp, warps).done();
-#pragma unroll 1
-    for (int stages = is_ahead_ ? 2 : 1; stages > 0; --stages) Refill();
+    Refill();
   }
 
   QUIRE_DEVICE uint32_t Next() {
     __syncwarp();
-    if (!is_ahead_) Refill();
-    is_ahead_ = false;
+    Refill();
     WaitForCopies<1>();
     __syncwarp();
     return free_;
@@ -90,7 +85,6 @@ class WarpRing {
   SpanCursor<kKeys> cursor_;
   uint32_t free_;
   uint32_t sum_of_stages_;
-  bool is_ahead_;
   uint64_t key_entry_;
   uint64_t value_entry_;
 };

@@ -1,7 +1,7 @@
 // Prefill with mma.sync, for every card. See docs/kernels/prefill.md.
 //
 // Each warp owns 16 rows. There is one buffer for K and one for V, and each is filled while the
-// other is multiplied.
+// other is multiplied. Several blocks share an SM, so one's softmax runs under another's products.
 
 #include <cstdint>
 
@@ -25,6 +25,7 @@ struct Sm80Config {
   static constexpr int kRows = Sm80PrefillTile(kDims).rows;
   static constexpr int kKeys = Sm80PrefillTile(kDims).keys;
   static constexpr int kWarps = kRows / 16;
+  static constexpr int kBlocksPerSm = Sm80PrefillTile(kDims).most_blocks;
 
   struct Shared {
     char queries[kRows * kKeyDim * 2];
@@ -154,7 +155,7 @@ QUIRE_DEVICE void AttendToPiece(const AttendParams& params, typename Config::Sha
 }
 
 template <typename Config>
-__global__ void __launch_bounds__(Config::kWarps* kWarpSize, 1)
+__global__ void __launch_bounds__(Config::kWarps* kWarpSize, Config::kBlocksPerSm)
     Sm80Prefill(const __grid_constant__ AttendParams params,
                 const __grid_constant__ TensorMaps /*maps*/) {
   extern __shared__ __align__(kTileAlignment) char memory[];
