@@ -133,7 +133,10 @@ QUIRE_DEVICE void MergeParts(const AttendParams& params, const Piece& piece) {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       if (first + r < share.rows) StoreOutput(params, piece, head, row, share.column, sums[r]);
-      if (++row == piece.rows) row = 0, ++head;
+      if (++row == piece.rows) {
+        row = 0;
+        ++head;
+      }
     }
   }
 }

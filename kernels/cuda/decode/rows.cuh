@@ -26,8 +26,9 @@ class DecodeRows {
   // Takes in the tile of scores that starts at `first_key`, and the values that start at
   // `first_chunk` of a shared tile.
   QUIRE_DEVICE void Add(Scores& scores, int first_key, uint32_t tile, int first_chunk) {
-    if (params_.scoring.has_options) [[unlikely]]
+    if (params_.scoring.has_options) [[unlikely]] {
       ApplyOptions(scores, first_key);
+    }
     ApplyMask(scores, first_key);
     RaiseMaxima(scores);
     typename Math::Operand weights[Math::kKeyBlocks];

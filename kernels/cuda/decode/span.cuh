@@ -29,8 +29,9 @@ class Span {
 
   // Writes the new tokens that this block is about to read. No other block reads them.
   QUIRE_DEVICE void Append(const AttendParams& params) const {
-    if (params.append.keys.data == nullptr) [[likely]]
+    if (params.append.keys.data == nullptr) [[likely]] {
       return;
+    }
     Piece piece = first_;
 #pragma unroll 1
     for (int index = 1;; ++index) {

@@ -205,8 +205,9 @@ class Consumer {
 
   QUIRE_DEVICE void AddOwnTile() {
     const SharedOperand<kKeys> values(Panel(kSelf, kSelf * kHalfPanels));
-    if (rows_.needs_rescale()) [[unlikely]]
+    if (rows_.needs_rescale()) [[unlikely]] {
       rows_.Rescale(output_);
+    }
     Pin(weights_);
     Pin(output_);
     BeginWgmmas();

@@ -17,7 +17,7 @@
 namespace quire::cuda {
 namespace {
 
-constexpr int kStages = 2;
+constexpr int kStages = kLoaderWarps / 2;
 
 // Named barriers, each followed by the other consumers'.
 constexpr int kTurn = 1;
@@ -47,6 +47,7 @@ struct Sm90Config {
     Handoff value_handoffs[kStages];
   };
 
+  static_assert(kStages == Sm90PrefillTile(kDims).stages);
   static_assert(sizeof(Shared) <= Sm90PrefillTile(kDims).shared_bytes());
   static_assert(kLoaderRegisters + (kConsumers * kConsumerRegisters) <=
                     (1 + kConsumers) * (65536 / kThreads / 8 * 8),
@@ -224,8 +225,9 @@ class Consumer {
 
   QUIRE_DEVICE void StartValues(uint32_t tile, TileRows& rows, Weights& weights, Output& output) {
     const SharedOperand<kKeys> values(SharedAddress(shared_.values[tile % kStages]));
-    if (rows.needs_rescale()) [[unlikely]]
+    if (rows.needs_rescale()) [[unlikely]] {
       rows.Rescale(output);
+    }
     shared_.value_handoffs[tile % kStages].WaitUntilFull(tile / kStages);
     Pin(weights);
     Pin(output);

@@ -29,17 +29,16 @@ QUIRE_DEVICE void EndWideKernel(const AttendParams& params, const WorkCounts& co
     return;
   }
   const bool leads = warp == 0 && Lane() == 0;
+  const bool has_pieces = counts.wide_pieces > 0;
   QueueCounters& queue = *params.work.queue;
   SyncAt(kBarrier, kWarps * kWarpSize);
   if (leads && pieces > 0) AddAndRelease(&queue.finished_pieces, pieces);
   RunMergeTasks(params, counts, warp, kWarps, [&] {
     if (params.follows_narrow) WaitForPreviousKernel();
-    if (leads && counts.wide_pieces > 0)
-      AcquireWhenEqual(&queue.finished_pieces, counts.wide_pieces);
+    if (leads && has_pieces) AcquireWhenEqual(&queue.finished_pieces, counts.wide_pieces);
     SyncAt(kBarrier, kWarps * kWarpSize);
   });
-  if (leads && counts.wide_pieces > 0 &&
-      atomicInc(&queue.merging_blocks, gridDim.x - 1) == gridDim.x - 1) {
+  if (leads && has_pieces && atomicInc(&queue.merging_blocks, gridDim.x - 1) == gridDim.x - 1) {
     queue.finished_pieces = 0;
   }
 }
