@@ -217,10 +217,11 @@ def update_readme(path: pathlib.Path, runs: Sequence[Run]) -> None:
         speeds = [speed for case in cases if (speed := bench.speed(case))]
         text = (
             "![Speed against the best peer, by suite](docs/charts/headline.svg)\n\n"
-            f"On an {escape(run.data['device'])}, Quire matches or beats the fastest of cuDNN,"
-            " FlashAttention-3, FlashInfer, FlashMLA and\nPyTorch on"
+            f"On an {escape(run.data['device'])}, Quire matches or beats the best recorded time"
+            " of cuDNN, FlashAttention-3,\nFlashInfer, FlashMLA and PyTorch on"
             f" {sum(speed >= 1 for speed in speeds)} of {len(cases)} cases."
-            " [Performance](docs/performance.md) has every case, the losses too, and the method.\n"
+            " [Performance](docs/performance.md) has\n"
+            "every case, the losses too, and the method.\n"
         )
     before, _, after = path.read_text(encoding="utf-8").split(README_MARKER)
     path.write_text(README_MARKER.join([before, text, after]), encoding="utf-8")

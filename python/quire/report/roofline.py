@@ -25,7 +25,9 @@ def _line(curve: Json, peak_tflop_per_s: float) -> charts.Line | None:
 
 
 def _tokens(value: float | None) -> str:
-    return "-" if value is None else f"{float(f'{value:.2g}'):g}"
+    if value is None:
+        return "-"
+    return f"{value:.2g}" if value < 10 else f"{value:.0f}"
 
 
 def body(run: Run) -> Iterator[Block]:
@@ -36,7 +38,8 @@ def body(run: Run) -> Iterator[Block]:
         f" {figure(data['peak_tflop_per_s'])} TFLOP/s, as measured in this run. D* is the block of"
         " query tokens at which those two take equally long. Free tokens is the largest block that"
         " takes at most 10% longer than one token. A dash means that the sweep could not bracket"
-        " the knee. MLA is absorbed, so its times leave out the up-projections. In the charts, a"
+        " the knee. Over few keys a call's fixed cost outlasts the reading, which moves the knee"
+        " beyond D*. MLA is absorbed, so its times leave out the up-projections. In the charts, a"
         " dashed line is the roofline and a ring is the measured knee."
     )
     knees = ("predicted_knee", "measured_knee", "free_tokens")

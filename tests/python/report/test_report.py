@@ -89,13 +89,14 @@ def test_regressions(report, capsys, after, flags, complaint):
 def test_roofline_marks_its_knee(report):
     points = [case("p", max(4, block), block=block) for block in (1, 2, 4, 8)]
     points.append({"name": "huge", "block": 16, "skipped": "too large"})
-    knees = {"predicted_knee": 4.2, "measured_knee": 4, "free_tokens": None}
+    knees = {"predicted_knee": 4.2, "measured_knee": 4, "free_tokens": 128}
     curve = {"shape": "mha-h8", "length": 512, "points": points, **knees}
     peaks = {"peak_gb_per_s": 2, "peak_tflop_per_s": 3}
     _, page = report({"schema": "quire.roofline/1", "curves": [curve], "fits": [], **peaks})
     *dots, ring = charts(page)[0].findall("{*}circle")
     assert (ring.get("cx"), ring.get("cy")) == (dots[2].get("cx"), dots[2].get("cy"))
     assert "skipped: too large" in page
+    assert ">128<" in page
 
 
 @pytest.mark.parametrize(("count", "expected"), [(1, "Peak MB"), (2, "1.50x near")])
