@@ -178,7 +178,7 @@ class ServeCommand final : public Command {
 
   absl::StatusOr<std::optional<Address>> ReadMetricsAddress() const {
     if (metrics_.empty()) return std::nullopt;
-    QUIRE_ASSIGN_OR_RETURN(const Address address, Address::Parse(metrics_));
+    QUIRE_ASSIGN_OR_RETURN(Address address, Address::Parse(metrics_));
     if (address.port < 0) return InvalidArgument("--metrics takes HOST:PORT, and no Unix socket");
     if (!address.IsLocal() && !allow_public_metrics_) {
       return InvalidArgument(
