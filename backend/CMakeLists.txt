@@ -7,7 +7,7 @@ quire_library(backend
 set_source_files_properties(numeric.cc reference/exact_row.cc PROPERTIES COMPILE_OPTIONS -O3)
 
 include(cpu/sources.cmake)
-if(QUIRE_HAVE_CUDA AND EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/cuda/sources.cmake)
+if(QUIRE_HAVE_CUDA)
   include(cuda_device/sources.cmake)
   include(cuda/sources.cmake)
 else()

@@ -14,12 +14,10 @@ quire_search_bundle(quire lib)
 set_source_files_properties(flags.cc PROPERTIES COMPILE_OPTIONS -O0)  # Halves its build time.
 target_link_libraries(quire PRIVATE quire::harness quire::kv_cache quire::util CLI11::CLI11)
 
-if(QUIRE_SERVICE AND EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/serve_command.cc)
+if(QUIRE_SERVICE)
   target_sources(quire PRIVATE remote_bench.cc serve_command.cc server_flags.cc)
   target_link_libraries(quire PRIVATE quire::server quire::client)
   set_property(SOURCE bench_command.cc main.cc APPEND PROPERTY COMPILE_DEFINITIONS QUIRE_HAVE_SERVE)
-endif()
-if(QUIRE_SERVICE AND EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/load_command.cc)
   target_sources(quire PRIVATE load_command.cc load_flags.cc)
   target_link_libraries(quire PRIVATE quire::load)
   set_property(SOURCE main.cc APPEND PROPERTY COMPILE_DEFINITIONS QUIRE_HAVE_LOAD)
