@@ -78,6 +78,7 @@ TEST_F(SharingTest, ASessionRequestThatTimesOutChangesNothing) {
   EXPECT_TRUE(Fails(session->Wait(session->Send(request)), Code::kDeadlineExceeded));
   EXPECT_EQ(stats().pages_in_use(), 0);
   gate.Open();
+  EXPECT_EQ(busy.get(), Code::kOk);
   EXPECT_OK(client.Step({{1, {7}}}));
 }
 
@@ -92,6 +93,7 @@ TEST_F(SharingTest, AFullQueueRefusesAndACancelledCallLeavesIt) {
   cancelled = true;
   EXPECT_EQ(first.get(), Code::kCancelled);
   gate.Open();
+  EXPECT_EQ(busy.get(), Code::kOk);
   EXPECT_EQ(second.get(), Code::kOk);
   EXPECT_EQ(gate.arrivals(), 2);
 }
@@ -128,6 +130,7 @@ TEST_F(SharingTest, CallsWaitForStagingWithinItsLimit) {
   EXPECT_EQ(patient.wait_for(20ms), std::future_status::timeout);
   EXPECT_EQ(stats().queued_calls(), 0);
   gate.Open();
+  EXPECT_EQ(busy.get(), Code::kOk);
   EXPECT_EQ(patient.get(), Code::kOk);
 }
 
