@@ -257,7 +257,7 @@ class GpuDevice final : public Device {
     void* memory = nullptr;
     if (const cudaError_t error =
             cudaIpcOpenMemHandle(&memory, ipc, cudaIpcMemLazyEnablePeerAccess)) {
-      const absl::Status status = CudaStatus(error, "handle cannot be opened");
+      absl::Status status = CudaStatus(error, "handle cannot be opened");
       if (absl::IsDataLoss(status) || absl::IsResourceExhausted(status)) return status;
       return InvalidArgument("%s; it must come from another running process on this host",
                              std::string(status.message()));
