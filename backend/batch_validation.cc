@@ -5,10 +5,10 @@
 #include <limits>
 #include <vector>
 
-#include "backend/errors.h"
 #include "backend/host_batch.h"
-#include "backend/status_macros.h"
 #include "quire/validation.h"
+#include "util/errors.h"
+#include "util/status_macros.h"
 
 namespace quire {
 namespace {
@@ -145,17 +145,13 @@ int64_t Capacity(const AttentionConfig& config, const PageTable& table, int32_t 
   return entry_per_token ? entries : entries * config.page_size;
 }
 
-absl::Status CheckKvLength(const AttentionConfig& config, const BatchLimits& limits,
-                           const Batch& batch, int32_t s, const HostSequence& sequence) {
+absl::Status CheckKvLength(const AttentionConfig& config, const Batch& batch, int32_t s,
+                           const HostSequence& sequence) {
   const int64_t kv_len = sequence.kv_len();
   if (const int64_t room = Capacity(config, batch.pages, s); kv_len > room) {
     return InvalidArgument(
         "kv_lens[%d] gives %d keys, but %s has room for %d; reserve room for the new tokens too", s,
         kv_len, HasRows(config) ? "pages.width" : "its range of pages.offsets", room);
-  }
-  if (kv_len > limits.max_kv_len) {
-    return InvalidArgument("kv_lens[%d] gives %d keys, but the plan's max_kv_len is %d; raise it",
-                           s, kv_len, limits.max_kv_len);
   }
   if (batch.shard.world_size == 1) return absl::OkStatus();
   if (const int64_t share = sequence.KeysBelow(batch.shard.total_lens[s]); kv_len != share) {
@@ -206,7 +202,7 @@ absl::Status CheckHostValues(const AttentionConfig& config, const BatchLimits& l
     QUIRE_RETURN_IF_ERROR(CheckSequenceFields(batch, s));
     const HostSequence sequence(config, batch, s);
     QUIRE_RETURN_IF_ERROR(CheckQueryLength(limits, batch, sequence.q_len()));
-    QUIRE_RETURN_IF_ERROR(CheckKvLength(config, limits, batch, s, sequence));
+    QUIRE_RETURN_IF_ERROR(CheckKvLength(config, batch, s, sequence));
     QUIRE_RETURN_IF_ERROR(CheckPages(config, batch.pages, s, sequence, num_pages));
   }
   return absl::OkStatus();

@@ -8,9 +8,11 @@
 #include <string>
 #include <utility>
 
-#include "backend/errors.h"
-#include "backend/status_macros.h"
+#include "backend/feature_table.h"
+#include "backend/host_batch.h"
 #include "quire/validation.h"
+#include "util/errors.h"
+#include "util/status_macros.h"
 
 namespace quire {
 namespace {
@@ -28,14 +30,16 @@ BatchLimits Normalized(const BatchLimits& limits) {
 
 class CheckedPlan final : public Plan {
  public:
-  CheckedPlan(std::unique_ptr<Plan> plan, Device& device, const AttentionConfig& config,
-              const BatchLimits& limits)
+  CheckedPlan(std::unique_ptr<Plan> plan, const AttentionBackend& backend, FeatureSet lacking,
+              const AttentionConfig& config, const BatchLimits& limits)
       : plan_(std::move(plan)),
-        device_(&device),
+        backend_name_(backend.name()),
+        lacking_(lacking),
+        device_(&backend.device()),
         config_(config),
         limits_(limits),
         default_scale_(static_cast<float>(1 / std::sqrt(config.key_dim))),
-        on_host_(device.info().kind == DeviceKind::kHost) {}
+        on_host_(device_->info().kind == DeviceKind::kHost) {}
 
   absl::Status Schedule(const Batch& batch, Stream stream) override {
     // After a failure, Attend must not run the previous step's batch on this step's tensors.
@@ -44,6 +48,9 @@ class CheckedPlan final : public Plan {
     QUIRE_RETURN_IF_ERROR(
         on_host_ ? ValidateBatch(*device_, config_, limits_, batch, checked_pages_, stream)
                  : ValidateBatchShape(config_, limits_, batch));
+    QUIRE_RETURN_IF_ERROR(CheckFeatures(
+        backend_name_, lacking_,
+        {.config = config_, .batch = batch, .has_keys_beyond_limit = HasKeysBeyondLimit(batch)}));
     if (!IsEmpty(batch)) QUIRE_RETURN_IF_ERROR(plan_->Schedule(batch, stream));
     batch_ = batch;
     return absl::OkStatus();
@@ -52,6 +59,7 @@ class CheckedPlan final : public Plan {
   absl::Status Attend(const AttendArgs& args, Stream stream) override {
     if (!batch_) return absl::FailedPreconditionError("no batch is scheduled; call Schedule first");
     QUIRE_RETURN_IF_ERROR(ValidateAttendArgs(config_, *batch_, args));
+    QUIRE_RETURN_IF_ERROR(CheckFeatures(backend_name_, lacking_, {config_, *batch_, args}));
     if (IsEmpty(*batch_)) return absl::OkStatus();
     if (on_host_ && args.cache.num_pages < checked_pages_) {
       QUIRE_RETURN_IF_ERROR(
@@ -70,7 +78,17 @@ class CheckedPlan final : public Plan {
   std::string Describe() const override { return plan_->Describe(); }
 
  private:
+  bool HasKeysBeyondLimit(const Batch& batch) const {
+    if (!on_host_ || !lacking_.contains(Feature::kKeysBeyondLimit)) return false;
+    for (int32_t s = 0; s < batch.num_sequences; ++s) {
+      if (HostSequence(config_, batch, s).kv_len() > limits_.max_kv_len) return true;
+    }
+    return false;
+  }
+
   std::unique_ptr<Plan> plan_;
+  std::string_view backend_name_;
+  FeatureSet lacking_;
   Device* device_;
   AttentionConfig config_;
   BatchLimits limits_;
@@ -85,14 +103,15 @@ class CheckedPlan final : public Plan {
 class CheckedBackend final : public AttentionBackend {
  public:
   explicit CheckedBackend(std::unique_ptr<AttentionBackend> backend)
-      : backend_(std::move(backend)) {}
+      : backend_(std::move(backend)), lacking_(AllFeatures() - backend_->Features()) {}
 
   std::string_view name() const override { return backend_->name(); }
   Device& device() const override { return backend_->device(); }
+  FeatureSet Features() const override { return backend_->Features(); }
 
   absl::Status Supports(const AttentionConfig& config) const override {
     QUIRE_RETURN_IF_ERROR(ValidateConfig(config));
-    return backend_->Supports(config);
+    return Computes(config);
   }
 
   absl::StatusOr<size_t> WorkspaceBytes(const AttentionConfig& config,
@@ -120,19 +139,19 @@ class CheckedBackend final : public AttentionBackend {
     }
     QUIRE_ASSIGN_OR_RETURN(std::unique_ptr<Plan> plan,
                            backend_->Prepare(config, Normalized(limits), workspace, stream));
-    return std::make_unique<CheckedPlan>(std::move(plan), device(), config, limits);
+    return std::make_unique<CheckedPlan>(std::move(plan), *backend_, lacking_, config, limits);
   }
 
   absl::Status WriteKv(const WriteKvArgs& args, Stream stream) override {
     QUIRE_RETURN_IF_ERROR(ValidateWriteKvArgs(args));
-    QUIRE_RETURN_IF_ERROR(backend_->Supports(args.config));
+    QUIRE_RETURN_IF_ERROR(Computes(args.config));
     if (args.num_tokens == 0 || args.cache.num_pages == 0) return absl::OkStatus();
     return backend_->WriteKv(args, stream);
   }
 
   absl::Status CopyPages(const CopyPagesArgs& args, Stream stream) override {
     QUIRE_RETURN_IF_ERROR(ValidateCopyPagesArgs(args));
-    QUIRE_RETURN_IF_ERROR(backend_->Supports(args.config));
+    QUIRE_RETURN_IF_ERROR(Computes(args.config));
     if (args.count == 0 || args.cache.num_pages == 0) return absl::OkStatus();
     return backend_->CopyPages(args, stream);
   }
@@ -143,7 +162,13 @@ class CheckedBackend final : public AttentionBackend {
   }
 
  private:
+  absl::Status Computes(const AttentionConfig& config) const {
+    QUIRE_RETURN_IF_ERROR(CheckFeatures(name(), lacking_, {config}));
+    return backend_->Supports(config);
+  }
+
   std::unique_ptr<AttentionBackend> backend_;
+  FeatureSet lacking_;
 };
 
 }  // namespace

@@ -1,7 +1,7 @@
 #include "backend/cuda_support.h"
 
-#include "backend/errors.h"
 #include "quire/dtype.h"
+#include "util/errors.h"
 
 namespace quire {
 namespace {

@@ -2,7 +2,7 @@
 
 #include "quire/device.h"
 
-#include "backend/errors.h"
+#include "util/errors.h"
 
 namespace quire {
 

@@ -10,10 +10,10 @@
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cuda/cuda_backend.h"
 #include "backend/cuda_support.h"
-#include "backend/errors.h"
 #include "backend/reference/reference_backend.h"
-#include "backend/status_macros.h"
 #include "quire/validation.h"
+#include "util/errors.h"
+#include "util/status_macros.h"
 
 namespace quire {
 namespace {
@@ -38,7 +38,8 @@ Registry& GetRegistry() {
 bool IsBuiltInHost(std::string_view name) { return name == "cpu" || name == "reference"; }
 
 bool SetsCudaOption(const BackendOptions& options) {
-  return options.device != 0 || options.force_sm80 || options.max_shared_bytes != 0;
+  return options.device != 0 || options.force_sm80 || options.max_shared_bytes != 0 ||
+         options.without != GpuFeatures{};
 }
 
 // A copy, so that a factory runs unlocked and may itself create a backend.
@@ -59,7 +60,8 @@ absl::StatusOr<std::unique_ptr<AttentionBackend>> CreateByName(std::string_view 
   }
   if (IsBuiltInHost(name) && SetsCudaOption(options)) {
     return InvalidArgument(
-        "device, force_sm80 and max_shared_bytes are options of cuda; leave them unset for %s",
+        "device, force_sm80, without and max_shared_bytes are options of cuda; leave them unset "
+        "for %s",
         std::string(name));
   }
   QUIRE_ASSIGN_OR_RETURN(std::unique_ptr<AttentionBackend> backend, factory(options));

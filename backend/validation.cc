@@ -7,9 +7,10 @@
 #include <initializer_list>
 #include <utility>
 
-#include "backend/errors.h"
-#include "backend/status_macros.h"
+#include "backend/kv_format.h"
 #include "quire/dtype.h"
+#include "util/errors.h"
+#include "util/status_macros.h"
 
 namespace quire {
 namespace {
@@ -107,7 +108,7 @@ absl::Status CheckRope(const char* name, const AttentionConfig& config, const In
 
 absl::Status CheckScales(const char* name, const AttentionConfig& config, const Scales& scales) {
   if (scales.data == nullptr) return absl::OkStatus();
-  if (config.kv_type != DType::kFloat8E4M3) {
+  if (!FormatOf(config).takes_scales()) {
     return InvalidArgument("%s is set, but kv_type is %s; only an fp8 cache has scales", name,
                            DTypeName(config.kv_type));
   }
@@ -132,9 +133,10 @@ absl::Status CheckCache(const AttentionConfig& config, const KvCache& cache) {
         "cache.pointer_offset is %d without a table of pointers; add it to the cache's addresses",
         cache.pointer_offset);
   }
-  if ((cache.pointer_offset & (SizeOf(config.kv_type) - 1)) != 0) {
+  if (const int64_t unit = FormatOf(config).stride_bytes;
+      (cache.pointer_offset & (unit - 1)) != 0) {
     return InvalidArgument("cache.pointer_offset is %d bytes; make it a multiple of %d",
-                           cache.pointer_offset, SizeOf(config.kv_type));
+                           cache.pointer_offset, unit);
   }
   QUIRE_RETURN_IF_ERROR(CheckCacheTensor("cache.keys", config, cache.keys, cache.num_pages));
   QUIRE_RETURN_IF_ERROR(CheckScales("cache.key_scales", config, cache.key_scales));
@@ -202,7 +204,7 @@ absl::Status ValidateConfig(const AttentionConfig& config) {
         config.value_dim, config.key_dim);
   }
   QUIRE_RETURN_IF_ERROR(CheckOutputType("query_type", config.query_type));
-  if (config.kv_type > DType::kFloat8E4M3) {
+  if (SizeOf(config.kv_type) == 0) {
     return InvalidArgument("kv_type is %d; use fp16, bf16, fp32 or fp8",
                            static_cast<int>(config.kv_type));
   }

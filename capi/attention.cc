@@ -4,12 +4,12 @@
 #include <string>
 #include <utility>
 
-#include "backend/status_macros.h"
 #include "capi/boundary.h"
 #include "capi/convert.h"
 #include "quire.h"
 #include "quire/registry.h"
 #include "quire/validation.h"
+#include "util/status_macros.h"
 
 namespace capi = quire::capi;
 using capi::Call;

@@ -14,9 +14,9 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "backend/status_macros.h"
 #include "quire.h"
 #include "quire/backend.h"
+#include "util/status_macros.h"
 
 namespace quire::capi {
 

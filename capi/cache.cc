@@ -7,11 +7,11 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
-#include "backend/status_macros.h"
 #include "capi/boundary.h"
 #include "capi/convert.h"
 #include "quire.h"
 #include "quire/paged_kv_cache.h"
+#include "util/status_macros.h"
 
 namespace capi = quire::capi;
 using capi::Call;

@@ -5,8 +5,8 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "backend/status_macros.h"
 #include "capi/boundary.h"
+#include "util/status_macros.h"
 
 namespace quire::capi {
 namespace {

@@ -5,9 +5,9 @@
 #include <memory>
 #include <utility>
 
-#include "backend/status_macros.h"
 #include "capi/boundary.h"
 #include "quire.h"
+#include "util/status_macros.h"
 
 using quire::capi::Call;
 using quire::capi::NewHandle;

@@ -7,7 +7,6 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "backend/status_macros.h"
 #include "bench/harness/isolation.h"
 #include "bench/harness/peers.h"
 #include "bench/harness/selection.h"
@@ -15,6 +14,7 @@
 #include "cli/study_flags.h"
 #include "quire/dtype.h"
 #include "util/progress.h"
+#include "util/status_macros.h"
 #include "util/text_file.h"
 
 namespace quire {

@@ -3,9 +3,9 @@
 #include <iostream>
 
 #include "absl/strings/str_format.h"
-#include "backend/status_macros.h"
 #include "cli/version.h"
 #include "quire/registry.h"
+#include "util/status_macros.h"
 
 namespace quire {
 namespace {

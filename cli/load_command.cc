@@ -11,8 +11,6 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "backend/errors.h"
-#include "backend/status_macros.h"
 #include "bench/load/cache_replay.h"
 #include "bench/load/child_server.h"
 #include "bench/load/direct_target.h"
@@ -20,6 +18,8 @@
 #include "cli/load_flags.h"
 #include "cli/version.h"
 #include "client/client.h"
+#include "util/errors.h"
+#include "util/status_macros.h"
 #include "util/text_file.h"
 
 namespace quire {

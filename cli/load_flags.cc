@@ -5,10 +5,10 @@
 #include <utility>
 
 #include "absl/strings/str_join.h"
-#include "backend/errors.h"
-#include "backend/status_macros.h"
 #include "bench/load/trace.h"
 #include "quire/dtype.h"
+#include "util/errors.h"
+#include "util/status_macros.h"
 
 namespace quire {
 namespace {

@@ -2,11 +2,11 @@
 
 #include <algorithm>
 
-#include "backend/errors.h"
-#include "backend/status_macros.h"
 #include "client/client.h"
 #include "proto/convert.h"
 #include "server/benchmark_runner.h"
+#include "util/errors.h"
+#include "util/status_macros.h"
 
 namespace quire {
 namespace {

@@ -1,9 +1,9 @@
 #include "cli/roofline_command.h"
 
-#include "backend/status_macros.h"
 #include "bench/harness/roofline.h"
 #include "cli/study_flags.h"
 #include "util/progress.h"
+#include "util/status_macros.h"
 #include "util/text_file.h"
 
 namespace quire {

@@ -10,13 +10,13 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "backend/errors.h"
-#include "backend/status_macros.h"
 #include "cli/remote_bench.h"
 #include "cli/server_flags.h"
 #include "cli/version.h"
 #include "server/log.h"
 #include "server/server.h"
+#include "util/errors.h"
+#include "util/status_macros.h"
 #include "util/text_file.h"
 
 namespace quire {

@@ -4,13 +4,13 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "backend/errors.h"
-#include "backend/status_macros.h"
 #include "client/client.h"
 #include "quire/dtype.h"
 #include "quire/paged_kv_cache.h"
 #include "quire/registry.h"
 #include "server/tokens.h"
+#include "util/errors.h"
+#include "util/status_macros.h"
 #include "util/text_file.h"
 
 namespace quire {

@@ -13,12 +13,12 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "backend/errors.h"
-#include "backend/status_macros.h"
 #include "grpc/health/v1/health.grpc.pb.h"
 #include "proto/address.h"
 #include "proto/convert.h"
 #include "quire/v1/attention.grpc.pb.h"
+#include "util/errors.h"
+#include "util/status_macros.h"
 #include "util/text_file.h"
 
 namespace quire {

@@ -11,7 +11,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_format.h"
-#include "backend/status_macros.h"
+#include "util/status_macros.h"
 
 namespace quire {
 namespace {

@@ -10,8 +10,9 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 # Kernels ask for -O3 themselves. Elsewhere it only slows the build.
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
-add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Wall> $<$<COMPILE_LANGUAGE:CXX>:-Wextra>
-                    $<$<COMPILE_LANGUAGE:CXX>:-Wno-missing-field-initializers>)
+# A new type or format must not compile until every switch over its enum has a case for it.
+set(warnings -Wall -Wextra -Wno-missing-field-initializers -Werror=switch)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${warnings}>")
 
 find_program(QUIRE_CCACHE ccache)
 if(QUIRE_CCACHE)

@@ -6,9 +6,9 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "backend/errors.h"
-#include "backend/status_macros.h"
 #include "kv_cache/cache_options.h"
+#include "util/errors.h"
+#include "util/status_macros.h"
 
 namespace quire {
 namespace {

@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
-#include "backend/errors.h"
-#include "backend/status_macros.h"
 #include "quire/paged_kv_cache.h"
+#include "util/errors.h"
+#include "util/status_macros.h"
 
 namespace quire {
 namespace {

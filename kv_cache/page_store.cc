@@ -8,9 +8,9 @@
 
 #include "absl/memory/memory.h"
 #include "absl/strings/str_format.h"
-#include "backend/status_macros.h"
 #include "kv_cache/cache_options.h"
 #include "quire/paged_kv_cache.h"
+#include "util/status_macros.h"
 
 namespace quire {
 namespace {

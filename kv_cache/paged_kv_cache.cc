@@ -8,11 +8,11 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/memory/memory.h"
 #include "absl/strings/str_format.h"
-#include "backend/errors.h"
-#include "backend/status_macros.h"
 #include "kv_cache/block_manager.h"
 #include "kv_cache/cache_options.h"
 #include "kv_cache/page_store.h"
+#include "util/errors.h"
+#include "util/status_macros.h"
 
 namespace quire {
 

@@ -1,6 +1,6 @@
 #include "kv_cache/staging_ring.h"
 
-#include "backend/status_macros.h"
+#include "util/status_macros.h"
 
 namespace quire {
 

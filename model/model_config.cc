@@ -7,9 +7,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "backend/status_macros.h"
 #include "model/config_fields.h"
 #include "model/model_shape.h"
+#include "util/status_macros.h"
 #include "util/text_file.h"
 
 namespace quire {

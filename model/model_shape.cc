@@ -7,7 +7,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "backend/status_macros.h"
+#include "util/status_macros.h"
 #include "util/text_file.h"
 
 namespace quire {

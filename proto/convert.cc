@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
-#include "backend/status_macros.h"
+#include "util/status_macros.h"
 
 namespace quire {
 

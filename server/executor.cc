@@ -5,8 +5,8 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "backend/status_macros.h"
 #include "server/log.h"
+#include "util/status_macros.h"
 
 namespace quire {
 

@@ -2,9 +2,9 @@
 
 #include <cmath>
 
-#include "backend/errors.h"
-#include "backend/status_macros.h"
 #include "quire/dtype.h"
+#include "util/errors.h"
+#include "util/status_macros.h"
 
 namespace quire {
 namespace {

@@ -16,11 +16,11 @@
 #include "absl/memory/memory.h"
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
-#include "backend/errors.h"
-#include "backend/status_macros.h"
 #include "quire/v1/attention.grpc.pb.h"
 #include "server/health.h"
 #include "server/log.h"
+#include "util/errors.h"
+#include "util/status_macros.h"
 
 namespace quire {
 namespace {

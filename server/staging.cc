@@ -4,7 +4,7 @@
 #include <bit>
 #include <utility>
 
-#include "backend/status_macros.h"
+#include "util/status_macros.h"
 
 namespace quire {
 namespace {

@@ -5,11 +5,11 @@
 #include <numeric>
 #include <vector>
 
-#include "backend/errors.h"
-#include "backend/status_macros.h"
 #include "proto/convert.h"
 #include "quire/validation.h"
 #include "server/operands.h"
+#include "util/errors.h"
+#include "util/status_macros.h"
 
 namespace quire {
 namespace {

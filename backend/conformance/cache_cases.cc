@@ -10,7 +10,7 @@
 #include "backend/conformance/random.h"
 #include "backend/conformance/trial.h"
 #include "backend/numeric.h"
-#include "backend/status_macros.h"
+#include "util/status_macros.h"
 
 namespace quire::conformance {
 namespace {
@@ -193,8 +193,8 @@ std::vector<NamedScenario> Caches() {
       {"LatentFp8", {.config = typed(Latent(16), kBf16, kFp8, 16), .separate_rope = true}},
       {"LatentRopeApart",
        {.config = Latent(16), .row_layout = RowLayout::kSliced, .separate_rope = true}},
-      {"H08Beyond4GiB", {.config = Gqa(8, 8, 128, kBf16), .distant_pages = true}},
-      {"H08LatentBeyond4GiB", {.config = Latent(16), .distant_pages = true}},
+      {"Beyond4GiB", {.config = Gqa(8, 8, 128, kBf16), .distant_pages = true}},
+      {"LatentBeyond4GiB", {.config = Latent(16), .distant_pages = true}},
   };
 }
 
@@ -222,16 +222,16 @@ void AddCacheCases(CaseList& list) {
 
   s = {.config = Gqa(2, 2, 64), .poison = Poison::kZero};
   s.config.page_size = 4;
-  AddLiteralWrite(list, "H05SlotMinusOne", s, {2, {2, -1, 5}, {1, std::nanf(""), 2}, {1, 0, 2}});
+  AddLiteralWrite(list, "SlotMinusOne", s, {2, {2, -1, 5}, {1, std::nanf(""), 2}, {1, 0, 2}});
   AddLiteralWrite(list, "WriteKvDuplicateSlots", s, {2, {0, 0, 5, 0}, {3, 3, 2, 3}, {3, 3, 2, 3}});
   s.config.kv_type = kFp8;
   s.literal = Literal{};
-  AddLiteralWrite(list, "H17Fp8Saturates", s,
+  AddLiteralWrite(list, "Fp8Saturates", s,
                   {2, {0, 1, 2, 3}, {448, 465, 1000, -1000}, {448, 448, 448, -448}});
-  AddLiteralWrite(list, "H17Fp8TiesGoToEven", s,
+  AddLiteralWrite(list, "Fp8TiesGoToEven", s,
                   {2, {0, 1, 2, 3}, {17, 19, 0x1p-10, 0x3p-10}, {16, 20, 0, 0x1p-8}});
   s.literal = {.key_scale = 0.5, .value_scale = 0.5};
-  AddLiteralWrite(list, "H17Fp8SaturatesAfterScaling", s, {2, {4}, {300}, {448}});
+  AddLiteralWrite(list, "Fp8SaturatesAfterScaling", s, {2, {4}, {300}, {448}});
 }
 
 }  // namespace quire::conformance

@@ -1,7 +1,7 @@
 #include "backend/conformance/harness.h"
 
 #include "absl/strings/match.h"
-#include "backend/status_macros.h"
+#include "util/status_macros.h"
 
 namespace quire::conformance {
 

@@ -38,19 +38,19 @@ void AddEmptyRows(CaseList& list, const std::string& suffix, const AttentionConf
   s.literal = {.value = Constant(2), .expected = [](int sequence, int /*token*/, int /*head*/) {
                  return sequence == 1 ? Expected{2, Log(17)} : kEmptyRow;
                }};
-  list.Add("H01EmptySequences" + suffix, s);
+  list.Add("EmptySequences" + suffix, s);
 
   s.sequences = {{5, 2}};
   s.literal = {.value = Listed({1, 3}), .expected = [](int /*sequence*/, int token, int /*head*/) {
                  return std::array{kEmptyRow, kEmptyRow, kEmptyRow, Expected{1, 0},
                                    Expected{2, Log(2)}}[token];
                }};
-  list.Add("H02QueriesBeforeTheFirstKey" + suffix, s);
+  list.Add("QueriesBeforeTheFirstKey" + suffix, s);
 
   s.sequences = {{1, 3}};
   s.kv_splits = 8;
   s.literal = {.value = Listed({1, 2, 6}), .expected = Always({3, Log(3)})};
-  list.Add("H03EmptySplits" + suffix, s);
+  list.Add("EmptySplits" + suffix, s);
 }
 
 void AddWindows(CaseList& list, const std::string& suffix, const AttentionConfig& config) {
@@ -64,7 +64,7 @@ void AddWindows(CaseList& list, const std::string& suffix, const AttentionConfig
                        const int first = std::max(0, last - keys + 1);
                        return Expected{static_cast<float>(first + last) / 2, Log(last - first + 1)};
                      }};
-    list.Add(absl::StrCat("H06WindowOf", keys, suffix), s);
+    list.Add(absl::StrCat("WindowOf", keys, suffix), s);
   }
 }
 
@@ -72,10 +72,10 @@ void AddSinks(CaseList& list, const std::string& suffix, const AttentionConfig& 
   for (const int splits : {1, 2, 16}) {
     Scenario s = {.config = config, .sequences = {{1, 4096}}, .sinks = true, .kv_splits = splits};
     s.literal = {.value = Constant(1), .expected = Always({0.5, Log(8192)}), .sink = Log(4096)};
-    list.Add(absl::StrCat("H13SinkWithSplits", splits, suffix), s);
+    list.Add(absl::StrCat("SinkWithSplits", splits, suffix), s);
     s.config.window.left = 3;
     s.literal = {.value = Constant(1), .expected = Always({0.5, Log(8)}), .sink = Log(4)};
-    list.Add(absl::StrCat("H13WindowedSinkWithSplits", splits, suffix), s);
+    list.Add(absl::StrCat("WindowedSinkWithSplits", splits, suffix), s);
   }
 }
 
@@ -88,15 +88,15 @@ void AddScores(CaseList& list, const std::string& suffix, const AttentionConfig&
                .expected = [](int /*sequence*/, int token, int /*head*/) {
                  return token == 0 ? Expected{1, -2} : Expected{50.5, Log(2) - 2};
                }};
-  list.Add("H14CapBeforeMask" + suffix, s);
+  list.Add("CapBeforeMask" + suffix, s);
 
   s = {.config = config, .sequences = {{1, 1}}, .scale = 2000 / terms, .soft_cap = 30};
   s.literal = {.query = 1, .key = Constant(1), .value = Constant(1), .expected = Always({1, 30})};
-  list.Add("H14CapOfHugeScore" + suffix, s);
+  list.Add("CapOfHugeScore" + suffix, s);
 
   s = {.config = config, .sequences = {{1, 8}}};
   s.literal = {.value = Constant(1), .expected = Always({1, 2.0794})};
-  list.Add("H15NaturalLogarithm" + suffix, s);
+  list.Add("NaturalLogarithm" + suffix, s);
 
   for (const float key : {-64.0F, 64.0F}) {
     s = {.config = config, .sequences = {{1, 3}}, .scale = 1};
@@ -104,7 +104,7 @@ void AddScores(CaseList& list, const std::string& suffix, const AttentionConfig&
                  .key = Constant(key),
                  .value = Listed({1, 2, 3}),
                  .expected = Always({2, 64 * key * terms})};
-    list.Add(absl::StrCat("H18Huge", key < 0 ? "Negative" : "Positive", "Scores", suffix), s);
+    list.Add(absl::StrCat("Huge", key < 0 ? "Negative" : "Positive", "Scores", suffix), s);
   }
 
   s = {.config = config, .sequences = {{1, 1}}, .scale = 1 / std::sqrt(192.0F)};
@@ -112,7 +112,7 @@ void AddScores(CaseList& list, const std::string& suffix, const AttentionConfig&
                .key = Constant(24 / terms),
                .value = Constant(1),
                .expected = Always({1, 1.7321})};
-  list.Add("H19CallersScale" + suffix, s);
+  list.Add("CallersScale" + suffix, s);
 }
 
 void AddFp8Scales(CaseList& list, const std::string& suffix, const AttentionConfig& config) {
@@ -125,7 +125,7 @@ void AddFp8Scales(CaseList& list, const std::string& suffix, const AttentionConf
                  .expected = Always({0.7311, 1.3133}),
                  .key_scale = 0.25,
                  .value_scale = 0.5};
-    list.Add(absl::StrCat("H16Fp8ScalesWithSplits", splits, suffix), s);
+    list.Add(absl::StrCat("Fp8ScalesWithSplits", splits, suffix), s);
   }
 }
 
@@ -141,16 +141,16 @@ void AddHeadsAndSequences(CaseList& list) {
                        return Expected{static_cast<float>(kv_head),
                                        Log(sequence == 0 ? 17 : token + 1)};
                      }};
-    list.Add(absl::StrCat("H10Heads", query_heads, "Over", kv_heads), s);
+    list.Add(absl::StrCat("Heads", query_heads, "Over", kv_heads), s);
   }
-  list.Add("H10UnevenGroups", {Gqa(8, 4, 64)}, [](Harness& harness, const Scenario& /*s*/) {
+  list.Add("UnevenGroups", {Gqa(8, 4, 64)}, [](Harness& harness, const Scenario& /*s*/) {
     return ExpectRefusal(harness.backend().Supports(Gqa(10, 4, 64)), "kv_heads");
   });
 
   Scenario s = {.config = Gqa(1, 1, 64)};
   s.sequences.assign(65'537, {.q_len = 1, .kv_len = 1, .prefix_len = 16});
   s.literal = {.value = Constant(2), .expected = Always({2, 0})};
-  list.Add("H09MoreSequencesThanAGridAxis", s);
+  list.Add("MoreSequencesThanAGridAxis", s);
 }
 
 }  // namespace

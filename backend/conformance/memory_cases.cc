@@ -4,8 +4,8 @@
 
 #include "backend/conformance/cases.h"
 #include "backend/conformance/trial.h"
-#include "backend/status_macros.h"
 #include "quire/validation.h"
+#include "util/status_macros.h"
 
 namespace quire::conformance {
 namespace {
@@ -107,22 +107,22 @@ void AddMemoryCases(CaseList& list) {
     const int q_len = std::min(scenario.LongestQuery(), 19);
     scenario.config.page_size = 16;
     scenario.sequences = {{q_len, 19}, {q_len, 131}};
-    list.Add("H04UnusedSlots" + name, scenario, CheckUnusedSlots);
+    list.Add("UnusedSlots" + name, scenario, CheckUnusedSlots);
     scenario.config.kv_type = DType::kFloat8E4M3;
-    list.Add("H04UnusedFp8Slots" + name, scenario, CheckUnusedSlots);
+    list.Add("UnusedFp8Slots" + name, scenario, CheckUnusedSlots);
   }
 
   const Scenario mixed = {.config = Gqa(4, 1, 64), .sequences = {{1, 9}, {40, 40}}, .append = true};
-  list.Add("H12MisalignedTensors", mixed, CheckMisaligned);
-  list.Add("H23QueryOutsideTheDevice", mixed, CheckHostQuery);
-  list.Add("H23TwoDevices", {Gqa(2, 2, 256), {{256, 256}}}, CheckTwoDevices);
+  list.Add("MisalignedTensors", mixed, CheckMisaligned);
+  list.Add("QueryOutsideTheDevice", mixed, CheckHostQuery);
+  list.Add("TwoDevices", {Gqa(2, 2, 256), {{256, 256}}}, CheckTwoDevices);
 
   // Last, since these are the likeliest to ruin the device.
   for (auto [name, scenario] : std::vector<NamedScenario>{{"Decode", {Gqa(4, 1, 128), {{1, 32}}}},
                                                           {"Prefill", {Gqa(4, 1, 128), {{32, 32}}}},
                                                           {"Latent", {Latent(64), {{1, 128}}}}}) {
     scenario.capacity.pages = 8;
-    list.Add("SmokeH07BadIndices" + name, scenario, CheckBadIndices);
+    list.Add("SmokeBadIndices" + name, scenario, CheckBadIndices);
   }
 }
 

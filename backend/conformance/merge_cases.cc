@@ -8,8 +8,8 @@
 #include "backend/conformance/random.h"
 #include "backend/conformance/row_tensor.h"
 #include "backend/numeric.h"
-#include "backend/status_macros.h"
 #include "quire/dtype.h"
+#include "util/status_macros.h"
 
 namespace quire::conformance {
 namespace {
@@ -137,7 +137,7 @@ absl::Status CheckLiteralMerges(Harness& harness, const Scenario& scenario) {
 }  // namespace
 
 void AddMergeCases(CaseList& list) {
-  list.Add("H03H15MergeSmoke", {Gqa(1, 1, 64), {{4, 0}}}, CheckLiteralMerges);
+  list.Add("MergeSmoke", {Gqa(1, 1, 64), {{4, 0}}}, CheckLiteralMerges);
   for (const DType type : {DType::kFloat16, DType::kBFloat16, DType::kFloat32}) {
     for (const int dim : {8, 72, 128, 256, 512}) {
       // The config must be one that every backend takes, or the case would be skipped.

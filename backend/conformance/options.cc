@@ -116,8 +116,8 @@ std::vector<Option> RowOptions() {
     };
   };
   return {
-      {"H11SlicedRows", layout(RowLayout::kSliced)},
-      {"H11SlicedRowsSplit",
+      {"SlicedRows", layout(RowLayout::kSliced)},
+      {"SlicedRowsSplit",
        [](Scenario& s) {
          s.row_layout = RowLayout::kSliced;
          s.kv_splits = 4;

@@ -9,7 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "backend/conformance/cases.h"
 #include "backend/conformance/trial.h"
-#include "backend/status_macros.h"
+#include "util/status_macros.h"
 
 namespace quire::conformance {
 namespace {
@@ -68,7 +68,7 @@ void AddReplay(CaseList& list, const std::string& name, Scenario scenario, const
   scenario.capacity = {.tokens = tokens, .table_width = width, .pages = width + (width / 4)};
   scenario.limits = {4, tokens, longest, 8192};
   scenario.sequences = steps.front();  // So that the case's work is counted.
-  list.Add("H20Replay" + name, scenario, [steps](Harness& harness, Scenario given) {
+  list.Add("Replay" + name, scenario, [steps](Harness& harness, Scenario given) {
     given.sequences = Uniform(1, {1, 1, 1, 1});
     return Replay(harness, std::move(given), steps).status();
   });
@@ -285,23 +285,23 @@ void AddPlanCases(CaseList& list) {
                         Uniform(2, {800, 800}), Uniform(1, {17, 16})};
   for (const AttentionConfig& config : {Gqa(8, 2, 128), Latent(16)}) {
     const std::string suffix = config.latent ? "Latent" : "";
-    list.Add("H21StepsQueuedBehindADelay" + suffix,
+    list.Add("StepsQueuedBehindADelay" + suffix,
              {.config = config, .sequences = queued[5], .limits = BatchLimits{2, 32, 30, 1000}},
              [queued](Harness& harness, const Scenario& s) {
                return RunBackToBack(harness, s, queued);
              });
     list.Add(
-        "H22AllWorkOnTheCallersStream" + suffix,
+        "AllWorkOnTheCallersStream" + suffix,
         {.config = config, .sequences = {{config.page_size, config.page_size}}, .append = true},
         CheckStreamOrder);
   }
-  list.Add("H24WorkspaceSize",
+  list.Add("WorkspaceSize",
            {.config = Gqa(64, 4, 256),
             .sequences = Crowd(528, 1, 20),
             .limits = BatchLimits{528, 528, 4, 8192}},
            CheckWorkspaceSize);
   // The queries stand for the prefill among the three, which is most of the work.
-  list.Add("H25PlansTakeTurnsInADirtyWorkspace",
+  list.Add("PlansTakeTurnsInADirtyWorkspace",
            {.config = Gqa(8, 2, 128), .sequences = Uniform(40, {2048, 2048}), .kv_splits = 4},
            CheckSharedWorkspace);
 }

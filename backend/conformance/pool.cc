@@ -6,7 +6,7 @@
 #include <span>
 
 #include "backend/numeric.h"
-#include "backend/status_macros.h"
+#include "util/status_macros.h"
 
 namespace quire::conformance {
 namespace {

@@ -136,9 +136,9 @@ void AddLongPrompts(CaseList& list) {
   AttentionConfig windowed = Gqa(4, 1, 128);
   windowed.window.left = 1023;
   list.Add("LongWindowedPrefill", {windowed, {{3000, 5000}, {1, 9000}, {6, 7000}}});
-  // H26: the largest tiles, which a card with little shared memory must still find room for.
-  list.Add("H26PrefillDim256", {Gqa(2, 2, 256, kBf16), {{256, 256}}});
-  list.Add("H26LatentDecode", {Latent(128), Uniform(1, {256})});
+  // The largest tiles, which a card with little shared memory must still find room for.
+  list.Add("PrefillDim256", {Gqa(2, 2, 256, kBf16), {{256, 256}}});
+  list.Add("LatentDecode", {Latent(128), Uniform(1, {256})});
 }
 
 void AddLatent(CaseList& list) {
@@ -207,7 +207,7 @@ void AddLargest(CaseList& list) {
   for (auto [name, scenario] : Workloads()) {
     scenario.distant_pages = scenario.append = true;
     if (name == "Draft") scenario.config.kv_type = kFp8;
-    list.Add("H08" + name + "Beyond4GiB", scenario);
+    list.Add(name + "Beyond4GiB", scenario);
   }
 }
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "backend/status_macros.h"
+#include "util/status_macros.h"
 
 namespace quire::conformance {
 namespace {

@@ -10,11 +10,11 @@
 #include "backend/cpu/cache_writer.h"
 #include "backend/cpu/schedule.h"
 #include "backend/cpu/tensors.h"
-#include "backend/errors.h"
 #include "backend/host_batch.h"
 #include "kernels/cpu/rows.h"
 #include "kernels/cpu/simd.h"
 #include "kernels/cpu/thread_pool.h"
+#include "util/errors.h"
 
 namespace quire::cpu {
 namespace {

@@ -6,8 +6,8 @@
 #include <numbers>
 
 #include "backend/cuda/selection.h"
-#include "backend/errors.h"
-#include "backend/status_macros.h"
+#include "util/errors.h"
+#include "util/status_macros.h"
 
 namespace quire {
 namespace {

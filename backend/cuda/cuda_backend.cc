@@ -12,8 +12,8 @@
 #include "backend/cuda/workspace.h"
 #include "backend/cuda_device/runtime.h"
 #include "backend/cuda_support.h"
-#include "backend/status_macros.h"
 #include "kernels/cuda/kernels.h"
+#include "util/status_macros.h"
 
 namespace quire {
 namespace {

@@ -8,8 +8,8 @@
 #include "backend/cuda/tensor_maps.h"
 #include "backend/cuda/workspace.h"
 #include "backend/cuda_device/runtime.h"
-#include "backend/status_macros.h"
 #include "kernels/cuda/planner/state.h"
+#include "util/status_macros.h"
 
 namespace quire {
 namespace {

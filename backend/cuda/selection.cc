@@ -8,7 +8,7 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "backend/errors.h"
+#include "util/errors.h"
 
 namespace quire {
 namespace {

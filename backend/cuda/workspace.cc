@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "backend/errors.h"
 #include "kernels/cuda/planner/state.h"
+#include "util/errors.h"
 
 namespace quire {
 namespace {

@@ -11,10 +11,10 @@
 #include "backend/cuda_device/driver.h"
 #include "backend/cuda_device/runtime.h"
 #include "backend/cuda_device/scatter.h"
-#include "backend/errors.h"
-#include "backend/status_macros.h"
 #include "kernels/cuda/probes.h"
 #include "quire/device.h"
+#include "util/errors.h"
+#include "util/status_macros.h"
 
 namespace quire {
 namespace {

@@ -13,12 +13,12 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
-#include "backend/status_macros.h"
 #include "bench/load/cache_replay.h"
 #include "bench/load/clock.h"
 #include "bench/load/trace.h"
 #include "bench/table.h"
 #include "quire/paged_kv_cache.h"
+#include "util/status_macros.h"
 
 namespace quire {
 namespace {

@@ -4,8 +4,8 @@
 #include <optional>
 
 #include "absl/cleanup/cleanup.h"
-#include "backend/status_macros.h"
 #include "bench/harness/host_probes.h"
+#include "util/status_macros.h"
 
 namespace quire {
 namespace {

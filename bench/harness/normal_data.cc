@@ -4,7 +4,7 @@
 #include <random>
 
 #include "backend/numeric.h"
-#include "backend/status_macros.h"
+#include "util/status_macros.h"
 
 namespace quire {
 namespace {

@@ -7,10 +7,10 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_format.h"
-#include "backend/status_macros.h"
 #include "bench/harness/case_layout.h"
 #include "bench/harness/row_check.h"
 #include "bench/harness/staged_case.h"
+#include "util/status_macros.h"
 
 namespace quire {
 namespace {

@@ -7,8 +7,8 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "backend/status_macros.h"
 #include "bench/harness/built_in.h"
+#include "util/status_macros.h"
 #include "util/text_file.h"
 
 namespace quire {

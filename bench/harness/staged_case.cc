@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "backend/status_macros.h"
+#include "util/status_macros.h"
 
 namespace quire {
 namespace {

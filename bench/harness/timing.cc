@@ -5,7 +5,7 @@
 #include <thread>
 #include <vector>
 
-#include "backend/status_macros.h"
+#include "util/status_macros.h"
 
 namespace quire {
 namespace {

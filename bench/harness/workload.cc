@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "absl/strings/str_format.h"
-#include "backend/status_macros.h"
+#include "util/status_macros.h"
 
 namespace quire {
 namespace {

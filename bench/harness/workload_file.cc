@@ -12,9 +12,9 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "backend/status_macros.h"
 #include "bench/harness/workload.h"
 #include "quire/dtype.h"
+#include "util/status_macros.h"
 #include "util/text_file.h"
 
 namespace quire {

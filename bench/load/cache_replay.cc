@@ -3,12 +3,12 @@
 #include <utility>
 #include <vector>
 
-#include "backend/status_macros.h"
 #include "bench/load/clock.h"
 #include "bench/load/runner.h"
 #include "kv_cache/block_manager.h"
 #include "kv_cache/cache_options.h"
 #include "util/progress.h"
+#include "util/status_macros.h"
 
 namespace quire::load {
 namespace {

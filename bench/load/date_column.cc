@@ -3,8 +3,8 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "backend/errors.h"
 #include "bench/load/trace_format.h"
+#include "util/errors.h"
 
 namespace quire::load {
 namespace {

@@ -4,9 +4,9 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "backend/status_macros.h"
 #include "bench/load/step_tensors.h"
 #include "quire/paged_kv_cache.h"
+#include "util/status_macros.h"
 
 namespace quire::load {
 namespace {

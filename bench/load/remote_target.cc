@@ -6,10 +6,10 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
-#include "backend/status_macros.h"
 #include "bench/load/step_tensors.h"
 #include "client/client.h"
 #include "client/shared_memory.h"
+#include "util/status_macros.h"
 
 namespace quire::load {
 namespace {

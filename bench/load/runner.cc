@@ -8,11 +8,11 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "backend/errors.h"
-#include "backend/status_macros.h"
 #include "bench/load/sample_check.h"
 #include "kv_cache/cache_options.h"
+#include "util/errors.h"
 #include "util/progress.h"
+#include "util/status_macros.h"
 
 namespace quire::load {
 namespace {

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "backend/numeric.h"
-#include "backend/status_macros.h"
+#include "util/status_macros.h"
 
 namespace quire::load {
 namespace {

@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "backend/status_macros.h"
 #include "bench/load/trace_format.h"
+#include "util/status_macros.h"
 #include "util/text_file.h"
 
 namespace quire::load {

@@ -3,10 +3,10 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
-#include "backend/errors.h"
-#include "backend/status_macros.h"
 #include "bench/load/date_column.h"
 #include "bench/load/trace_format.h"
+#include "util/errors.h"
+#include "util/status_macros.h"
 #include "util/text_file.h"
 
 namespace quire::load {

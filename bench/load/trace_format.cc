@@ -9,7 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
-#include "backend/errors.h"
+#include "util/errors.h"
 #include "util/text_file.h"
 
 namespace quire::load {

@@ -4,9 +4,9 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
-#include "backend/errors.h"
-#include "backend/status_macros.h"
 #include "bench/load/trace_format.h"
+#include "util/errors.h"
+#include "util/status_macros.h"
 
 namespace quire::load {
 namespace {

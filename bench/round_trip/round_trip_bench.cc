@@ -21,12 +21,12 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/synchronization/mutex.h"
-#include "backend/status_macros.h"
 #include "bench/table.h"
 #include "client/client.h"
 #include "quire/registry.h"
 #include "quire/v1/attention.grpc.pb.h"
 #include "server/server.h"
+#include "util/status_macros.h"
 
 namespace quire {
 namespace {

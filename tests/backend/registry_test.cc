@@ -186,7 +186,7 @@ TEST_F(RegistryTest, AFailedScheduleForgetsThePreviousBatch) {
   EXPECT_EQ(calls().count, 1);
 }
 
-TEST_F(RegistryTest, H23ATensorOnAnotherDeviceIsNamed) {
+TEST_F(RegistryTest, ATensorOnAnotherDeviceIsNamed) {
   const auto plan = Prepare().value();
   ASSERT_EQ(plan->Schedule(call_.batch, {}), absl::OkStatus());
   calls().foreign = call_.pool.data();

@@ -86,7 +86,6 @@ TEST(ValidationTest, BatchValues) {
        {"q_lens[0] is 5", [](auto& c) { c.batch.q_lens = c.kv_lens.data(); }},
        {"kv_lens[0] is -1", [](auto& c) { c.kv_lens[0] = -1; }},
        {"kv_lens[1] gives 9 keys", [](auto& c) { c.batch.kv_len_offset = 1; }},
-       {"max_kv_len is 7", [](auto& c) { c.limits.max_kv_len = 7; }},
        {"holds -1 for page 1 of sequence 0", [](auto& c) { c.entries[1] = -1; }},
        {"holds 3 for page 1 of sequence 1", [](auto& c) { c.cache.num_pages = 3; }},
        {"has room for 4", [](auto& c) { UseOffsets(c, PageTableForm::kCsr, {0, 1, 4}); }},

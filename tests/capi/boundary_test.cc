@@ -41,7 +41,7 @@ TEST(CBoundaryTest, StructsKeepTheLayoutOfTheFirstRelease) {
   EXPECT_LAYOUT(quire_cache_stats, copied_pages, 96);
 }
 
-TEST(CBoundaryTest, H46ALaterHeaderWorksUntilItSetsANewField) {
+TEST(CBoundaryTest, ALaterHeaderWorksUntilItSetsANewField) {
   LaterConfig config;
   config.known.struct_size = sizeof(config);
   EXPECT_TRUE(Succeeds(quire_supports, "cpu", &config.known));
@@ -49,7 +49,7 @@ TEST(CBoundaryTest, H46ALaterHeaderWorksUntilItSetsANewField) {
   EXPECT_TRUE(Fails(QUIRE_UNIMPLEMENTED, quire_version(), quire_supports, "cpu", &config.known));
 }
 
-TEST(CBoundaryTest, H46AnUnsetSizeIsNamed) {
+TEST(CBoundaryTest, AnUnsetSizeIsNamed) {
   quire_config config = OneHead();
   for (const uint32_t size : {0U, 8U, 0xCCCCCCCCU}) {
     config.struct_size = size;
@@ -58,7 +58,7 @@ TEST(CBoundaryTest, H46AnUnsetSizeIsNamed) {
   }
 }
 
-TEST(CBoundaryTest, H46NoExceptionCrosses) {
+TEST(CBoundaryTest, NoExceptionCrosses) {
   quire_backend* backend = nullptr;
   ASSERT_TRUE(Succeeds(quire_backend_create, "cpu", nullptr, &backend));
   const quire_work throws = [](void*, quire_error*) -> quire_status { throw 7; };

@@ -1,4 +1,4 @@
-// H46: quire.h is strict C99, and a C program links to libquire.so with nothing else.
+// quire.h is strict C99, and a C program links to libquire.so with nothing else.
 
 #include <stdio.h>
 

@@ -1,4 +1,4 @@
-# H46 and H47: libquire.so exports exactly the functions of quire.h, and needs no framework, no RPC
+# libquire.so exports exactly the functions of quire.h, and needs no framework, no RPC
 # library and no CUDA driver in order to load.
 
 execute_process(COMMAND ${nm} --dynamic --defined-only --format=just-symbols ${library}

@@ -100,7 +100,7 @@ def test_the_report_has_the_promised_keys_and_says_what_it_timed(tmp_path):
     assert [key for key in run if f"`{key}`" not in page] == []
 
 
-def test_h45_a_second_run_is_cold_unless_it_asks(server):
+def test_a_second_run_is_cold_unless_it_asks(server):
     prompts = ["--target", server.target, "--limit", 8, "--input-tokens", 256, "--output-tokens", 2]
     assert [checked(*prompts)["hit_rate"] for _ in range(2)] == [0, 0]
     assert [checked(*prompts, "--salt", "a")["hit_rate"] for _ in range(2)] == [0, 240 / 256]

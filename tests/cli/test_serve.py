@@ -208,7 +208,7 @@ def test_a_json_log_holds_only_json_and_users_text_stays_text(pki, tmp_path):
 
 
 @needs_grpcurl
-def test_h40_sigterm_drains_and_a_second_signal_hurries():
+def test_sigterm_drains_and_a_second_signal_hurries():
     flags = "--dtype=fp32", "--grace=600"
     with serve(*flags) as server, Client(server.target) as client, client.session() as session:
         sequence, _ = session.admit()
@@ -234,7 +234,7 @@ def test_a_health_watch_hears_of_the_drain():
             assert "NOT_SERVING" in watch.stdout.read()
 
 
-def test_h40_the_grace_period_ends_an_idle_session():
+def test_the_grace_period_ends_an_idle_session():
     with serve("--grace=1") as server, Client(server.target) as client:
         session = client.session()
         server.process.terminate()
@@ -243,7 +243,7 @@ def test_h40_the_grace_period_ends_an_idle_session():
             session.admit()
 
 
-def test_h40_sigterm_stops_a_benchmark():
+def test_sigterm_stops_a_benchmark():
     with serve("--grace=600") as server, Client(server.target) as client:
         cases = client.benchmark(suites=["gqa-latency"])
         next(cases)
@@ -253,7 +253,7 @@ def test_h40_sigterm_stops_a_benchmark():
         assert server.process.wait(30) == 0
 
 
-def test_h41_a_device_fault_ends_the_process_with_a_failure():
+def test_a_device_fault_ends_the_process_with_a_failure():
     program = BUILD / "tests/server/quire_with_faults"
     with serve("--dtype=fp32", "--grace=600", backend="faulty", program=program) as server:
         client = Client(server.target)

@@ -6,11 +6,11 @@
 #include <future>
 #include <thread>
 
-#include "backend/status_macros.h"
 #include "server/log.h"
 #include "server/server.h"
 #include "tests/server/fixture.h"
 #include "tests/server/unruly_clients.h"
+#include "util/status_macros.h"
 
 namespace quire {
 namespace {
@@ -65,14 +65,14 @@ TEST_F(ClientTest, RunsAModelAndSeesItsPages) {
   EXPECT_EQ(client->GetStats().value().pages_in_use(), 0);
 }
 
-TEST_F(ClientTest, H35LargeMessagesPassByDefault) {
+TEST_F(ClientTest, LargeMessagesPassByDefault) {
   Listen();
   const auto response = client->Attend(EightMebibytes());
   ASSERT_OK(response);
   EXPECT_TRUE(response->output().data() == std::string(8 * kMiB, 0));
 }
 
-TEST_F(ClientTest, H35AnOversizedMessageLosesNoSequence) {
+TEST_F(ClientTest, AnOversizedMessageLosesNoSequence) {
   options.limits.max_message_bytes = kMiB;
   Listen();
   EXPECT_TRUE(Fails(client->Attend(EightMebibytes()), Code::kResourceExhausted, "1048576"));
@@ -124,7 +124,7 @@ TEST_F(ClientTest, APortInUseIsRefused) {
                     "cannot listen"));
 }
 
-TEST_F(ClientTest, H37ACancelledBenchmarkStops) {
+TEST_F(ClientTest, ACancelledBenchmarkStops) {
   options.benchmark = [](const v1::BenchmarkRequest& request, const BenchmarkContext& context) {
     v1::BenchmarkResponse result;
     result.set_name(request.filter());
@@ -140,7 +140,7 @@ TEST_F(ClientTest, H37ACancelledBenchmarkStops) {
   EXPECT_TRUE(Eventually([&] { return Attend().ok(); }));
 }
 
-TEST_F(ClientTest, H40StoppingFinishesAShortCallAndCancelsAnIdleSession) {
+TEST_F(ClientTest, StoppingFinishesAShortCallAndCancelsAnIdleSession) {
   Listen();
   const auto idle = client->OpenSession().value();
   gate.Close();
@@ -156,7 +156,7 @@ TEST_F(ClientTest, H40StoppingFinishesAShortCallAndCancelsAnIdleSession) {
   EXPECT_TRUE(Fails(idle->Wait(idle->Free(1)), Code::kUnavailable));
 }
 
-TEST_F(ClientTest, H41HealthFollowsTheDevice) {
+TEST_F(ClientTest, HealthFollowsTheDevice) {
   Listen();
   EXPECT_OK(client->CheckHealth());
   gate.Open(Code::kResourceExhausted);
@@ -168,7 +168,7 @@ TEST_F(ClientTest, H41HealthFollowsTheDevice) {
   EXPECT_TRUE(Fails(client->CheckHealth(), Code::kUnavailable, "NOT_SERVING"));
 }
 
-TEST_F(ClientTest, H36UnrulyClientsLeaveNothingBehind) {
+TEST_F(ClientTest, UnrulyClientsLeaveNothingBehind) {
   ConfigureLog(LogLevel::kError, LogFormat::kText);
   backend = MakeTestBackend(TestDevice::kHost, SlowKernel).value();
   service = Service::Create(*backend, CrowdedOptions()).value();

@@ -56,7 +56,7 @@ def prompt():
     return 2 * normal(30, 8, 64), normal(30, 2, 64), normal(30, 2, 64), torch.arange(8, 38)
 
 
-def test_h06_sinks_a_cap_and_a_window_that_excludes_the_query(prompt):
+def test_sinks_a_cap_and_a_window_that_excludes_the_query(prompt):
     layer = RadixAttention(8, 64, 0.1, 2, 0, logit_cap=5.0, sliding_window_size=7)
     sinks = torch.nn.Parameter(normal(8) + 2)
     output = run_prompt(create_backend(), layer, *prompt, sinks=sinks)
@@ -64,7 +64,7 @@ def test_h06_sinks_a_cap_and_a_window_that_excludes_the_query(prompt):
     assert_close(output, attend(*prompt[:3], sinks=sinks.detach(), **options)[0])
 
 
-def test_h16_an_fp8_pool_is_scaled_once(prompt):
+def test_an_fp8_pool_is_scaled_once(prompt):
     q, k, v, slots = prompt
     backend, layer = create_backend(FP8), RadixAttention(8, 64, 0.1, 2, 0)
     layer.k_scale, layer.v_scale = torch.tensor(0.25), torch.tensor(0.5)

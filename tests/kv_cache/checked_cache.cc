@@ -10,7 +10,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "backend/status_macros.h"
+#include "util/status_macros.h"
 
 namespace quire {
 namespace {

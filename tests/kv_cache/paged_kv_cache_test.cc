@@ -45,7 +45,7 @@ class CacheTest : public testing::TestWithParam<std::string> {
 INSTANTIATE_TEST_SUITE_P(Backends, CacheTest, testing::Values("simulated", "cpu", "cuda"),
                          [](const auto& info) { return info.param; });
 
-TEST_P(CacheTest, H21EachQueuedStepKeepsItsOwnBatch) {
+TEST_P(CacheTest, EachQueuedStepKeepsItsOwnBatch) {
   CheckedCache cache = Make({TestGroup({0}, 600)});
   const SequenceId a = cache.Prefill(Count(0, 4));
   const SequenceId b = cache.Prefill(Count(1000, 899));
@@ -60,7 +60,7 @@ TEST_P(CacheTest, H21EachQueuedStepKeepsItsOwnBatch) {
   }
 }
 
-TEST_P(CacheTest, H27APageIsKnownByItsWholePrefix) {
+TEST_P(CacheTest, APageIsKnownByItsWholePrefix) {
   CheckedCache cache = Make({TestGroup({0}, 8)});
   cache.Prefill(Count(1, 8));
   EXPECT_EQ(cache->Lookup({2, 1, 3, 4, 5, 6, 7, 8, 0}), 0);
@@ -69,7 +69,7 @@ TEST_P(CacheTest, H27APageIsKnownByItsWholePrefix) {
   EXPECT_EQ(cache->Lookup(Count(1, 8)), 4) << "the last token is always computed";
 }
 
-TEST_P(CacheTest, H28ScopesDoNotShare) {
+TEST_P(CacheTest, ScopesDoNotShare) {
   CheckedCache cache = Make({TestGroup({0}, 8)});
   cache.Prefill(Count(1, 8), {.scope = {.salt = "x"}});
   const Tokens prompt = Count(1, 9);
@@ -80,7 +80,7 @@ TEST_P(CacheTest, H28ScopesDoNotShare) {
   EXPECT_EQ(cache->Lookup(prompt, {.salt = "x"}), 8);
 }
 
-TEST_P(CacheTest, H29ForksCopyOnlyThePartialPage) {
+TEST_P(CacheTest, ForksCopyOnlyThePartialPage) {
   CheckedCache cache = Make({TestGroup({0, 1}, 4)});
   const SequenceId a = cache.Prefill(Count(1, 6));
   const SequenceId b = cache.Fork(a).value();
@@ -93,7 +93,7 @@ TEST_P(CacheTest, H29ForksCopyOnlyThePartialPage) {
   EXPECT_EQ(cache.Step({{b, {103}}}), kOk);
 }
 
-TEST_P(CacheTest, H29ACopyWithoutAFreePageFailsCleanly) {
+TEST_P(CacheTest, ACopyWithoutAFreePageFailsCleanly) {
   CheckedCache cache = Make({TestGroup({0, 1}, 3)});
   const SequenceId a = cache.Prefill(Count(1, 6));
   const SequenceId b = cache.Fork(a).value();
@@ -106,7 +106,7 @@ TEST_P(CacheTest, H29ACopyWithoutAFreePageFailsCleanly) {
   EXPECT_EQ(cache.Step({{b, {102}}}), kOk);
 }
 
-TEST_P(CacheTest, H30RejectedDraftsAreNeverShared) {
+TEST_P(CacheTest, RejectedDraftsAreNeverShared) {
   CheckedCache cache = Make({TestGroup({0}, 4)});
   for (int round = 0; round < 1000; ++round) {
     const SequenceId sequence = cache.Prefill(Count(1, 6));
@@ -120,7 +120,7 @@ TEST_P(CacheTest, H30RejectedDraftsAreNeverShared) {
   EXPECT_EQ(cache->Stats().pages.in_use, 0);
 }
 
-TEST_P(CacheTest, H31APageIsSharedOnlyOnceEveryLayerIsCommitted) {
+TEST_P(CacheTest, APageIsSharedOnlyOnceEveryLayerIsCommitted) {
   CheckedCache cache = Make({TestGroup({0, 1}, 8)});
   const Tokens prompt = Count(1, 12);
   const SequenceId sequence = cache.Admit(prompt).value().sequence;
@@ -134,7 +134,7 @@ TEST_P(CacheTest, H31APageIsSharedOnlyOnceEveryLayerIsCommitted) {
   EXPECT_EQ(cache->Length(sequence).value(), 4);
 }
 
-TEST_P(CacheTest, H32ASequenceFreedInAStepReturnsItsPagesOnceAfterIt) {
+TEST_P(CacheTest, ASequenceFreedInAStepReturnsItsPagesOnceAfterIt) {
   CheckedCache cache = Make({TestGroup({0}, 8)});
   const SequenceId old = cache.Admit({}).value().sequence;
   const StepId step = cache.BeginStep({{old, Count(1, 10)}}).value();
@@ -151,7 +151,7 @@ TEST_P(CacheTest, H32ASequenceFreedInAStepReturnsItsPagesOnceAfterIt) {
   EXPECT_EQ(cache->Stats().pages, (PageCounts{.total = 8, .in_use = 2, .free = 6}));
 }
 
-TEST_P(CacheTest, H33APrefixIsEvictedTailFirst) {
+TEST_P(CacheTest, APrefixIsEvictedTailFirst) {
   CheckedCache cache = Make({TestGroup({0}, 4)});
   const Tokens prompt = Count(1, 13);
   ASSERT_EQ(cache->Free(cache.Prefill(Count(1, 12))), kOk);
@@ -163,7 +163,7 @@ TEST_P(CacheTest, H33APrefixIsEvictedTailFirst) {
   EXPECT_EQ(cache.Step({{other, {1}}}), kOk);
 }
 
-TEST_P(CacheTest, H34PagesBehindAWindowAreNeverNeededAgain) {
+TEST_P(CacheTest, PagesBehindAWindowAreNeverNeededAgain) {
   CheckedCache cache = Make({TestGroup({0}, 16), TestGroup({1}, 5, /*window_left=*/7)});
   const SequenceId sequence = cache.Admit({}).value().sequence;
   for (int first = 0; first < 40; first += 4) {

@@ -7,8 +7,8 @@
 #include <mutex>
 #include <utility>
 
-#include "backend/status_macros.h"
 #include "quire/registry.h"
+#include "util/status_macros.h"
 
 namespace quire {
 namespace {

@@ -66,7 +66,7 @@ def test_the_wheel_holds_the_package_alone(wheel):
     assert sys.version_info < (3, 12) or "-cp312-abi3-" in wheel.name
 
 
-def test_h46_the_wheel_without_torch(wheel, environment):
+def test_the_wheel_without_torch(wheel, environment):
     environment.install(wheel)
     loaded = environment.execute("import quire; print(open('/proc/self/maps').read())")
     carried = re.findall(r"/\S*lib(?:absl|hwy|quire)\S*", loaded)
@@ -94,7 +94,7 @@ def test_the_client_asks_for_its_extra(wheel, environment):
     environment.execute("import quire.client")
 
 
-def test_h46_the_wheel_with_an_old_torch(wheel, environment):
+def test_the_wheel_with_an_old_torch(wheel, environment):
     environment.install(wheel, OLD_TORCH)
     environment.check_readme()
     environment.execute("""

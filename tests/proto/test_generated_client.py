@@ -114,7 +114,7 @@ def test_bytes_that_are_no_request_fail_alone(generated):
             channel.unary_unary("/quire.v1.AttentionService/Attend")(b"\xff")
 
 
-def test_h35_the_server_refuses_an_oversized_message_and_goes_on(generated):
+def test_the_server_refuses_an_oversized_message_and_goes_on(generated):
     messages, services = generated
     with (
         serve("--max-message-bytes=1MiB") as server,

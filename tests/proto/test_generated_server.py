@@ -87,7 +87,7 @@ def load(mock, folder, rows, *flags):
     return done.returncode, done.stdout, json.loads(results.read_text())
 
 
-def test_h42_latency_runs_from_the_scheduled_time(mock, tmp_path):
+def test_latency_runs_from_the_scheduled_time(mock, tmp_path):
     mock.on_step = lambda *_: time.sleep(0.1) or 0
     status, text, run = load(mock, tmp_path, [(10 * index, 1) for index in range(20)])
     assert status == 0
@@ -100,7 +100,7 @@ def test_h42_latency_runs_from_the_scheduled_time(mock, tmp_path):
     assert (run["backend"], run["commit"]) == ("mock", "abc1234")
 
 
-def test_h43_failures_are_counted_by_status_and_add_nothing(mock, tmp_path):
+def test_failures_are_counted_by_status_and_add_nothing(mock, tmp_path):
     mock.on_admit = lambda sequence: UNAVAILABLE if sequence < 3 else 0
     mock.on_step = lambda sequence, earlier: INTERNAL if sequence >= 8 and earlier else 0
     status, text, run = load(mock, tmp_path, [(0, 3)] * 10)

@@ -105,7 +105,7 @@ def test_dense_batches(device, heads_first, queries):
     assert_close(out.flatten(0, 1), attend_each(q, keys, values)[0])
 
 
-def test_h11_slices_in_and_out(device):
+def test_slices_in_and_out(device):
     fused = normal(5, 12, 64, device=device)
     q, k, v = fused.split([8, 2, 2], dim=1)
     wide = torch.full((5, 8, 128), 7.0, dtype=q.dtype, device=device)
@@ -138,7 +138,7 @@ def test_absorbed_mla_with_a_split_query_and_an_append(device):
 
 
 @pytest.mark.parametrize("storage", [torch.float8_e4m3fn, torch.uint8], ids=str)
-def test_h05_h17_writes_an_fp8_cache_and_reads_it(device, storage):
+def test_writes_an_fp8_cache_and_reads_it(device, storage):
     q, (k, v) = normal(1, 2, 64, device=device), normal(2, 4, 2, 64, device=device)
     v[0, 0, 0] = 1000
     pools = torch.zeros(2, 2, 16, 2, 64, dtype=torch.uint8, device=device).view(storage)

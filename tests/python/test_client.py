@@ -120,7 +120,7 @@ def test_a_dropped_session_frees_its_sequences(client):
     assert eventually(lambda: client.stats().sessions == 0)
 
 
-def test_h35_large_messages_pass_or_are_refused_without_loss(client):
+def test_large_messages_pass_or_are_refused_without_loss(client):
     q = torch.zeros(256, 128, 128, dtype=torch.bfloat16)  # 8 MiB, and as much comes back.
     k = torch.ones(1, 1, 128, dtype=torch.bfloat16)
     assert client.attend(q, k, k).unique().tolist() == [1]

@@ -53,7 +53,7 @@ def test_an_array_on_another_device_is_named(gpu, name):
 
 
 @pytest.mark.parametrize("name", ["q", "k", "v", "out"])
-def test_h12_a_misaligned_array_works_or_is_named(device, name):
+def test_a_misaligned_array_works_or_is_named(device, name):
     batch, arguments = good_arguments(device)
     good = arguments[name]
     shifted = good.new_empty(good.numel() + 1)[1:].view(good.shape).copy_(good)
@@ -94,7 +94,7 @@ def test_a_bad_value_is_named(change, kind, words):
         quire.attention(**good_arguments("cpu")[1] | change)
 
 
-def test_h07_validate_finds_what_a_gpu_would_clamp(gpu):
+def test_validate_finds_what_a_gpu_would_clamp(gpu):
     _, arguments = good_arguments(gpu)
     arguments["kv_lens"][1] = 17
     with pytest.raises(ValueError, match="page_table holds"):

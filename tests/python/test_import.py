@@ -23,7 +23,7 @@ def run(script):
     assert result.returncode == 0, result.stderr
 
 
-def test_h46_h49_it_loads_no_framework_and_no_driver():
+def test_it_loads_no_framework_and_no_driver():
     run("""
         import sys, quire
         assert not {"torch", "jax", "numpy", "grpc"} & set(sys.modules)
@@ -32,7 +32,7 @@ def test_h46_h49_it_loads_no_framework_and_no_driver():
 
 
 @pytest.mark.parametrize("order", ["quire, torch, grpc", "grpc, torch, quire"])
-def test_h47_import_order_makes_no_difference(order):
+def test_import_order_makes_no_difference(order):
     run(f"""
         import {order}
         from concurrent.futures import ThreadPoolExecutor
@@ -63,7 +63,7 @@ def test_a_forked_child_gets_threads_of_its_own():
     """)
 
 
-def test_h49_a_forked_child_chooses_its_gpu(gpu):
+def test_a_forked_child_chooses_its_gpu(gpu):
     run("""
         import os
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0")

@@ -24,7 +24,7 @@ def test_one_schedule_serves_many_layers(device):
     assert plan.describe()
 
 
-def test_h24_h25_a_workspace_of_the_stated_size(device):
+def test_a_workspace_of_the_stated_size(device):
     batch = paged_batch(device=device)
     size = quire.Plan.workspace_bytes(CONFIG, LIMITS, device)
     memory = torch.full((size + 64,), 0xFF, dtype=torch.uint8, device=device)
@@ -49,7 +49,7 @@ def test_calls_out_of_turn_or_beyond_the_plan(device):
 
 
 def replay_with_other_lengths(step):
-    """H20. `step(q, k, v, table, lengths)` decodes four sequences."""
+    """`step(q, k, v, table, lengths)` decodes four sequences."""
     q, (k, v) = normal(4, 8, 64, device="cuda"), normal(2, 512, 16, 2, 64, device="cuda")
     table = torch.arange(512, dtype=torch.int32, device="cuda").repeat(4, 1)
     lengths = integers([1] * 4, "cuda")
@@ -68,7 +68,7 @@ def replay_with_other_lengths(step):
             assert_close(out[row : row + 1], attend(q[row : row + 1], keys, values)[0])
 
 
-def test_h20_a_planned_graph(gpu):
+def test_a_planned_graph(gpu):
     limits = quire.Limits(max_sequences=4, max_tokens=4, max_query_len=1, max_kv_len=8192)
     plan = quire.Plan(CONFIG, limits, gpu)
 
@@ -79,14 +79,14 @@ def test_h20_a_planned_graph(gpu):
     replay_with_other_lengths(step)
 
 
-def test_h20_a_graph_of_the_one_call(gpu):
+def test_a_graph_of_the_one_call(gpu):
     replay_with_other_lengths(
         lambda q, k, v, table, lengths: quire.attention(q, k, v, page_table=table, kv_lens=lengths)
     )
 
 
 @pytest.mark.parametrize("explicit", [False, True], ids=["current", "explicit"])
-def test_h22_work_follows_the_stream(gpu, explicit):
+def test_work_follows_the_stream(gpu, explicit):
     batch = paged_batch(device=gpu)
     layout, plan = batch.layout(), quire.Plan(CONFIG, LIMITS, gpu)
     late, out = torch.zeros_like(batch.q), torch.empty_like(batch.q)

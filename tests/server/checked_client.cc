@@ -7,7 +7,7 @@
 #include "absl/strings/str_format.h"
 #include "backend/numeric.h"
 #include "backend/reference/exact_row.h"
-#include "backend/status_macros.h"
+#include "util/status_macros.h"
 
 namespace quire {
 namespace {

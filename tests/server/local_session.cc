@@ -7,8 +7,8 @@
 #include <thread>
 #include <utility>
 
-#include "backend/status_macros.h"
 #include "proto/convert.h"
+#include "util/status_macros.h"
 
 namespace quire {
 namespace {

@@ -107,7 +107,7 @@ TEST_F(RegionTest, DeviceMemoryCarriesEveryTensor) {
   ExpectRightResultsIn(memory.get());
 }
 
-TEST_F(RegionTest, H38OnlySlicesInsideTheRegionAreTouched) {
+TEST_F(RegionTest, OnlySlicesInsideTheRegionAreTouched) {
   Begin(TestDevice::kHost);
   const SharedObject object(4096);
   ASSERT_OK(Register(1, object.name, 4096));
@@ -134,7 +134,7 @@ TEST_F(RegionTest, H38OnlySlicesInsideTheRegionAreTouched) {
   EXPECT_OK(attend(0, 16));
 }
 
-TEST_F(RegionTest, H38ARegionThatShrinksDuringACallFailsOnlyThatCall) {
+TEST_F(RegionTest, ARegionThatShrinksDuringACallFailsOnlyThatCall) {
   Begin(TestDevice::kHost);
   const SharedObject object(4096);
   ASSERT_OK(Register(1, object.name, 4096));
@@ -149,7 +149,7 @@ TEST_F(RegionTest, H38ARegionThatShrinksDuringACallFailsOnlyThatCall) {
   EXPECT_OK(session->Wait(session->Attend(1, 0, data.Inline())));
 }
 
-TEST_F(RegionTest, H39UnregisteringNeverCutsACallShort) {
+TEST_F(RegionTest, UnregisteringNeverCutsACallShort) {
   Begin(TestDevice::kSimulatedGpu);
   const SharedObject object(16);
   ASSERT_OK(Register(1, object.name, 16));

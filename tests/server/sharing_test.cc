@@ -51,7 +51,7 @@ class SharingTest : public ServiceFixture {
   std::atomic<size_t> benchmark_bytes = 0;
 };
 
-TEST_F(SharingTest, H37CallsThatExpireInTheQueueNeverRun) {
+TEST_F(SharingTest, CallsThatExpireInTheQueueNeverRun) {
   Start();
   std::future<Code> busy = Occupy();
   std::vector<std::future<Code>> calls(20);
@@ -156,7 +156,7 @@ TEST_F(SharingTest, AClientThatDoesNotReadIsEnded) {
   EXPECT_EQ(stats().sequences(), 0);
 }
 
-TEST_F(SharingTest, H37ABenchmarkHasTheDeviceAloneUntilCancelled) {
+TEST_F(SharingTest, ABenchmarkHasTheDeviceAloneUntilCancelled) {
   UseEndlessBenchmark();
   options.limits.max_benchmark_bytes = 12345;
   Start();
@@ -184,7 +184,7 @@ TEST_F(SharingTest, ABenchmarkIsBoundedInTime) {
   EXPECT_GT(benchmark_bytes, 0);
 }
 
-TEST_F(SharingTest, H40DrainingStopsABenchmark) {
+TEST_F(SharingTest, DrainingStopsABenchmark) {
   UseEndlessBenchmark();
   Start();
   std::future<Code> run = Async([&] { return Benchmark(); });
@@ -193,7 +193,7 @@ TEST_F(SharingTest, H40DrainingStopsABenchmark) {
   EXPECT_EQ(run.get(), Code::kUnavailable);
 }
 
-TEST_F(SharingTest, H40DrainingLetsSequencesFinishAndAdmitsNone) {
+TEST_F(SharingTest, DrainingLetsSequencesFinishAndAdmitsNone) {
   Start();
   const auto session = Open();
   CheckedClient client(*session, options.model);
@@ -205,7 +205,7 @@ TEST_F(SharingTest, H40DrainingLetsSequencesFinishAndAdmitsNone) {
   EXPECT_OK(client.Step({{1, {5}}}));
 }
 
-TEST_F(SharingTest, H41ADeviceFaultFailsEveryCall) {
+TEST_F(SharingTest, ADeviceFaultFailsEveryCall) {
   Start();
   std::future<Code> faulty = Occupy();
   std::future<Code> queued = Enqueue();
@@ -217,7 +217,7 @@ TEST_F(SharingTest, H41ADeviceFaultFailsEveryCall) {
   EXPECT_TRUE(Fails(OpenLocalSession(*service), Code::kUnavailable));
 }
 
-TEST_F(SharingTest, H41AFaultThatSurfacesAfterTheLaunchIsSeen) {
+TEST_F(SharingTest, AFaultThatSurfacesAfterTheLaunchIsSeen) {
   Start(TestDevice::kSimulatedGpu);
   const auto session = Open();
   gate.Open(Code::kDataLoss);
@@ -226,7 +226,7 @@ TEST_F(SharingTest, H41AFaultThatSurfacesAfterTheLaunchIsSeen) {
   EXPECT_TRUE(Fails(service->fault(), Code::kDataLoss));
 }
 
-TEST_F(SharingTest, H41RunningOutOfMemoryFailsOneCall) {
+TEST_F(SharingTest, RunningOutOfMemoryFailsOneCall) {
   Start();
   const auto session = Open();
   CheckedClient client(*session, options.model);

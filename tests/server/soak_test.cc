@@ -7,7 +7,7 @@
 namespace quire {
 namespace {
 
-TEST(SoakTest, H36UnrulyClientsLeaveNothingBehind) {
+TEST(SoakTest, UnrulyClientsLeaveNothingBehind) {
   ConfigureLog(LogLevel::kError, LogFormat::kText);
   for (const TestDevice device : {TestDevice::kHost, TestDevice::kSimulatedGpu}) {
     const auto backend = MakeTestBackend(device, SlowKernel).value();

@@ -7,9 +7,9 @@
 #include <thread>
 #include <vector>
 
-#include "backend/status_macros.h"
 #include "client/shared_memory.h"
 #include "tests/server/fixture.h"
+#include "util/status_macros.h"
 
 namespace quire {
 namespace {

@@ -1,4 +1,4 @@
-// Hazard H36: seeded clients that time out, cancel, go silent and vanish, among correct steps.
+// Seeded clients that time out, cancel, go silent and vanish, among correct steps.
 
 #pragma once
 

@@ -10,6 +10,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "quire/device.h"
+#include "quire/features.h"
 #include "quire/types.h"
 
 namespace quire {
@@ -23,7 +24,7 @@ class Plan {
  public:
   virtual ~Plan() = default;
 
-  // Once a step: remembers `batch` and divides its work. Enqueues one kernel, or nothing.
+  // Once a step: remembers `batch` and divides its work. It may enqueue work.
   virtual absl::Status Schedule(const Batch& batch, Stream stream) = 0;
 
   // Once a layer: attends over the batch last scheduled.
@@ -34,7 +35,8 @@ class Plan {
 };
 
 // Thread-safe. A backend that cannot do something returns Unimplemented and says what; a bad
-// argument gives InvalidArgument and names the field. Either way nothing has been enqueued.
+// argument gives InvalidArgument and names the field. Either way nothing has been enqueued. A bad
+// value that only a GPU can see makes its sequence's rows NaN, and a later call returns the error.
 class AttentionBackend {
  public:
   virtual ~AttentionBackend() = default;
@@ -44,7 +46,10 @@ class AttentionBackend {
   // Where this backend's arguments live.
   virtual Device& device() const = 0;
 
-  // OK if the backend computes `config`, and otherwise the reason.
+  // What it computes. CreateBackend's checks refuse every other feature on its behalf.
+  virtual FeatureSet Features() const { return kDefaultFeatures; }
+
+  // OK if the backend computes the types and shape of `config`, and otherwise the reason.
   virtual absl::Status Supports(const AttentionConfig& config) const = 0;
 
   // The workspace that Prepare needs for any batch within `limits`.

@@ -15,6 +15,16 @@
 
 namespace quire {
 
+// The parts of a GPU's architecture that decide which kernels it gets.
+struct GpuFeatures {
+  bool fp8_conversion = false;  // From sm_89 on.
+  bool early_launch = false;    // From sm_90 on: a kernel may start before the previous one ends.
+  bool tensor_copies = false;   // From sm_90 on.
+  bool wgmma = false;           // sm_90 alone.
+
+  friend bool operator==(const GpuFeatures&, const GpuFeatures&) = default;
+};
+
 struct BackendOptions {
   int device = 0;   // Which GPU.
   int threads = 0;  // Host threads; 0 is one for each core that the process may use.
@@ -25,6 +35,8 @@ struct BackendOptions {
   bool force_sm80 = false;
   // `cuda` only: use at most this much shared memory per block; 0 is the device's limit.
   size_t max_shared_bytes = 0;
+  // `cuda` only: features to leave unused, so that one card can run the kernels that others get.
+  GpuFeatures without = {};
 };
 
 using BackendFactory =

@@ -15,8 +15,16 @@ namespace quire {
 enum class DType : uint8_t { kFloat16, kBFloat16, kFloat32, kFloat8E4M3 };
 
 constexpr int SizeOf(DType type) {
-  if (type == DType::kFloat32) return 4;
-  return type == DType::kFloat8E4M3 ? 1 : 2;
+  switch (type) {
+    case DType::kFloat8E4M3:
+      return 1;
+    case DType::kFloat16:
+    case DType::kBFloat16:
+      return 2;
+    case DType::kFloat32:
+      return 4;
+  }
+  return 0;
 }
 
 // A queue of device work: a cudaStream_t on CUDA, where null is the default stream. The host
@@ -81,7 +89,8 @@ struct AttentionConfig {
   // Query i sits at position p = i + kv_len - q_len and, if causal, sees only keys j <= p.
   bool causal = true;
   Window window = {};
-  // A sequence's output has the same bits whatever else is in the batch, and whatever the limits.
+  // A token's output has the same bits whatever else is in the batch, whatever the limits, and
+  // wherever its sequence was cut into chunks.
   bool batch_invariant = false;
 
   friend bool operator==(const AttentionConfig&, const AttentionConfig&) = default;
@@ -89,12 +98,12 @@ struct AttentionConfig {
 
 // ---- Per graph ----
 
-// The largest batch that a plan must take. Lengths that exist only on the device are clamped to it.
+// The largest batch that a plan must take.
 struct BatchLimits {
   int32_t max_sequences = 0;
   int32_t max_tokens = 0;     // Query tokens of all sequences together.
   int32_t max_query_len = 0;  // Query tokens of one sequence.
-  int32_t max_kv_len = 0;
+  int32_t max_kv_len = 0;     // Only sizes the workspace: a longer sequence is computed in full.
 
   friend bool operator==(const BatchLimits&, const BatchLimits&) = default;
 };
@@ -157,9 +166,9 @@ struct Batch {
   // Optional [num_sequences]: positions below it are left padding, which no query sees.
   IndexArray kv_starts = {};
   PageTable pages = {};
-  // Optional [num_tokens]. Bit b of a token's word says whether it sees position
-  // kv_len - q_len + b, in addition to the causal mask and window. It does not apply to sequences
-  // of more than kMaxTreeTokens queries, which ValidateBatch refuses.
+  // Optional [num_tokens], for sequences of at most kMaxTreeTokens queries. Bit b of a token's word
+  // says whether it sees key kv_len - q_len + b, in addition to the causal mask and window. The
+  // window and ALiBi place a draft at kv_len - q_len plus its depth: how many earlier ones it sees.
   const uint64_t* tree_mask = nullptr;
   ContextShard shard = {};
 };

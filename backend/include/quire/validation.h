@@ -2,6 +2,7 @@
 //
 // A backend from CreateBackend runs these before its implementation, which may therefore rely on:
 //   - every check below but ValidateBatch, and its own Supports, having passed;
+//   - no argument needing a feature that it has not declared;
 //   - limits of at least 1, with max_query_len <= max_tokens;
 //   - an aligned workspace of at least its WorkspaceBytes;
 //   - Schedule having succeeded before Attend, and AttendArgs::scale being set;

@@ -82,7 +82,7 @@ TEST(DirectTest, SeveralClientsShareATightCache) {
   EXPECT_LE(*summary.peak_pages, 16);
 }
 
-TEST(DirectTest, H45ARunStartsColdUnlessItsSaltSaysOtherwise) {
+TEST(DirectTest, ARunStartsColdUnlessItsSaltSaysOtherwise) {
   const auto target = *Open("cpu", {"", "tiny"}, 1024);
   const std::vector<Request> requests =
       SyntheticRequests({.requests = 8, .input = {256, 256}, .output = {2, 2}});

@@ -88,7 +88,7 @@ TEST(EngineTest, AClosedLoopStartsARequestWhenAnotherEnds) {
   EXPECT_NEAR(summary.tpot->p50, 25, 1e-3);
 }
 
-TEST(EngineTest, H42LatencyRunsFromTheScheduledTime) {
+TEST(EngineTest, LatencyRunsFromTheScheduledTime) {
   MockTarget target;
   target.step_seconds = 0.1;
   const Summary summary = RunOn(target, Uniform(20, 4, 1, 0.01), {.max_batch = 1});
@@ -102,7 +102,7 @@ TEST(EngineTest, H42LatencyRunsFromTheScheduledTime) {
   EXPECT_TRUE(absl::StrContains(text, "1710.00")) << text;
 }
 
-TEST(EngineTest, H43FailuresAreCountedByStatusAndAddNothing) {
+TEST(EngineTest, FailuresAreCountedByStatusAndAddNothing) {
   MockTarget target;
   target.step_seconds = 0.01;
   target.on_admit = [](uint64_t sequence) {

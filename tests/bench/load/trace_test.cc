@@ -35,7 +35,7 @@ constexpr std::string_view kThreeRequests =
 {"timestamp": 1500, "input_length": 513, "output_length": 5, "hash_ids": [4, 5]}
 )";
 
-TEST(TraceTest, H44TimesLengthsAndSharingAreExact) {
+TEST(TraceTest, TimesLengthsAndSharingAreExact) {
   const std::vector<Request> requests = *ParseTrace(kThreeRequests);
   ASSERT_EQ(requests.size(), 3U);
   EXPECT_EQ(requests[1].arrival, 0.5);

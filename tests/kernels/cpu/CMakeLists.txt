@@ -4,13 +4,13 @@ quire_test(cpu_kernels_test
   SOURCES attention_test.cc convert_test.cc thread_pool_test.cc
   LIBRARIES quire::backend quire::cpu_kernels hwy::hwy)
 
-# H48: the same program, on emulated processors that lack the newer instruction sets.
+# The same program, on emulated processors that lack the newer instruction sets.
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   find_program(QUIRE_QEMU qemu-x86_64)
   function(quire_emulated_test processor instruction_sets)
-    set(name H48_emulated_${processor})
+    set(name emulated_${processor})
     add_test(NAME ${name} COMMAND ${QUIRE_QEMU} -cpu ${processor} $<TARGET_FILE:cpu_kernels_test>
-                                  --gtest_filter=*H48*)
+                                  --gtest_filter=*InstructionSetOfThisProcessor*)
     set_tests_properties(${name} PROPERTIES
       PASS_REGULAR_EXPRESSION "plan: cpu (${instruction_sets}) .*PASSED"
       FAIL_REGULAR_EXPRESSION "FAILED")

@@ -208,7 +208,7 @@ INSTANTIATE_TEST_SUITE_P(Each, CpuAttentionTest, testing::ValuesIn(InstructionSe
                          CpuAttentionTest::Name);
 
 // The emulated runs read the instruction set from this test's output.
-TEST(CpuBackendTest, H48DecodesWithTheInstructionSetOfThisProcessor) {
+TEST(CpuBackendTest, DecodesWithTheInstructionSetOfThisProcessor) {
   Problem problem({.query_type = DType::kBFloat16, .kv_type = DType::kBFloat16, .kv_len = 17});
   problem.ExpectAccurate();
   std::cout << "plan: " << problem.description() << '\n';

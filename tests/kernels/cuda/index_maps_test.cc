@@ -40,7 +40,7 @@ TEST(Fp8, WideningByShiftsIsExact) {
   }
 }
 
-TEST(Fp8, H17StoresTheSameBytesAsTheHost) {
+TEST(Fp8, StoresTheSameBytesAsTheHost) {
   for (uint32_t bits = 0; bits < 65536; ++bits) {
     const float value = Load(DType::kFloat16, bits);
     if (std::isnan(value)) continue;
@@ -80,13 +80,13 @@ TEST(Mask, AShardsKeysAreItsPositionsInOrder) {
   }
 }
 
-TEST(Mask, H06AWindowCountsKeysToTheLeft) {
+TEST(Mask, AWindowCountsKeysToTheLeft) {
   const KeyRange keys = VisibleKeys({.left = 7, .right = 0}, 39, 39, {0, 40});
   EXPECT_EQ(keys.begin, 32);
   EXPECT_EQ(keys.end, 40);
 }
 
-TEST(PageWalk, H07FollowsOnlyEntriesInsideThePool) {
+TEST(PageWalk, FollowsOnlyEntriesInsideThePool) {
   std::array<char, 64> pool = {};
   const std::array<int32_t, 3> entries = {7, 8, -1};
   const Paging paging = {.page_size = Divisor(4), .entry_count = 8};

@@ -17,7 +17,7 @@ constexpr AttentionConfig kWideHeads = {
 constexpr AttentionConfig kLatent = {
     .query_heads = 128, .kv_heads = 1, .key_dim = 576, .value_dim = 512, .latent = true};
 
-TEST(Selection, H26EveryKernelFitsItsCard) {
+TEST(Selection, EveryKernelFitsItsCard) {
   for (const GpuBudget& gpu : {kH200, kA100, kSm86, GpuBudget{132, kSm86.shared_bytes, true}}) {
     for (const AttentionConfig& config : {kLlama, kWideHeads, kLatent}) {
       const KernelSelection selection = SelectKernels(config, {4, 256, 256, 256}, gpu).value();
@@ -29,7 +29,7 @@ TEST(Selection, H26EveryKernelFitsItsCard) {
   }
 }
 
-TEST(Selection, H26NamesTheShapeAndTheLimitIfNothingFits) {
+TEST(Selection, NamesTheShapeAndTheLimitIfNothingFits) {
   const auto selection = SelectKernels(kLatent, {1, 1, 1, 1}, {.sms = 8, .shared_bytes = 49152});
   EXPECT_THAT(std::string(selection.status().message()),
               testing::AllOf(testing::HasSubstr("key_dim 576"), testing::HasSubstr("49152")));

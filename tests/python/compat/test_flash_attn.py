@@ -66,7 +66,7 @@ def test_func(device, key_dim, value_dim):
 
 
 @pytest.mark.parametrize(("module", "empty"), [(flash_attn, math.inf), (flash_attn_3, -math.inf)])
-def test_h02_the_lse_of_a_row_that_sees_nothing(device, module, empty):
+def test_the_lse_of_a_row_that_sees_nothing(device, module, empty):
     q, k = normal(1, 5, 1, 64, device=device), normal(1, 2, 1, 64, device=device)
     out, lse = module.flash_attn_func(q, k, k, causal=True, return_attn_probs=True)[:2]
     assert not out[0, :3].any() and lse[0, 0, :3].tolist() == [empty] * 3

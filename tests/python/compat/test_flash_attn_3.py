@@ -105,7 +105,7 @@ def test_qv(device, value_dim, one_tensor):
     assert_close(out.flatten(0, 1), attend_each(query, keys, v_cache[:, :32], causal=True)[0])
 
 
-def test_h05_a_ragged_append_skips_padding_and_rotates_from_rotary_seqlens(device):
+def test_a_ragged_append_skips_padding_and_rotates_from_rotary_seqlens(device):
     q, (k, v) = normal(3, 2, 64, device=device), normal(2, 6, 2, 64, device=device)
     caches = normal(2, 2, 16, 2, 64, device=device)
     expected = caches.clone()

@@ -46,7 +46,7 @@ def poisoned(*shape, device):
     return torch.full(shape, torch.nan, dtype=torch.bfloat16, device=device)
 
 
-def test_h05_slot_minus_one_writes_nothing(device):
+def test_slot_minus_one_writes_nothing(device):
     cache = torch.full((2, 1, 4, 128), 7, dtype=torch.bfloat16, device=device)
     rows = torch.tensor([1, torch.nan, 2]).to(cache)[:, None, None].repeat(1, 1, 64)
     slots = torch.tensor([2, -1, 5], device=device)
@@ -55,7 +55,7 @@ def test_h05_slot_minus_one_writes_nothing(device):
 
 
 @pytest.mark.parametrize(("window", "mean"), [(8, 35.5), (9, 35), (1, 39), (64, 19.5)])
-def test_h06_a_window_counts_the_query_itself(window, mean, device):
+def test_a_window_counts_the_query_itself(window, mean, device):
     step, slots, blocks = rank_batch(None, device, [1], [40])
     cache = poisoned(blocks, 1, BLOCK, 128, device=device)
     values = torch.arange(40).to(cache)[:, None, None].repeat(1, 1, 64)
