@@ -83,7 +83,7 @@ def test_a_misaligned_array_works_or_is_named(device, name):
         ({"soft_cap": -1.0}, ValueError, "soft_cap"),
         ({"window": 8}, TypeError, "window is 8"),
         ({"window": (-2, 0)}, ValueError, "window"),
-        ({"max_kv_len": 10}, ValueError, "max_kv_len"),
+        ({"max_kv_len": -1}, ValueError, "max_kv_len"),
         ({"backend": "cpu"}, TypeError, r"backend is 'cpu'.*quire.Backend"),
         ({"backend": quire.Backend("cuda")}, ValueError, "backend is 'cuda'"),
         ({"backend": quire.Backend("tpu")}, LookupError, "tpu"),

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -74,6 +75,21 @@ class Device {
   // Copies between any two of host and device memory, in stream order.
   virtual absl::Status Copy(void* destination, const void* source, size_t bytes, Stream stream) = 0;
   virtual absl::Status Fill(void* destination, uint8_t byte, size_t bytes, Stream stream) = 0;
+
+  // Many copies at once, after the stream's earlier work and in no order among themselves. Host
+  // memory comes from AllocatePinned, and `stream` is not the default one.
+  struct Transfer {
+    void* destination = nullptr;
+    const void* source = nullptr;
+    size_t bytes = 0;
+  };
+  virtual absl::Status CopyMany(std::span<const Transfer> transfers, Stream stream) {
+    absl::Status status;
+    for (const Transfer& each : transfers) {
+      if (status.ok()) status = Copy(each.destination, each.source, each.bytes, stream);
+    }
+    return status;
+  }
 
   // destination[indices[i]] = values[i], in stream order. The indices are distinct. `destination`
   // is device memory, and the other two arrays come from AllocatePinned.
