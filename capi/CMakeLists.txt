@@ -1,5 +1,5 @@
 # libquire.so. Its soname changes only if quire.h ever breaks compatibility.
-add_library(quire_c SHARED attention.cc boundary.cc cache.cc convert.cc device.cc)
+add_library(quire_c SHARED attention.cc boundary.cc cache.cc convert.cc device.cc structs.cc)
 add_library(quire::c ALIAS quire_c)
 set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 set_target_properties(

@@ -6,6 +6,7 @@
 
 #include "capi/boundary.h"
 #include "capi/convert.h"
+#include "capi/structs.h"
 #include "quire.h"
 #include "quire/registry.h"
 #include "quire/validation.h"
@@ -25,12 +26,9 @@ struct quire_plan {
 quire_status quire_backend_create(const char* name, const quire_backend_options* options,
                                   quire_backend** backend, quire_error* error) {
   return Call(error, {{"name", name}, {"backend", backend}}, [&]() -> absl::Status {
-    quire::BackendOptions settings;
-    if (options != nullptr) {
-      QUIRE_RETURN_IF_ERROR(capi::CheckInput("options", *options));
-      settings = {
-          .device = options->device, .threads = options->threads, .kv_splits = options->kv_splits};
-    }
+    QUIRE_ASSIGN_OR_RETURN(const auto given, capi::ReadInput("options", options));
+    const quire::BackendOptions settings = {
+        .device = given.device, .threads = given.threads, .kv_splits = given.kv_splits};
     auto shared = std::make_shared<capi::SharedBackend>();
     QUIRE_ASSIGN_OR_RETURN(shared->backend, quire::CreateBackend(name, settings));
     shared->name = shared->backend->name();
@@ -54,13 +52,13 @@ quire_status quire_backend_get_info(const quire_backend* backend, quire_backend_
                               .device_name = device.name.c_str(),
                               .memory_bytes = device.memory_bytes,
                               .attend_calls = shared.attend_calls},
-                             *info);
+                             info);
   });
 }
 
 quire_status quire_supports(const char* name, const quire_config* config, quire_error* error) {
   return Call(error, {{"name", name}, {"config", config}}, [&]() -> absl::Status {
-    QUIRE_ASSIGN_OR_RETURN(const auto converted, capi::ToConfig(*config));
+    QUIRE_ASSIGN_OR_RETURN(const auto converted, capi::ToConfig(config));
     return quire::BackendSupports(name, converted);
   });
 }
@@ -70,7 +68,7 @@ quire_status quire_write_kv(quire_backend* backend, const quire_config* config,
                             quire_error* error) {
   return Call(error, {{"backend", backend}, {"config", config}, {"args", args}, {"kv", kv}},
               [&]() -> absl::Status {
-                QUIRE_ASSIGN_OR_RETURN(const auto write, capi::ToWriteArgs(*config, *args, *kv));
+                QUIRE_ASSIGN_OR_RETURN(const auto write, capi::ToWriteArgs(config, args, kv));
                 return backend->shared->backend->WriteKv(write, {stream});
               });
 }
@@ -80,7 +78,7 @@ quire_status quire_copy_pages(quire_backend* backend, const quire_config* config
                               quire_error* error) {
   return Call(error, {{"backend", backend}, {"config", config}, {"args", args}, {"kv", kv}},
               [&]() -> absl::Status {
-                QUIRE_ASSIGN_OR_RETURN(const auto copy, capi::ToCopyArgs(*config, *args, *kv));
+                QUIRE_ASSIGN_OR_RETURN(const auto copy, capi::ToCopyArgs(config, args, kv));
                 return backend->shared->backend->CopyPages(copy, {stream});
               });
 }
@@ -88,7 +86,7 @@ quire_status quire_copy_pages(quire_backend* backend, const quire_config* config
 quire_status quire_merge(quire_backend* backend, const quire_merge_args* args, void* stream,
                          quire_error* error) {
   return Call(error, {{"backend", backend}, {"args", args}}, [&]() -> absl::Status {
-    QUIRE_ASSIGN_OR_RETURN(const auto merge, capi::ToMergeArgs(*args));
+    QUIRE_ASSIGN_OR_RETURN(const auto merge, capi::ToMergeArgs(args));
     return backend->shared->backend->Merge(merge, {stream});
   });
 }
@@ -96,8 +94,8 @@ quire_status quire_merge(quire_backend* backend, const quire_merge_args* args, v
 quire_status quire_workspace_bytes(const quire_backend* backend, const quire_config* config,
                                    const quire_limits* limits, size_t* bytes, quire_error* error) {
   const auto body = [&]() -> absl::Status {
-    QUIRE_ASSIGN_OR_RETURN(const auto shape, capi::ToConfig(*config));
-    QUIRE_ASSIGN_OR_RETURN(const auto largest, capi::ToLimits(*limits));
+    QUIRE_ASSIGN_OR_RETURN(const auto shape, capi::ToConfig(config));
+    QUIRE_ASSIGN_OR_RETURN(const auto largest, capi::ToLimits(limits));
     QUIRE_ASSIGN_OR_RETURN(*bytes, backend->shared->backend->WorkspaceBytes(shape, largest));
     return absl::OkStatus();
   };
@@ -111,8 +109,8 @@ quire_status quire_plan_create(quire_backend* backend, const quire_config* confi
                                void* stream, quire_plan** plan, quire_error* error) {
   const auto body = [&]() -> absl::Status {
     auto made = std::make_unique<quire_plan>(quire_plan{.shared = backend->shared});
-    QUIRE_ASSIGN_OR_RETURN(made->config, capi::ToConfig(*config));
-    QUIRE_ASSIGN_OR_RETURN(made->limits, capi::ToLimits(*limits));
+    QUIRE_ASSIGN_OR_RETURN(made->config, capi::ToConfig(config));
+    QUIRE_ASSIGN_OR_RETURN(made->limits, capi::ToLimits(limits));
     QUIRE_ASSIGN_OR_RETURN(made->plan,
                            made->shared->backend->Prepare(made->config, made->limits,
                                                           {workspace, workspace_bytes}, {stream}));
@@ -136,7 +134,7 @@ const char* quire_plan_describe(quire_plan* plan) {
 quire_status quire_plan_schedule(quire_plan* plan, const quire_batch* batch, void* stream,
                                  quire_error* error) {
   return Call(error, {{"plan", plan}, {"batch", batch}}, [&]() -> absl::Status {
-    QUIRE_ASSIGN_OR_RETURN(const auto converted, capi::ToBatch(*batch));
+    QUIRE_ASSIGN_OR_RETURN(const auto converted, capi::ToBatch(batch));
     return plan->plan->Schedule(converted, {stream});
   });
 }
@@ -144,7 +142,7 @@ quire_status quire_plan_schedule(quire_plan* plan, const quire_batch* batch, voi
 quire_status quire_plan_attend(quire_plan* plan, const quire_attend_args* args, const quire_kv* kv,
                                void* stream, quire_error* error) {
   return Call(error, {{"plan", plan}, {"args", args}, {"kv", kv}}, [&]() -> absl::Status {
-    QUIRE_ASSIGN_OR_RETURN(const auto attend, capi::ToAttendArgs(*args, *kv));
+    QUIRE_ASSIGN_OR_RETURN(const auto attend, capi::ToAttendArgs(args, kv));
     QUIRE_RETURN_IF_ERROR(plan->plan->Attend(attend, {stream}));
     ++plan->shared->attend_calls;
     return absl::OkStatus();
@@ -154,7 +152,7 @@ quire_status quire_plan_attend(quire_plan* plan, const quire_attend_args* args, 
 quire_status quire_plan_validate(quire_plan* plan, const quire_batch* batch, int64_t num_pages,
                                  void* stream, quire_error* error) {
   return Call(error, {{"plan", plan}, {"batch", batch}}, [&]() -> absl::Status {
-    QUIRE_ASSIGN_OR_RETURN(const auto converted, capi::ToBatch(*batch));
+    QUIRE_ASSIGN_OR_RETURN(const auto converted, capi::ToBatch(batch));
     return quire::ValidateBatch(plan->shared->backend->device(), plan->config, plan->limits,
                                 converted, num_pages, {stream});
   });

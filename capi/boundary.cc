@@ -1,20 +1,16 @@
 #include "capi/boundary.h"
 
-#include <algorithm>
 #include <cstdio>
-#include <span>
 
-#include "absl/strings/str_format.h"
+#include "quire/interrupt.h"
 
 namespace quire::capi {
 namespace {
 
-// Far above any real struct, so that an uninitialised size is not taken for a later version.
-constexpr uint32_t kMaxStructSize = 4096;
-
 quire_status ToStatus(absl::StatusCode code) {
   const auto number = static_cast<quire_status>(code);
   switch (number) {
+    case QUIRE_CANCELLED:
     case QUIRE_INVALID_ARGUMENT:
     case QUIRE_NOT_FOUND:
     case QUIRE_RESOURCE_EXHAUSTED:
@@ -49,25 +45,25 @@ quire_status ReportNull(const char* name, quire_error* error) noexcept {
   return QUIRE_INVALID_ARGUMENT;
 }
 
-absl::Status CheckSize(const char* name, uint32_t given_size, size_t known_size) {
-  if (given_size >= known_size && given_size <= kMaxStructSize) return absl::OkStatus();
-  return absl::InvalidArgumentError(absl::StrFormat(
-      "%s.struct_size is %d, but that struct has %d bytes in Quire %s; zero it, then set "
-      "struct_size to its sizeof",
-      name, given_size, known_size, quire_version()));
-}
-
-absl::Status CheckInput(const char* name, const void* given, uint32_t given_size,
-                        size_t known_size) {
-  QUIRE_RETURN_IF_ERROR(CheckSize(name, given_size, known_size));
-  const auto unknown = std::span(static_cast<const char*>(given), given_size).subspan(known_size);
-  if (std::ranges::all_of(unknown, [](char byte) { return byte == 0; })) return absl::OkStatus();
-  return absl::UnimplementedError(absl::StrFormat(
-      "%s sets a field past the %d bytes that Quire %s knows; run with the version of libquire "
-      "whose quire.h this program was compiled with, or a later one",
-      name, known_size, quire_version()));
+absl::Status RunWork(quire_work work, void* context) {
+  quire_error error = {"the caller's work failed"};
+  const quire_status status = work(context, &error);
+  error.message[sizeof(error.message) - 1] = '\0';
+  return {static_cast<absl::StatusCode>(status), error.message};
 }
 
 }  // namespace quire::capi
 
 const char* quire_version() { return QUIRE_VERSION; }
+
+quire_status quire_run_interruptibly(quire_work work, quire_poll should_stop, void* context,
+                                     quire_error* error) {
+  const auto body = [&] {
+    const quire::InterruptScope scope([&] { return should_stop(context) != 0; });
+    return quire::capi::RunWork(work, context);
+  };
+  return quire::capi::Call(error,
+                           {{"work", reinterpret_cast<const void*>(work)},
+                            {"should_stop", reinterpret_cast<const void*>(should_stop)}},
+                           body);
+}

@@ -1,9 +1,8 @@
-// What every C function shares: statuses out, no exception out, and versioned structs in and out.
+// What every C function shares: statuses out, no exception out, and handles.
 
 #pragma once
 
 #include <atomic>
-#include <cstddef>
 #include <cstdint>
 #include <exception>
 #include <initializer_list>
@@ -16,7 +15,6 @@
 #include "absl/status/statusor.h"
 #include "quire.h"
 #include "quire/backend.h"
-#include "util/status_macros.h"
 
 namespace quire::capi {
 
@@ -56,27 +54,8 @@ quire_status Call(quire_error* error, std::initializer_list<Required> required,
   }
 }
 
-// No struct has grown yet, so `known_size` is also the least size that a caller may give. When one
-// grows, the functions below need its first size as well, and must treat the rest as zero.
-absl::Status CheckSize(const char* name, uint32_t given_size, size_t known_size);
-
-// Also refuses a caller with a later header who has set a field that this library lacks.
-absl::Status CheckInput(const char* name, const void* given, uint32_t given_size,
-                        size_t known_size);
-
-template <typename Struct>
-absl::Status CheckInput(const char* name, const Struct& given) {
-  return CheckInput(name, &given, given.struct_size, sizeof(Struct));
-}
-
-// Leaves alone the caller's struct_size, and any later fields that this library lacks.
-template <typename Struct>
-absl::Status WriteOutput(const char* name, Struct value, Struct& output) {
-  QUIRE_RETURN_IF_ERROR(CheckSize(name, output.struct_size, sizeof(Struct)));
-  value.struct_size = output.struct_size;
-  output = value;
-  return absl::OkStatus();
-}
+// Calls back into the caller, and gives its status and message.
+absl::Status RunWork(quire_work work, void* context);
 
 // Gives the caller a new handle that owns `value`.
 template <typename Handle, typename Value>

@@ -9,6 +9,7 @@
 #include "absl/strings/str_format.h"
 #include "capi/boundary.h"
 #include "capi/convert.h"
+#include "capi/structs.h"
 #include "quire.h"
 #include "quire/paged_kv_cache.h"
 #include "util/status_macros.h"
@@ -43,11 +44,9 @@ absl::StatusOr<std::vector<quire::LayerGroup>> ToGroups(const quire_cache_option
         options.num_layers, num_groups));
   }
   std::vector<quire::LayerGroup> groups(num_groups);
-  // The array's stride is the size that the caller's header gives the struct.
-  const auto* config = reinterpret_cast<const std::byte*>(configs);
-  for (int32_t group = 0; group < num_groups; ++group, config += configs->struct_size) {
-    QUIRE_ASSIGN_OR_RETURN(groups[group].config,
-                           capi::ToConfig(*reinterpret_cast<const quire_config*>(config)));
+  QUIRE_ASSIGN_OR_RETURN(const auto shapes, capi::ReadInputs("configs", configs, groups.size()));
+  for (int32_t group = 0; group < num_groups; ++group) {
+    QUIRE_ASSIGN_OR_RETURN(groups[group].config, capi::ToConfig(&shapes[group]));
     if (num_pages != nullptr) groups[group].num_pages = num_pages[group];
   }
   for (int32_t layer = 0; layer < options.num_layers; ++layer) {
@@ -68,19 +67,19 @@ quire_status quire_cache_create(quire_backend* backend, const quire_cache_option
                                 const int32_t* layer_groups, quire_cache** cache,
                                 quire_error* error) {
   const auto body = [&]() -> absl::Status {
-    QUIRE_RETURN_IF_ERROR(capi::CheckInput("options", *options));
-    if ((num_pages != nullptr) == (options->max_bytes != 0)) {
+    QUIRE_ASSIGN_OR_RETURN(const auto given, capi::ReadInput("options", options));
+    if ((num_pages != nullptr) == (given.max_bytes != 0)) {
       return absl::InvalidArgumentError("give one of num_pages and max_bytes, and not both");
     }
     quire::CacheOptions settings;
-    QUIRE_ASSIGN_OR_RETURN(settings.groups, ToGroups(*options, configs, num_pages, layer_groups));
-    settings.max_sequences = OrDefault(options->max_sequences, settings.max_sequences);
+    QUIRE_ASSIGN_OR_RETURN(settings.groups, ToGroups(given, configs, num_pages, layer_groups));
+    settings.max_sequences = OrDefault(given.max_sequences, settings.max_sequences);
     settings.max_sequence_length =
-        OrDefault(options->max_sequence_length, settings.max_sequence_length);
-    settings.max_step_tokens = OrDefault(options->max_step_tokens, settings.max_step_tokens);
-    settings.max_open_steps = OrDefault(options->max_open_steps, settings.max_open_steps);
-    settings.share_prefixes = options->no_prefix_sharing == 0;
-    if (num_pages == nullptr) QUIRE_RETURN_IF_ERROR(quire::FitPages(options->max_bytes, settings));
+        OrDefault(given.max_sequence_length, settings.max_sequence_length);
+    settings.max_step_tokens = OrDefault(given.max_step_tokens, settings.max_step_tokens);
+    settings.max_open_steps = OrDefault(given.max_open_steps, settings.max_open_steps);
+    settings.share_prefixes = given.no_prefix_sharing == 0;
+    if (num_pages == nullptr) QUIRE_RETURN_IF_ERROR(quire::FitPages(given.max_bytes, settings));
     return capi::NewHandle(
         backend->shared,
         quire::PagedKvCache::Create(*backend->shared->backend, std::move(settings)), cache);
@@ -138,9 +137,7 @@ quire_status quire_cache_attend(quire_cache* cache, quire_step step, int32_t lay
                                 const quire_attend_args* args, const quire_kv* kv, void* stream,
                                 quire_error* error) {
   return Call(error, {{"cache", cache}, {"args", args}}, [&]() -> absl::Status {
-    static constexpr quire_kv kNoScales = {.struct_size = sizeof(quire_kv)};
-    QUIRE_ASSIGN_OR_RETURN(const auto attend,
-                           capi::ToAttendArgs(*args, kv != nullptr ? *kv : kNoScales));
+    QUIRE_ASSIGN_OR_RETURN(const auto attend, capi::ToAttendArgs(args, kv));
     QUIRE_RETURN_IF_ERROR(cache->cache->Attend(StepId{step}, layer, attend, {stream}));
     ++cache->shared->attend_calls;
     return absl::OkStatus();
@@ -202,6 +199,6 @@ quire_status quire_cache_get_stats(const quire_cache* cache, quire_cache_stats* 
                               .cached_tokens = now.cached_tokens,
                               .evicted_pages = now.evicted_pages,
                               .copied_pages = now.copied_pages},
-                             *stats);
+                             stats);
   });
 }

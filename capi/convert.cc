@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "capi/boundary.h"
+#include "capi/structs.h"
 #include "util/status_macros.h"
 
 namespace quire::capi {
@@ -74,8 +74,8 @@ absl::StatusOr<Scales> ToScales(const char* name, const quire_scales& scales) {
   return Scales{.data = scales.data, .head_stride = static_cast<int32_t>(scales.head_stride)};
 }
 
-absl::StatusOr<KvCache> ToKvCache(const quire_kv& kv) {
-  QUIRE_RETURN_IF_ERROR(CheckInput("kv", kv));
+absl::StatusOr<KvCache> ToKvCache(const quire_kv* given) {
+  QUIRE_ASSIGN_OR_RETURN(const auto kv, ReadInput("kv", given));
   KvCache cache = {.keys = ToCacheTensor(kv.keys),
                    .values = ToCacheTensor(kv.values),
                    .num_pages = kv.num_pages,
@@ -95,8 +95,8 @@ absl::StatusOr<std::optional<float>> ToOptional(const char* name, int32_t flag, 
 
 }  // namespace
 
-absl::StatusOr<AttentionConfig> ToConfig(const quire_config& config) {
-  QUIRE_RETURN_IF_ERROR(CheckInput("config", config));
+absl::StatusOr<AttentionConfig> ToConfig(const quire_config* given) {
+  QUIRE_ASSIGN_OR_RETURN(const auto config, ReadInput("config", given));
   AttentionConfig result = {.query_heads = config.query_heads,
                             .kv_heads = config.kv_heads,
                             .key_dim = config.key_dim,
@@ -119,16 +119,16 @@ absl::StatusOr<AttentionConfig> ToConfig(const quire_config& config) {
   return result;
 }
 
-absl::StatusOr<BatchLimits> ToLimits(const quire_limits& limits) {
-  QUIRE_RETURN_IF_ERROR(CheckInput("limits", limits));
+absl::StatusOr<BatchLimits> ToLimits(const quire_limits* given) {
+  QUIRE_ASSIGN_OR_RETURN(const auto limits, ReadInput("limits", given));
   return BatchLimits{.max_sequences = limits.max_sequences,
                      .max_tokens = limits.max_tokens,
                      .max_query_len = limits.max_query_len,
                      .max_kv_len = limits.max_kv_len};
 }
 
-absl::StatusOr<Batch> ToBatch(const quire_batch& batch) {
-  QUIRE_RETURN_IF_ERROR(CheckInput("batch", batch));
+absl::StatusOr<Batch> ToBatch(const quire_batch* given) {
+  QUIRE_ASSIGN_OR_RETURN(const auto batch, ReadInput("batch", given));
   return Batch{.num_sequences = batch.num_sequences,
                .num_tokens = batch.num_tokens,
                .q_offsets = ToIndices(batch.q_offsets),
@@ -153,8 +153,8 @@ absl::StatusOr<Batch> ToBatch(const quire_batch& batch) {
                          .total_lens = ToIndices(batch.total_lens)}};
 }
 
-absl::StatusOr<AttendArgs> ToAttendArgs(const quire_attend_args& args, const quire_kv& kv) {
-  QUIRE_RETURN_IF_ERROR(CheckInput("args", args));
+absl::StatusOr<AttendArgs> ToAttendArgs(const quire_attend_args* given, const quire_kv* kv) {
+  QUIRE_ASSIGN_OR_RETURN(const auto args, ReadInput("args", given));
   AttendArgs result = {.query = ToRows(args.query),
                        .query_rope = ToRows(args.query_rope),
                        .output = ToRows<void>(args.output),
@@ -174,9 +174,9 @@ absl::StatusOr<AttendArgs> ToAttendArgs(const quire_attend_args& args, const qui
   return result;
 }
 
-absl::StatusOr<WriteKvArgs> ToWriteArgs(const quire_config& config, const quire_write_args& args,
-                                        const quire_kv& kv) {
-  QUIRE_RETURN_IF_ERROR(CheckInput("args", args));
+absl::StatusOr<WriteKvArgs> ToWriteArgs(const quire_config* config, const quire_write_args* given,
+                                        const quire_kv* kv) {
+  QUIRE_ASSIGN_OR_RETURN(const auto args, ReadInput("args", given));
   WriteKvArgs result = {.source = {.keys = ToRows(args.keys),
                                    .values = ToRows(args.values),
                                    .key_rope = ToRows(args.key_rope)},
@@ -187,9 +187,9 @@ absl::StatusOr<WriteKvArgs> ToWriteArgs(const quire_config& config, const quire_
   return result;
 }
 
-absl::StatusOr<CopyPagesArgs> ToCopyArgs(const quire_config& config, const quire_copy_args& args,
-                                         const quire_kv& kv) {
-  QUIRE_RETURN_IF_ERROR(CheckInput("args", args));
+absl::StatusOr<CopyPagesArgs> ToCopyArgs(const quire_config* config, const quire_copy_args* given,
+                                         const quire_kv* kv) {
+  QUIRE_ASSIGN_OR_RETURN(const auto args, ReadInput("args", given));
   CopyPagesArgs result = {.sources = ToIndices(args.sources),
                           .destinations = ToIndices(args.destinations),
                           .count = args.count};
@@ -198,8 +198,8 @@ absl::StatusOr<CopyPagesArgs> ToCopyArgs(const quire_config& config, const quire
   return result;
 }
 
-absl::StatusOr<MergeArgs> ToMergeArgs(const quire_merge_args& args) {
-  QUIRE_RETURN_IF_ERROR(CheckInput("args", args));
+absl::StatusOr<MergeArgs> ToMergeArgs(const quire_merge_args* given) {
+  QUIRE_ASSIGN_OR_RETURN(const auto args, ReadInput("args", given));
   MergeArgs result = {
       .num_tokens = args.num_tokens,
       .heads = args.heads,

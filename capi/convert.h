@@ -1,5 +1,5 @@
-// The C structs as the types of quire/types.h. Each conversion checks struct_size and fills in the
-// defaults; the backend checks the values.
+// The C structs as the types of quire/types.h. Each conversion reads a caller's struct as
+// structs.h says and fills in the defaults; the backend checks the values.
 
 #pragma once
 
@@ -9,15 +9,15 @@
 
 namespace quire::capi {
 
-absl::StatusOr<AttentionConfig> ToConfig(const quire_config& config);
-absl::StatusOr<BatchLimits> ToLimits(const quire_limits& limits);
-absl::StatusOr<Batch> ToBatch(const quire_batch& batch);
-absl::StatusOr<AttendArgs> ToAttendArgs(const quire_attend_args& args, const quire_kv& kv);
-absl::StatusOr<WriteKvArgs> ToWriteArgs(const quire_config& config, const quire_write_args& args,
-                                        const quire_kv& kv);
-absl::StatusOr<CopyPagesArgs> ToCopyArgs(const quire_config& config, const quire_copy_args& args,
-                                         const quire_kv& kv);
-absl::StatusOr<MergeArgs> ToMergeArgs(const quire_merge_args& args);
+absl::StatusOr<AttentionConfig> ToConfig(const quire_config* config);
+absl::StatusOr<BatchLimits> ToLimits(const quire_limits* limits);
+absl::StatusOr<Batch> ToBatch(const quire_batch* batch);
+absl::StatusOr<AttendArgs> ToAttendArgs(const quire_attend_args* args, const quire_kv* kv);
+absl::StatusOr<WriteKvArgs> ToWriteArgs(const quire_config* config, const quire_write_args* args,
+                                        const quire_kv* kv);
+absl::StatusOr<CopyPagesArgs> ToCopyArgs(const quire_config* config, const quire_copy_args* args,
+                                         const quire_kv* kv);
+absl::StatusOr<MergeArgs> ToMergeArgs(const quire_merge_args* args);
 
 // Zero stands for the default throughout the C interface.
 template <typename Number>

@@ -11,6 +11,7 @@
 
 using quire::capi::Call;
 using quire::capi::NewHandle;
+using quire::capi::RunWork;
 using quire::capi::SharedBackend;
 
 struct quire_buffer {
@@ -36,13 +37,6 @@ struct quire_graph {
 namespace {
 
 quire::Device& DeviceOf(const quire_backend* backend) { return backend->shared->backend->device(); }
-
-absl::Status RunWork(quire_work work, void* context) {
-  quire_error error = {"the captured work failed"};
-  const quire_status status = work(context, &error);
-  error.message[sizeof(error.message) - 1] = '\0';
-  return {static_cast<absl::StatusCode>(status), error.message};
-}
 
 }  // namespace
 

@@ -11,5 +11,5 @@ add_test(NAME capi_c99_test COMMAND capi_c99_test)
 
 add_test(NAME capi_exports_test
          COMMAND ${CMAKE_COMMAND} -Dlibrary=$<TARGET_FILE:quire_c>
-                 -Dheader=${PROJECT_SOURCE_DIR}/capi/include/quire.h -Dnm=${CMAKE_NM}
+                 -Dinclude=${PROJECT_SOURCE_DIR}/capi/include -Dnm=${CMAKE_NM}
                  -Dobjdump=${CMAKE_OBJDUMP} -P ${CMAKE_CURRENT_SOURCE_DIR}/exports_test.cmake)

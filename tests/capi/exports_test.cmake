@@ -4,7 +4,11 @@
 execute_process(COMMAND ${nm} --dynamic --defined-only --format=just-symbols ${library}
                 OUTPUT_VARIABLE exported COMMAND_ERROR_IS_FATAL ANY)
 string(REGEX MATCHALL "[^\n]+" exported "${exported}")
-file(READ ${header} text)
+file(GLOB headers ${include}/*.h)
+foreach(header IN LISTS headers)
+  file(READ ${header} part)
+  string(APPEND text "${part}")
+endforeach()
 string(REGEX MATCHALL " quire_[a-z_]+\\(" declared "${text}")
 list(TRANSFORM declared REPLACE "[ (]" "")
 list(SORT exported)

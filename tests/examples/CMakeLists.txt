@@ -42,8 +42,12 @@ find_program(QUIRE_GO go)
 # Go links through the pkg-config file, and its build cache would not notice a change to quire.h.
 add_test(NAME example_go WORKING_DIRECTORY ${examples}/go
          COMMAND ${QUIRE_GO} test -count=1 -bench=Decode/keys=256 -benchtime=1x)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/capi/include/quire.h)
-file(MD5 ${PROJECT_SOURCE_DIR}/capi/include/quire.h header_hash)
+file(GLOB headers CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/capi/include/*.h)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${headers})
+foreach(header IN LISTS headers)
+  file(MD5 ${header} hash)
+  string(MD5 header_hash "${header_hash}${hash}")
+endforeach()
 set(environment PKG_CONFIG_PATH=${prefix}/${CMAKE_INSTALL_LIBDIR}/pkgconfig CC=${CMAKE_C_COMPILER}
                 CGO_ENABLED=1 CGO_CPPFLAGS=-DQUIRE_HEADER=${header_hash}
                 GOCACHE=${CMAKE_CURRENT_BINARY_DIR}/go_cache GOPATH=${CMAKE_CURRENT_BINARY_DIR}/go_path)
