@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -26,16 +27,28 @@ struct ModelGroup {
   friend bool operator==(const ModelGroup&, const ModelGroup&) = default;
 };
 
+// Layers have the model's own numbers. Each stores keys, borrows them, or has no attention.
 struct ModelShape {
   std::string name;
-  std::vector<ModelGroup> groups = {};  // Together they name layers 0 .. N-1, each once.
+  std::vector<ModelGroup> groups = {};            // The layers that store keys, and so take pages.
+  std::map<int32_t, int32_t> borrowed_keys = {};  // A layer, and the earlier one that it reads.
+  std::vector<int32_t> without_attention = {};    // Such as Mamba and linear layers; ascending.
+  std::vector<int32_t> placeholder_ids = {};      // Tokens for images, video and audio; ascending.
 
   int32_t num_layers() const;
-  // REQUIRES: 0 <= layer < num_layers().
+  // False for a number that is no layer, too.
+  bool Attends(int32_t layer) const;
+  std::vector<int32_t> AttentionLayers() const;
+  // The layer that stores the keys which `layer` attends to. Most layers are their own.
+  int32_t KeysOf(int32_t layer) const;
+  // The group of KeysOf(layer). REQUIRES: Attends(layer).
   const ModelGroup& GroupOf(int32_t layer) const;
 
   friend bool operator==(const ModelShape&, const ModelShape&) = default;
 };
+
+// For people: the name, then a line for each kind of layer. There is no final newline.
+std::string Describe(const ModelShape& model);
 
 struct ModelOptions {
   int32_t layers = 0;           // Keeps the first so many; 0 keeps all.

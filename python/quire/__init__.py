@@ -11,6 +11,7 @@ from quire import _native
 from quire._attention import attention
 from quire._cache import CacheStats, PagedKvCache, Step
 from quire._config import Backend, Config, Limits, Shard, why_unsupported
+from quire._model import Layer, Model
 from quire._operations import call_count, merge, write_kv
 from quire._plan import Plan
 
@@ -20,7 +21,9 @@ __all__ = [
     "Backend",
     "CacheStats",
     "Config",
+    "Layer",
     "Limits",
+    "Model",
     "PagedKvCache",
     "Plan",
     "Shard",
