@@ -42,15 +42,7 @@ class CheckedPlan final : public Plan {
         on_host_(device_->info().kind == DeviceKind::kHost) {}
 
   absl::Status Schedule(const Batch& batch, Stream stream) override {
-    // After a failure, Attend must not run the previous step's batch on this step's tensors.
-    batch_.reset();
-    checked_pages_ = std::numeric_limits<int64_t>::max();  // The cache is not known yet.
-    QUIRE_RETURN_IF_ERROR(
-        on_host_ ? ValidateBatch(*device_, config_, limits_, batch, checked_pages_, stream)
-                 : ValidateBatchShape(config_, limits_, batch));
-    QUIRE_RETURN_IF_ERROR(CheckFeatures(
-        backend_name_, lacking_,
-        {.config = config_, .batch = batch, .has_keys_beyond_limit = HasKeysBeyondLimit(batch)}));
+    QUIRE_RETURN_IF_ERROR(CheckBatch(batch, stream));
     if (!IsEmpty(batch)) QUIRE_RETURN_IF_ERROR(plan_->Schedule(batch, stream));
     batch_ = batch;
     return absl::OkStatus();
@@ -58,26 +50,50 @@ class CheckedPlan final : public Plan {
 
   absl::Status Attend(const AttendArgs& args, Stream stream) override {
     if (!batch_) return absl::FailedPreconditionError("no batch is scheduled; call Schedule first");
-    QUIRE_RETURN_IF_ERROR(ValidateAttendArgs(config_, *batch_, args));
-    QUIRE_RETURN_IF_ERROR(CheckFeatures(backend_name_, lacking_, {config_, *batch_, args}));
-    if (IsEmpty(*batch_)) return absl::OkStatus();
-    if (on_host_ && args.cache.num_pages < checked_pages_) {
-      QUIRE_RETURN_IF_ERROR(
-          ValidateBatch(*device_, config_, limits_, *batch_, args.cache.num_pages, stream));
-      checked_pages_ = args.cache.num_pages;
-    }
-    if (!checked_addresses_) QUIRE_RETURN_IF_ERROR(ValidateAddresses(*device_, args));
+    QUIRE_RETURN_IF_ERROR(CheckArgs(*batch_, args, stream));
+    return IsEmpty(*batch_) ? absl::OkStatus() : plan_->Attend(WithScale(args), stream);
+  }
 
-    AttendArgs resolved = args;
-    resolved.scale = args.scale.value_or(default_scale_);
-    QUIRE_RETURN_IF_ERROR(plan_->Attend(resolved, stream));
-    checked_addresses_ = true;
-    return absl::OkStatus();
+  absl::Status AttendOnce(const Batch& batch, const AttendArgs& args, Stream stream) override {
+    QUIRE_RETURN_IF_ERROR(CheckBatch(batch, stream));
+    QUIRE_RETURN_IF_ERROR(CheckArgs(batch, args, stream));
+    return IsEmpty(batch) ? absl::OkStatus() : plan_->AttendOnce(batch, WithScale(args), stream);
   }
 
   std::string Describe() const override { return plan_->Describe(); }
 
  private:
+  absl::Status CheckBatch(const Batch& batch, Stream stream) {
+    // After a failure, Attend must not run the previous step's batch on this step's tensors.
+    batch_.reset();
+    checked_pages_ = std::numeric_limits<int64_t>::max();  // The cache is not known yet.
+    QUIRE_RETURN_IF_ERROR(
+        on_host_ ? ValidateBatch(*device_, config_, limits_, batch, checked_pages_, stream)
+                 : ValidateBatchShape(config_, limits_, batch));
+    return CheckFeatures(
+        backend_name_, lacking_,
+        {.config = config_, .batch = batch, .has_keys_beyond_limit = HasKeysBeyondLimit(batch)});
+  }
+
+  absl::Status CheckArgs(const Batch& batch, const AttendArgs& args, Stream stream) {
+    QUIRE_RETURN_IF_ERROR(ValidateAttendArgs(config_, batch, args));
+    QUIRE_RETURN_IF_ERROR(CheckFeatures(backend_name_, lacking_, {config_, batch, args}));
+    if (IsEmpty(batch)) return absl::OkStatus();
+    if (on_host_ && args.cache.num_pages < checked_pages_) {
+      QUIRE_RETURN_IF_ERROR(
+          ValidateBatch(*device_, config_, limits_, batch, args.cache.num_pages, stream));
+      checked_pages_ = args.cache.num_pages;
+    }
+    if (!checked_addresses_) QUIRE_RETURN_IF_ERROR(ValidateAddresses(*device_, args));
+    checked_addresses_ = true;
+    return absl::OkStatus();
+  }
+
+  AttendArgs WithScale(AttendArgs args) const {
+    args.scale = args.scale.value_or(default_scale_);
+    return args;
+  }
+
   bool HasKeysBeyondLimit(const Batch& batch) const {
     if (!on_host_ || !lacking_.contains(Feature::kKeysBeyondLimit)) return false;
     for (int32_t s = 0; s < batch.num_sequences; ++s) {

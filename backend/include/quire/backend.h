@@ -18,8 +18,8 @@ namespace quire {
 // Attention for one layer group within fixed limits. A plan owns its workspace's contents, runs on
 // one stream at a time and must not outlive its backend.
 //
-// Neither call allocates or waits for the device, so both can be captured in a graph and replayed
-// after the batch's arrays have been changed in place.
+// No call allocates or waits for the device, so each can be captured in a graph and replayed after
+// the batch's arrays have been changed in place.
 class Plan {
  public:
   virtual ~Plan() = default;
@@ -29,6 +29,13 @@ class Plan {
 
   // Once a layer: attends over the batch last scheduled.
   virtual absl::Status Attend(const AttendArgs& args, Stream stream) = 0;
+
+  // Both, for a batch that serves a single layer. A small one is quicker this way. Call Schedule
+  // again before the next Attend.
+  virtual absl::Status AttendOnce(const Batch& batch, const AttendArgs& args, Stream stream) {
+    const absl::Status status = Schedule(batch, stream);
+    return status.ok() ? Attend(args, stream) : status;
+  }
 
   // Names the kernels that Attend runs, for reports. The wording may change between releases.
   virtual std::string Describe() const = 0;

@@ -21,6 +21,7 @@ struct GpuFeatures {
   bool early_launch = false;    // From sm_90 on: a kernel may start before the previous one ends.
   bool tensor_copies = false;   // From sm_90 on.
   bool wgmma = false;           // sm_90 alone.
+  bool clusters = false;        // From sm_90 on: blocks may write each other's shared memory.
 
   friend bool operator==(const GpuFeatures&, const GpuFeatures&) = default;
 };

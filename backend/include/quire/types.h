@@ -248,8 +248,8 @@ struct AttendArgs {
   int64_t alibi_sequence_stride = 0;
 
   // Optional: first written to each sequence's last q_len positions. With q_len > kv_len, the
-  // tokens that would fall before position 0 are skipped. No other sequence of the batch may read
-  // a slot that is written this way; use WriteKv for those.
+  // tokens that would fall before position 0 are skipped. Every sequence reads the cache as it is
+  // after all these writes.
   NewKv append = {};
 };
 
