@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass, field, replace
 from importlib import resources
-from typing import Any
+from typing import Any, NamedTuple
 
 ELEMENT_BYTES = {"fp16": 2, "bf16": 2, "fp32": 4, "fp8_e4m3": 1}
 OPTIONS = ("kv_dtype", "window", "soft_cap", "sinks", "append", "batch_invariant")
@@ -12,30 +12,47 @@ _QUICK_KEYS = 256
 _QUICK_QUERIES = 32
 
 
+class Level(NamedTuple):
+    """A run of tokens that sequence s shares with its group, s % groups."""
+
+    tokens: int
+    groups: int = 1
+    but: int = 0  # So many of the last sequences share nothing from this level on.
+
+
+class Run(NamedTuple):
+    """Consecutive tokens of a sequence. Runs are equal where sequences share them."""
+
+    owner: int  # The first sequence that has them.
+    start: int
+    end: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Case:
     """Has the fields of a `quire bench` workload, with one length for each sequence."""
 
     name: str
     labels: dict[str, Any] = field(default_factory=dict)  # Repeated in the case's result.
-    layout: str
+    layout: str = "paged"
     heads_q: int
     heads_kv: int
     dim_qk: int
     dim_v: int
-    dtype: str
-    causal: bool
+    dtype: str = "bf16"
+    causal: bool = True
     q_lens: tuple[int, ...]
     kv_lens: tuple[int, ...]
     page: int = 16
     table: str = "table"
-    shared_prefix: int = 0
+    prefix_levels: tuple[Level, ...] = ()
     kv_dtype: str | None = None
     window: tuple[int, int] | None = None
     soft_cap: float = 0
     sinks: bool = False
     append: bool = False
     batch_invariant: bool = False
+    one_call: bool = False  # Nothing is planned or scheduled ahead of the call.
     projected_dim: int = 0  # If not 0, each head's output is then projected to this many values.
 
     @property
@@ -64,12 +81,27 @@ class Case:
         dims = self.dim_qk + (0 if self.latent else self.dim_v)
         return self.heads_kv * dims * ELEMENT_BYTES[self.kv_dtype or self.dtype]
 
+    def runs(self, sequence: int) -> list[Run]:
+        """The whole pages that it shares at each level, and then its own tokens."""
+        runs, start = [], 0
+        for tokens, groups, but in self.prefix_levels:
+            if sequence >= len(self.kv_lens) - but:
+                break
+            runs.append(Run(sequence % groups, start, start + tokens // self.page * self.page))
+            start = runs[-1].end
+        return [*runs, Run(sequence, start, self.kv_lens[sequence])]
+
+    def distinct_runs(self) -> list[Run]:
+        return list(dict.fromkeys(run for s in range(len(self.kv_lens)) for run in self.runs(s)))
+
     def cache_bytes_read(self) -> int:
         """Counts a shared prefix once, and nothing that lies behind the window."""
-        firsts = [self.visible_keys(s, 0).start for s in range(len(self.kv_lens))]
-        prefix = self.shared_prefix
-        own = sum(n - max(first, prefix) for n, first in zip(self.kv_lens, firsts, strict=True))
-        return (own + max(prefix - min(firsts), 0)) * self.token_bytes
+        read: dict[Run, int] = {}
+        for sequence in range(len(self.kv_lens)):
+            first = self.visible_keys(sequence, 0).start
+            for run in self.runs(sequence):
+                read[run] = max(read.get(run, 0), run.end - max(run.start, first))
+        return sum(read.values()) * self.token_bytes
 
     def flops(self) -> int:
         pairs = sum(
@@ -95,13 +127,22 @@ class Case:
             name=f"{self.name}-reduced",
             q_lens=q_lens,
             kv_lens=kv_lens,
-            shared_prefix=min(self.shared_prefix, _QUICK_KEYS // 2),
+            prefix_levels=tuple(
+                level._replace(
+                    tokens=min(level.tokens, _QUICK_KEYS // 2 // len(self.prefix_levels))
+                )
+                for level in self.prefix_levels
+            ),
             window=self.window and (min(self.window[0], _QUICK_KEYS // 2), self.window[1]),
         )
 
 
 def built_in_cases() -> list[Case]:
     return _read_file("scored.json") + _read_file("extra.json")
+
+
+def step_cases() -> list[Case]:
+    return _read_file("steps.json")
 
 
 def suite(name: str) -> list[Case]:
@@ -123,5 +164,8 @@ def _read_case(fields: dict[str, Any]) -> Case:
         fields[f"{key}s"] = tuple(lengths) if isinstance(lengths, list) else (lengths,) * batch
     if "window" in fields:
         fields["window"] = tuple(fields["window"])
+    levels = [Level(**level) for level in fields.pop("prefix_levels", ())]
+    prefix = fields.pop("shared_prefix", 0)
+    fields["prefix_levels"] = (Level(prefix),) if prefix else tuple(levels)
     fields.pop("baseline", None)
     return Case(labels={"suite": fields.pop("suite")}, **fields)

@@ -56,7 +56,8 @@ def _result(case: Case, rows: Iterable[Json]) -> Json:
 
 def _why_too_large(case: Case, contenders: int, machine: Machine) -> str | None:
     queries = sum(case.q_lens) * case.heads_q * (case.dim_qk + case.dim_v)
-    size = sum(case.kv_lens) * case.token_bytes + queries * ELEMENT_BYTES[case.dtype]
+    tokens = sum(run.end - run.start for run in case.distinct_runs())
+    size = tokens * case.token_bytes + queries * ELEMENT_BYTES[case.dtype]
     size *= contenders + 1
     if size > machine.free_bytes():
         return f"the case needs {size / 1e9:.1f} GB of memory; try --quick"
@@ -100,7 +101,7 @@ def _fill_rows(
 
 
 def _check(entry: Entry, reference: Reference, scores: str, max_error: float) -> float:
-    error, ok = reference.judge(entry.unpack(entry.run()))
+    error, ok = reference.judge(entry.unpack(entry.run()), entry.relative_error)
     if not ok or error >= max_error:
         limit = f"the limit of {max_error}" if ok else "the accuracy rule"
         raise WrongResult(f"on {scores} scores it errs by {error:.3g}, beyond {limit}")

@@ -23,6 +23,8 @@ class Entry:
     # For work that PyTorch does not see: how to wait for it, and what a call allocates.
     wait: Callable[[Any], object] = lambda output: None
     allocated_bytes: int | None = None
+    schedule: Callable[[], object] | None = None  # What it runs once a step, for all layers.
+    relative_error: float | None = None  # Allowed to one that multiplies in fewer than 16 bits.
 
     def run(self) -> Any:
         output = self.call(self.query, *self.cache)

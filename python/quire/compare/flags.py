@@ -50,7 +50,8 @@ class _StudyFlags:
             add("--device", default="auto", help="cpu, cuda, cuda:N or auto (default)")
         add("--threads", type=_number(1, 1024), metavar="N", help="on a CPU (default: PyTorch's)")
         add("--rivals", metavar="A,B", help="time only these beside Quire (default: all)")
-        self.size("--rounds", _number(1, 1000), "7", "3", "timed rounds of each implementation")
+        rounds = "9" if name == "steps" else "7"
+        self.size("--rounds", _number(1, 1000), rounds, "3", "timed rounds of each implementation")
 
     def size(
         self, flag: str, parse: Callable[[str], Any], full: str, quick: str, what: str
@@ -63,6 +64,18 @@ class _StudyFlags:
 
     def dtype(self, *choices: str) -> None:
         self.parser.add_argument("--dtype", choices=choices, default="bf16", help="(default: bf16)")
+
+    def selection(self, of_suites: str) -> None:
+        add = self.parser.add_argument
+        add(
+            "--suite",
+            action="extend",
+            type=lambda text: text.split(","),
+            default=[],
+            metavar="NAME",
+            help=of_suites,
+        )
+        add("--filter", type=_pattern, default="", metavar="REGEX", help="only matching cases")
 
     def fill_defaults(self, flags: argparse.Namespace) -> None:
         for name, (full, quick, parse) in self._defaults.items():
@@ -104,18 +117,10 @@ def _declare(studies: Any) -> None:
     study.size("--blocks", _numbers(1, _MAX_COUNT), "1,2,4,8,16,32,64", "1,4", "query tokens")
 
     study = _StudyFlags(studies, "suites", "the built-in suites against kernel libraries")
-    add = study.parser.add_argument
-    add(
-        "--suite",
-        action="extend",
-        type=lambda text: text.split(","),
-        default=[],
-        metavar="NAME",
-        help="repeatable; `scored` is all those with recorded peers (default: all)",
-    )
-    add(
-        "--filter", type=_pattern, default="", metavar="REGEX", help="only cases whose name matches"
-    )
+    study.selection("repeatable; `scored` is all those with recorded peers (default: all)")
+
+    study = _StudyFlags(studies, "steps", "a model's steps, timed between its matrix products")
+    study.selection("repeatable (default: all)")
 
     _StudyFlags(studies, "cpu", "decode and prefill on the CPU, in bf16 and fp32")
 

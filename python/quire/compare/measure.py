@@ -8,6 +8,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -24,6 +25,8 @@ _WARM_UP_BELOW_US = 25_000  # A longer round does not notice its start.
 # Lets a GPU cool, and the threads of one CPU library stop spinning before another's start.
 _GPU_REST_S = 0.02
 _CPU_REST_S = 0.04
+_LAYERS = 32  # That share a step's scheduling.
+_MAX_COPIES_IN_A_MODEL = 32
 
 Round = Callable[[], float]  # Returns microseconds per call.
 
@@ -33,14 +36,23 @@ class Method:
     rounds: int
     rotate: bool  # Through copies of the cache, so that no hardware cache holds it.
     graph: bool  # Replay a CUDA graph, which leaves out the host's time.
+    weight_bytes: int = 0  # If not 0, each call follows a matrix product over so many.
 
     def describe(self) -> str:
+        if self.weight_bytes:
+            return (
+                f"The median of {self.rounds} alternating rounds{' of a CUDA graph' * self.graph}. "
+                f"Each call follows a matrix product over {self.weight_bytes >> 20} MiB of "
+                f"weights, whose time is left out, and bears 1/{_LAYERS} of its step's scheduling."
+            )
         calls = "replayed in a CUDA graph" if self.graph else "made back to back from Python"
         copies = f", rotating through {_ROTATED_BYTES >> 20} MiB of caches" if self.rotate else ""
         return f"The median of {self.rounds} alternating rounds of calls {calls}{copies}."
 
 
 def prepare_round(entry: Entry, machine: Machine, method: Method) -> Round:
+    if method.weight_bytes:
+        return _round_in_a_model(entry, machine, method)
     caches = [entry.cache]
 
     def repeat(times: int) -> Round:
@@ -54,12 +66,85 @@ def prepare_round(entry: Entry, machine: Machine, method: Method) -> Round:
         return _graph_round(calls, count) if method.graph else _eager_round(calls, count, machine)
 
     if method.rotate and (method.graph or repeat(1)() < _ROTATE_BELOW_US):
-        copies = min(-(-_ROTATED_BYTES // sum(part.nbytes for part in entry.cache)), _MAX_COPIES)
-        caches += [tuple(part.clone() for part in entry.cache) for _ in range(copies - 1)]
+        caches = _copies(entry, _MAX_COPIES)
     once = repeat(1)
     round_us = _GRAPH_ROUND_US if method.graph else _EAGER_ROUND_US
     repeats = min(int(round_us / (once() * len(caches))), _MAX_REPEATS)
     return repeat(repeats) if repeats > 1 else once
+
+
+def _copies(entry: Entry, most: int) -> list[tuple[Any, ...]]:
+    count = min(-(-_ROTATED_BYTES // sum(part.nbytes for part in entry.cache)), most)
+    return [entry.cache, *(tuple(part.clone() for part in entry.cache) for _ in range(count - 1))]
+
+
+def _round_in_a_model(entry: Entry, machine: Machine, method: Method) -> Round:
+    """The product empties the hardware's caches, and keeps one call from overlapping the next."""
+    product = _matrix_product(machine, method.weight_bytes)
+    caches = _copies(entry, _MAX_COPIES_IN_A_MODEL if method.rotate else 1)
+    layer = (_graphed_layer if method.graph else _eager_layer)(entry, caches, product)
+    if (schedule := entry.schedule) is None:
+        return layer
+
+    def schedules() -> None:
+        for _ in range(4):
+            schedule()
+
+    step = _graph_round(schedules, 4) if method.graph else _eager_round(schedules, 4, machine)
+    return lambda: layer() + step() / _LAYERS
+
+
+def _graphed_layer(
+    entry: Entry, caches: list[tuple[Any, ...]], product: Callable[[], object]
+) -> Round:
+    def graph(times: int, attends: bool) -> Round:
+        def calls() -> None:
+            for cache in caches * times:
+                product()
+                if attends:
+                    entry.call(entry.query, *cache)
+
+        return _graph_round(calls, len(caches) * times)
+
+    us = graph(1, True)() * len(caches)
+    times = max(min(int(_GRAPH_ROUND_US / us), -(-_LAYERS // len(caches))), 1)
+    both, alone = graph(times, True), graph(times, False)
+    return lambda: both() - alone()
+
+
+def _eager_layer(
+    entry: Entry, caches: list[tuple[Any, ...]], product: Callable[[], object]
+) -> Round:
+    """On a CPU each call can be timed by itself."""
+    turns = itertools.cycle(caches)
+
+    def run() -> float:
+        product()
+        start = time.perf_counter()
+        entry.call(entry.query, *next(turns))
+        return (time.perf_counter() - start) * 1e6
+
+    return run
+
+
+@functools.cache
+def _matrix_product(machine: Machine, weight_bytes: int) -> Callable[[], object]:
+    """Sixteen tokens through a layer 4,096 wide. Two sets of weights take turns."""
+    width, outputs = 4096, weight_bytes // 2 // 4096
+    weights, x, y = (
+        torch.randn(shape, dtype=torch.bfloat16, device=machine.device)
+        for shape in ((2, outputs, width), (16, width), (16, outputs))
+    )
+    turns = itertools.cycle(weights.mT)
+
+    def product() -> object:
+        return torch.mm(x, next(turns), out=y)
+
+    if machine.is_gpu:  # cuBLAS cannot set itself up within a capture.
+        torch.cuda.synchronize()
+        with torch.cuda.stream(_capture_stream()):
+            product()
+    return product
 
 
 def _eager_round(calls: Callable[[], None], count: int, machine: Machine) -> Round:

@@ -17,6 +17,7 @@ DTYPES = {
     "fp32": torch.float32,
     "fp8_e4m3": torch.float8_e4m3fn,
 }
+_TABLE_ALIGNMENT = 8  # Entries in a row, as engines round them.
 
 
 class Pages(NamedTuple):
@@ -37,9 +38,17 @@ class Problem:
         self.kv_starts = [0, *itertools.accumulate(case.kv_lens)]
         self._random = torch.Generator(machine.device).manual_seed(0)
         self.q = self._normal(case.dtype, self.q_starts[-1], case.heads_q, case.dim_qk) * sharpness
-        self.k = self._stored(case.dim_qk)
-        self.v = self.k[..., : case.dim_v] if case.latent else self._stored(case.dim_v)
-        self.sinks = self._normal("fp32", case.heads_q) if case.sinks else None
+        # A shared prefix is stored once, since its copies could fill the device.
+        self._runs = case.distinct_runs()
+        ends = list(itertools.accumulate(run.end - run.start for run in self._runs))
+        self._first_rows = dict(zip(self._runs, [0, *ends], strict=False))
+        self.kv_dtype = DTYPES[case.kv_dtype or case.dtype]
+        self._stored = tuple(
+            self._normal(case.dtype, ends[-1], case.heads_kv, dim).to(self.kv_dtype)
+            for dim in ((case.dim_qk,) if case.latent else (case.dim_qk, case.dim_v))
+        )
+        # Some rivals take sinks only in the queries' type.
+        self.sinks = self._normal(case.dtype, case.heads_q).float() if case.sinks else None
         self.projection = None
         if case.projected_dim:
             weights = self._normal(case.dtype, case.heads_q, case.dim_v, case.projected_dim)
@@ -50,20 +59,39 @@ class Problem:
             shape, dtype=DTYPES[dtype], device=self.machine.device, generator=self._random
         )
 
-    def _stored(self, dim: int) -> Tensor:
-        case = self.case
-        rows = self._normal(case.dtype, self.kv_starts[-1], case.heads_kv, dim)
-        for start in self.kv_starts[1:-1] if case.shared_prefix else ():
-            rows[start : start + case.shared_prefix] = rows[: case.shared_prefix]
-        return rows.to(DTYPES[case.kv_dtype or case.dtype])
+    def _rows_of(self, rows: Tensor, sequence: int) -> list[Tensor]:
+        runs = self.case.runs(sequence)
+        return [rows[self._first_rows[run] :][: run.end - run.start] for run in runs]
+
+    def head(self, sequence: int, kv_head: int) -> tuple[Tensor, Tensor]:
+        """The keys and the values of one sequence's head, in float64."""
+        parts = [
+            torch.cat([run.double() for run in self._rows_of(rows[:, kv_head], sequence)])
+            for rows in self._stored
+        ]
+        return parts[0], parts[-1][:, : self.case.dim_v]
 
     def indices(self, values: Sequence[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self.machine.device)
 
-    @property
+    @cached_property
     def cache(self) -> tuple[Tensor, ...]:
         """K, and V unless it is a part of K."""
-        return (self.k,) if self.case.latent else (self.k, self.v)
+        if not self.case.prefix_levels:
+            return self._stored
+        sequences = range(len(self.case.kv_lens))
+        return tuple(
+            torch.cat([run for s in sequences for run in self._rows_of(rows, s)])
+            for rows in self._stored
+        )
+
+    @property
+    def k(self) -> Tensor:
+        return self.cache[0]
+
+    @property
+    def v(self) -> Tensor:
+        return self.cache[-1][..., : self.case.dim_v]
 
     def batched(self, rows: Tensor) -> Tensor:
         """[sequences, tokens, heads, dim], where all sequences have one length."""
@@ -92,16 +120,22 @@ class Problem:
         return torch.bmm(output.transpose(0, 1), self.projection).transpose(0, 1)
 
     def shuffled_table(self, size: int) -> tuple[Tensor, Tensor, int]:
-        """A table of such pages, each key's slot, and the pages in all. A prefix's are shared."""
-        case = self.case
-        counts = [-(-length // size) for length in case.kv_lens]
-        shared = case.shared_prefix // size
+        """A table of such pages, each stored key's slot, and the pages in all."""
+        counts = [-((run.start - run.end) // size) for run in self._runs]
         free = torch.randperm(sum(counts), generator=torch.Generator().manual_seed(0))
-        table = torch.nn.utils.rnn.pad_sequence(list(free.split(counts)), batch_first=True)
-        table[1:, :shared] = table[0, :shared]
-        slots = table[:, :, None] * size + torch.arange(size)
-        used = torch.cat([row.flatten()[:n] for row, n in zip(slots, case.kv_lens, strict=True)])
-        return table.to(self.machine.device, torch.int32), used.to(self.machine.device), len(free)
+        pages = dict(zip(self._runs, free.split(counts), strict=True))
+        rows = [
+            torch.cat([pages[run] for run in self.case.runs(sequence)])
+            for sequence in range(len(self.case.kv_lens))
+        ]
+        table = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+        table = torch.nn.functional.pad(table, (0, -table.shape[1] % _TABLE_ALIGNMENT))
+        slots = [
+            (ids[:, None] * size + torch.arange(size)).flatten()[: run.end - run.start]
+            for run, ids in pages.items()
+        ]
+        device = self.machine.device
+        return table.to(device, torch.int32), torch.cat(slots).to(device), len(free)
 
     @cached_property
     def pages(self) -> Pages:
@@ -114,4 +148,4 @@ class Problem:
             pool[slots] = raw
             return pool.view(rows.dtype).unflatten(0, (-1, size))
 
-        return Pages(tuple(map(scatter, self.cache)), table)
+        return Pages(tuple(map(scatter, self._stored)), table)

@@ -36,10 +36,15 @@ class Reference:
         floor = _ROUNDING[problem.case.dtype] * (self._exact.abs().amax(1) + terms.amax(1))
         self._tolerance = 2 * ((plain - self._exact).abs().amax(1) + floor) + _FP16_STEP
 
-    def judge(self, output: Tensor) -> Verdict:
-        """`output` is [tokens, heads, dim]."""
-        errors = (output.flatten(0, 1)[self._rows] - self._exact).abs().amax(1)
-        return Verdict(errors.max().item(), bool((errors <= self._tolerance).all()))
+    def judge(self, output: Tensor, relative_error: float | None = None) -> Verdict:
+        """`output` is [tokens, heads, dim]. `relative_error` replaces the rule, for the sample."""
+        difference = output.flatten(0, 1)[self._rows] - self._exact
+        errors = difference.abs().amax(1)
+        if relative_error is None:
+            ok = (errors <= self._tolerance).all()
+        else:
+            ok = difference.norm() <= relative_error * self._exact.norm()
+        return Verdict(errors.max().item(), bool(ok))
 
     @cached_property
     def whole_prefill(self) -> Tensor:
@@ -59,9 +64,8 @@ class Reference:
         problem, case = self._problem, self._problem.case
         sequence = bisect.bisect_right(problem.q_starts, token) - 1
         seen = case.visible_keys(sequence, token - problem.q_starts[sequence])
-        start, kv_head = problem.kv_starts[sequence], head * case.heads_kv // case.heads_q
-        keys = problem.k[start + seen.start : start + seen.stop, kv_head].double()
-        values = problem.v[start + seen.start : start + seen.stop, kv_head].double()
+        whole = problem.head(sequence, head * case.heads_kv // case.heads_q)
+        keys, values = (rows[seen.start : seen.stop] for rows in whole)
         scores = keys @ problem.q[token, head].double() * case.scale
         if case.soft_cap:
             scores = case.soft_cap * torch.tanh(scores / case.soft_cap)

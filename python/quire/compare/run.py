@@ -31,6 +31,7 @@ class StudyRun:
             rounds=flags.rounds,
             rotate=not study.eager and not flags.quick,
             graph=not study.eager and machine.is_gpu,
+            weight_bytes=study.weight_bytes,
         )
         with contextlib.redirect_stdout(sys.stderr):  # Some libraries print as they load.
             results = self._run_cases(Rules(method, **study.rules))

@@ -9,11 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from quire.compare.case import Case, built_in_cases, suite
-from quire.compare.contenders import libraries, ours, pytorch, under_jax
+from quire.compare.case import Case, built_in_cases, step_cases, suite
+from quire.compare.contenders import libraries, ours, pytorch, under_jax, vllm_kernels
 from quire.compare.entry import Contender
 
 _PLAN_NOTE = "quire-plan is one layer of a step that has been scheduled."
+_VLLM_KERNELS: dict[str, Contender] = {
+    "vllm-flash-attn-3": vllm_kernels.flash_attention_3,
+    "vllm-flash-mla": vllm_kernels.flash_mla,
+}
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,7 @@ class Study:
     contenders: dict[str, Contender]  # Quire's names start with "quire", and come first.
     note: str
     eager: bool = False  # Timed from Python on the same inputs, even on a GPU.
+    weight_bytes: int = 0  # As in measure.Method.
     rules: dict[str, Any] = field(default_factory=dict)  # Fields of contest.Rules.
 
 
@@ -125,22 +130,26 @@ def roofline(flags: Namespace) -> Study:
     return Study(cases, contenders, note)
 
 
-def suites(flags: Namespace) -> Study:
-    cases = built_in_cases()
-    chosen: set[str] = set()
+def _selected(cases: list[Case], flags: Namespace, **unions: list[Case]) -> list[Case]:
+    """By --suite and --filter. `unions` are names that stand for several suites."""
+    known: dict[str, list[Case]] = {}
+    for case in cases:
+        known.setdefault(case.labels["suite"], []).append(case)
+    known |= unions
     for name in flags.suite:
-        members = suite(name)
-        if not members:
-            known = dict.fromkeys(case.labels["suite"] for case in cases)
-            raise ValueError(f"--suite is {name!r}; the suites are {', '.join(known)} and scored")
-        chosen.update(case.name for case in members)
-    if chosen:
-        cases = [case for case in cases if case.name in chosen]
-    cases = [case for case in cases if re.search(flags.filter, case.name)]
+        if name not in known:
+            raise ValueError(f"--suite is {name!r}; the suites are {', '.join(known)}")
+    chosen = {case.name for name in flags.suite or known for case in known[name]}
+    cases = [case for case in cases if case.name in chosen and re.search(flags.filter, case.name)]
     if not cases:
         raise ValueError(
             f"--filter {flags.filter!r} matches no case; `quire bench --list` names them"
         )
+    return cases
+
+
+def suites(flags: Namespace) -> Study:
+    cases = _selected(built_in_cases(), flags, scored=suite("scored"))
     contenders: dict[str, Contender] = {
         "quire": ours.layer,
         "cudnn": pytorch.cudnn,
@@ -149,9 +158,20 @@ def suites(flags: Namespace) -> Study:
         "flash-attn-3": libraries.flash_attention_3,
         "flash-mla": libraries.flash_mla,
         "flashinfer": libraries.flashinfer,
+        **_VLLM_KERNELS,
     }
     note = "Scheduling is left out. Quire reads shuffled pages, and PyTorch contiguous keys."
     return Study(_sized(cases, flags), contenders, note)
+
+
+def steps(flags: Namespace) -> Study:
+    contenders = {"quire": ours.layer, **_VLLM_KERNELS, "cudnn": pytorch.cudnn_unshared}
+    note = (
+        "In one-call cases everyone schedules in every call. cuDNN reads contiguous keys. Over "
+        "FP8, FlashAttention-3 rounds queries to FP8 too, and for MLA the rivals read a 16-bit copy."
+    )
+    cases = _sized(_selected(step_cases(), flags), flags)
+    return Study(cases, contenders, note, weight_bytes=(1 if flags.quick else 128) << 20)
 
 
 def cpu(flags: Namespace) -> Study:
@@ -179,5 +199,6 @@ STUDIES: dict[str, Callable[[Namespace], Study]] = {
     "mla-prefill": mla_prefill,
     "roofline": roofline,
     "suites": suites,
+    "steps": steps,
     "cpu": cpu,
 }

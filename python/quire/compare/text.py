@@ -1,7 +1,11 @@
 """Results as text for a terminal."""
 
+import statistics
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
+
+from quire.compare.outcome import TIE_MARGIN, outcome
 
 Json = dict[str, Any]
 
@@ -23,9 +27,9 @@ def _cells(case: Json, row: Json) -> list[str]:
     ]
 
 
-def _table(results: Sequence[Json]) -> Iterator[str]:
-    rows = [_cells(case, row) for case in results for row in case["rows"] if "us" in row]
-    columns = [column for column in zip(_HEADINGS, *rows, strict=True) if any(column[1:])]
+def table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    """Two columns of names and then figures. A column with no cell is left out."""
+    columns = [column for column in zip(headings, *rows, strict=True) if any(column[1:])]
     widths = [max(map(len, column)) for column in columns]
     for line in zip(*columns, strict=True):
         cells = (
@@ -39,22 +43,43 @@ def _omissions(results: Sequence[Json]) -> Iterator[str]:
     cases: dict[tuple[str, str, str], list[str]] = {}
     for case in results:
         for row in case["rows"]:
-            for outcome in row.keys() & {"skipped", "failed"}:
-                cases.setdefault((row["name"], outcome, row[outcome]), []).append(case["name"])
-    for (name, outcome, reason), names in cases.items():
+            for fault in row.keys() & {"skipped", "failed"}:
+                cases.setdefault((row["name"], fault, row[fault]), []).append(case["name"])
+    for (name, fault, reason), names in cases.items():
         where = ", ".join(names[:_NAMES_SHOWN])
         if len(names) == len(results):
             where = "every case"
         elif len(names) > _NAMES_SHOWN:
             where += f" and {len(names) - _NAMES_SHOWN} more"
-        yield f"{name} {outcome} on {where}: {reason}"
+        yield f"{name} {fault} on {where}: {reason}"
+
+
+def _scores(results: Sequence[Json]) -> Iterator[str]:
+    """For each suite, how Quire's first row fared against the best rival of each case."""
+    suites: dict[str, list[float]] = {}
+    for case in results:
+        ours, *others = case["rows"]
+        rivals = [
+            row["us"] for row in others if "us" in row and not row["name"].startswith("quire")
+        ]
+        if rivals and "us" in ours:
+            suites.setdefault(case.get("suite", "all"), []).append(min(rivals) / ours["us"])
+    for name, speeds in suites.items():
+        counts = Counter(map(outcome, speeds))
+        yield (
+            f"{name}: {statistics.geometric_mean(speeds):.2f}x the best rival, {min(speeds):.2f}x "
+            f"at worst; won {counts['win']}, tied {counts['tie']} (within {TIE_MARGIN:.0%}), "
+            f"lost {counts['loss']}"
+        )
 
 
 def format_run(run: Json) -> str:
+    rows = [_cells(case, row) for case in run["results"] for row in case["rows"] if "us" in row]
     threads = f", {run['settings']['threads']} threads" if run["backend"] == "cpu" else ""
     lines = [
         f"{run['study']} on {run['device']}{threads}",
-        *_table(run["results"]),
+        *table(_HEADINGS, rows),
+        *_scores(run["results"]),
         *_omissions(run["results"]),
         f"Speed-up is that row's time over that of Quire's first. {run['method']}",
     ]

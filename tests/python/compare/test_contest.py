@@ -5,19 +5,22 @@ import json
 import sys
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from quire.compare.case import built_in_cases
-from quire.compare.contenders import libraries, ours
+from quire.compare.case import built_in_cases, step_cases
+from quire.compare.contenders import libraries, ours, vllm_kernels
 from quire.compare.contest import Rules, run_case
 from quire.compare.entry import Entry
 from quire.compare.machine import open_machine
 from quire.compare.measure import Method, prepare_round
 from quire.compare.problem import Problem
+from quire.compare.text import format_run
+from quire.compat import flash_attn_3, flash_mla
 
-CASES = {case.name: case for case in built_in_cases()}
+CASES = {case.name: case for case in built_in_cases() + step_cases()}
 ONCE = Method(rounds=1, rotate=False, graph=False)
 CPU = open_machine("cpu", None)
 
@@ -151,3 +154,69 @@ def test_libraries_are_called_as_their_drop_in_twins_expect(
     for name in names:
         row = row_of(contender, CASES[name].reduced())
         assert row.get("ok"), (name, row)
+
+
+def test_nested_prefixes_are_stored_once_and_shared_by_group():
+    case = CASES["prefix-system-and-documents"]
+    assert case.cache_bytes_read() == (1024 + 8 * 7168 + 64 * 256) * 4096
+    odd = Problem(CASES["prefix-one-odd-request"].reduced(), CPU)
+    assert (odd.pages.table[0] == odd.pages.table[1]).tolist() == [True] * 4 + [False] * 12
+    assert len(odd.pages.cache[0]) == 4 + 2 * 12
+    assert torch.equal(odd.pages.cache[0][odd.pages.table].flatten(0, 2), odd.k)
+
+
+def test_a_call_in_a_model_follows_a_product_and_its_step_is_scheduled(monkeypatch):
+    events = []
+    monkeypatch.setattr(torch, "mm", lambda *operands, out: events.append("product"))
+    entry = Entry(lambda q, k: events.append("call"), None, (torch.empty(1),))
+    entry.schedule = lambda: events.append("schedule")
+    prepare_round(entry, CPU, replace(ONCE, weight_bytes=1 << 20))()
+    assert events[:3] == ["product", "call", "schedule"]
+
+
+def test_a_difference_under_5_percent_is_a_tie():
+    def case(rival_us):
+        figures = {"gb_per_s": 1, "tflop_per_s": 1, "error": 0}
+        times = {"quire": 100, "quire-plan": 1, "slow": 900, "fast": rival_us}
+        rows = [{"name": name, "us": us, **figures} for name, us in times.items()]
+        return {"name": "case", "suite": "s", "rows": rows}
+
+    run = {"study": "steps", "device": "GPU", "backend": "cuda", "method": ""}
+    text = format_run(run | {"results": [case(us) for us in (94, 96, 104, 106, 200)]})
+    assert "s: 1.15x the best rival, 0.94x at worst; won 2, tied 2 (within 5%), lost 1" in text
+
+
+def vllm_varlen(q, k, v, *, max_seqlen_k, fa_version, s_aux, q_v=None, **options):
+    """vLLM's fork of the function, on the drop-in for the original."""
+    options.pop("scheduler_metadata", None)
+    if q.itemsize == 1:
+        q = q.bfloat16()
+    if "block_table" not in options:
+        return flash_attn_3.flash_attn_varlen_func(q, k, v, max_seqlen_k=max_seqlen_k, **options)
+    options["page_table"] = options.pop("block_table")
+    options["cache_seqlens"] = options.pop("seqused_k")
+    return flash_attn_3.flash_attn_with_kvcache(q, k, v, qv=q_v, **options)
+
+
+@pytest.mark.parametrize(
+    ("contender", "name"),
+    [
+        (vllm_kernels.flash_attention_3, "prefix-spec-q4"),
+        (vllm_kernels.flash_attention_3, "fp8-spec-d256-q2-b64"),
+        (vllm_kernels.flash_attention_3, "fp8-spec-mla-h16-q2-b64"),
+        (vllm_kernels.flash_attention_3, "vision-d80-64x64"),
+        (vllm_kernels.flash_mla, "fp8-spec-mla-h16-q2-b64"),
+        (vllm_kernels.flash_mla, "call-mla-h16-b16-k1024"),
+    ],
+)
+def test_vllms_kernels_are_given_the_case(monkeypatch, contender, name):
+    fork = SimpleNamespace(flash_attn_varlen_func=vllm_varlen, get_scheduler_metadata=dict)
+    packages = {
+        "vllm.vllm_flash_attn": SimpleNamespace(flash_attn_interface=fork),
+        "vllm.third_party.flashmla": SimpleNamespace(flash_mla_interface=flash_mla),
+    }
+    for package, stand_in in packages.items():
+        monkeypatch.setitem(sys.modules, package, stand_in)
+    monkeypatch.setattr(vllm_kernels, "_require_hopper", lambda problem: None)
+    row = row_of(contender, CASES[name].reduced())
+    assert row.get("ok"), row

@@ -106,6 +106,14 @@ def test_suites_are_named_as_for_quire_bench():
     assert len(cases) == 104 + 3
 
 
+def test_steps_take_each_kind_of_case(run, device):
+    names = "fp8-spec-d256|128-mixed|d80|system-and|page1|invariant-b1|call-mla-h16-b1-|call-prompt"
+    cases = run("steps", "--device", device, "--filter", names)
+    assert len(cases) == 8
+    assert all("quire" in timed(rows) for rows in cases.values())
+    assert len(studies.steps(flags.parse(["steps"])).cases) == 57
+
+
 def test_cpu(run):
     cases = run("cpu", "--rivals=torch-sdpa")
     assert [set(rows) for rows in cases.values()] == [{"quire", "torch-sdpa"}] * 10
@@ -163,6 +171,7 @@ def test_standard_output_holds_only_the_json():
         ("roofline --blocks 1,,2", "--blocks: '' is not"),
         ("roofline --mha-heads 0 --mla-heads 0", "both 0"),
         ("suites --suite gqa", "the suites are gqa-latency,"),
+        ("steps --suite gqa", "the suites are layer-decode,"),
         ("suites --filter (", "not a regular expression"),
         ("suites --filter nothing", "matches no case"),
         ("cpu --json missing/run.json", "a folder that exists"),

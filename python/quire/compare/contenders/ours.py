@@ -19,7 +19,7 @@ def plan_for(problem: Problem) -> tuple[quire.Plan, int]:
         key_dim=case.dim_qk,
         value_dim=case.dim_v,
         dtype=problem.q.dtype,
-        kv_dtype=problem.k.dtype,
+        kv_dtype=problem.kv_dtype,
         causal=case.causal,
         latent=case.latent,
         page_size=case.page,
@@ -40,14 +40,10 @@ def plan_for(problem: Problem) -> tuple[quire.Plan, int]:
     )
 
 
-def layer(problem: Problem, *, schedule_each_call: bool = False) -> Entry:
-    """One layer of a step that has been scheduled."""
+def _arguments(problem: Problem) -> tuple[tuple[Tensor, ...], dict[str, Any], dict[str, Any]]:
+    """The cache, what describes the batch, and what belongs to a layer."""
     case = problem.case
-    plan, workspace_bytes = plan_for(problem)
-    batch: dict[str, Any] = {
-        "q_offsets": problem.indices(problem.q_starts),
-        "num_tokens": len(problem.q),
-    }
+    batch = {"q_offsets": problem.indices(problem.q_starts)}
     if case.layout == "ragged":
         cache, batch["kv_offsets"] = problem.cache, problem.indices(problem.kv_starts)
     else:
@@ -60,14 +56,39 @@ def layer(problem: Problem, *, schedule_each_call: bool = False) -> Entry:
     }
     if case.append:
         options |= zip(("new_k", "new_v"), map(problem.newest, problem.cache), strict=False)
-    plan.schedule(**batch)
+    return cache, batch, options
+
+
+def layer(problem: Problem, *, schedule_each_call: bool = False) -> Entry:
+    """One layer of a step that has been scheduled."""
+    if problem.case.one_call:
+        return _one_call(problem)
+    plan, workspace_bytes = plan_for(problem)
+    cache, batch, options = _arguments(problem)
+
+    def schedule() -> None:
+        plan.schedule(**batch, num_tokens=len(problem.q))
 
     def call(*inputs: Tensor) -> Tensor:
         if schedule_each_call:
-            plan.schedule(**batch)
+            schedule()
         return problem.project(plan.attend(*inputs, **options))
 
-    return Entry(call, problem.q, cache, workspace_bytes=workspace_bytes)
+    schedule()
+    return Entry(call, problem.q, cache, workspace_bytes=workspace_bytes, schedule=schedule)
+
+
+def _one_call(problem: Problem) -> Entry:
+    case = problem.case
+    cache, batch, options = _arguments(problem)
+    options |= {
+        "causal": case.causal,
+        "window": case.window or (-1, -1),
+        "batch_invariant": case.batch_invariant,
+        "value_dim": case.dim_v if case.latent else None,
+        "max_query_len": max(case.q_lens),
+    }
+    return Entry(lambda *inputs: quire.attention(*inputs, **batch, **options), problem.q, cache)
 
 
 def step(problem: Problem) -> Entry:

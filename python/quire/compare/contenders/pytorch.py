@@ -102,6 +102,11 @@ def cudnn(problem: Problem) -> Entry:
     return _restricted(sdpa(problem, materialize_mask=True), SDPBackend.CUDNN_ATTENTION)
 
 
+def cudnn_unshared(problem: Problem) -> Entry:
+    require(not problem.case.prefix_levels, "it would need a copy of the prefix for each sequence")
+    return cudnn(problem)
+
+
 def flash(problem: Problem) -> Entry:
     if problem.machine.is_gpu and not problem.case.uniform:
         return varlen(problem)
