@@ -1,5 +1,5 @@
 quire_library(backend
-  SOURCES batch_validation.cc checked_backend.cc cuda_support.cc device.cc dtype.cc feature_table.cc
+  SOURCES batch_validation.cc checked_backend.cc cuda/support.cc device.cc dtype.cc feature_table.cc
           host_batch.cc host_device.cc interrupt.cc kv_format.cc numeric.cc registry.cc
           validation.cc reference/exact_row.cc reference/reference_backend.cc
   PUBLIC absl::status absl::statusor absl::str_format absl::strings Threads::Threads)
@@ -13,4 +13,5 @@ if(QUIRE_HAVE_CUDA)
   include(cuda/sources.cmake)
 else()
   target_sources(quire_backend PRIVATE no_cuda.cc)
+  set_source_files_properties(cuda/support.cc PROPERTIES COMPILE_DEFINITIONS QUIRE_NO_CUDA)
 endif()

@@ -9,7 +9,7 @@
 #include "backend/checked_backend.h"
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cuda/cuda_backend.h"
-#include "backend/cuda_support.h"
+#include "backend/cuda/support.h"
 #include "backend/reference/reference_backend.h"
 #include "quire/validation.h"
 #include "util/errors.h"

@@ -5,7 +5,8 @@
 #include <initializer_list>
 #include <numbers>
 
-#include "backend/cuda/selection.h"
+#include "backend/cuda/shape.h"
+#include "backend/kv_format.h"
 #include "util/errors.h"
 #include "util/status_macros.h"
 
@@ -100,7 +101,8 @@ absl::Status TranslateCacheTensor(const AttentionConfig& config, const KvCache& 
                                   bool is_keys, cuda::Cache& cache) {
   const CacheTensor& from = is_keys ? source.keys : source.values;
   const Scales& scales = is_keys ? source.key_scales : source.value_scales;
-  const int64_t size = SizeOf(config.kv_type);
+  const KvFormat format = FormatOf(config);
+  const int64_t size = format.stride_bytes;
   const bool ragged = config.table_form == PageTableForm::kRagged;
   const bool pointers = config.table_form == PageTableForm::kPointers;
   cuda::PagedTensor& tensor = is_keys ? cache.keys : cache.values;
@@ -108,7 +110,7 @@ absl::Status TranslateCacheTensor(const AttentionConfig& config, const KvCache& 
             .page_stride = (ragged ? from.token_stride : from.page_stride) * size,
             .token_stride = from.token_stride * size,
             .head_stride = from.head_stride * size,
-            .row_bytes = static_cast<int32_t>((is_keys ? config.key_dim : config.value_dim) * size),
+            .row_bytes = static_cast<int32_t>((is_keys ? format.key : format.value).bytes()),
             .scale_stride = scales.head_stride,
             .scales = scales.data};
   if (pointers) {

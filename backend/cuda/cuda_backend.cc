@@ -9,17 +9,15 @@
 #include "backend/cuda/arguments.h"
 #include "backend/cuda/cuda_plan.h"
 #include "backend/cuda/selection.h"
+#include "backend/cuda/shape.h"
+#include "backend/cuda/support.h"
 #include "backend/cuda/workspace.h"
 #include "backend/cuda_device/runtime.h"
-#include "backend/cuda_support.h"
 #include "kernels/cuda/kernels.h"
 #include "util/status_macros.h"
 
 namespace quire {
 namespace {
-
-constexpr int kAmpere = 80;
-constexpr int kHopper = 90;
 
 class CudaBackend final : public AttentionBackend {
  public:
@@ -36,7 +34,7 @@ class CudaBackend final : public AttentionBackend {
   absl::StatusOr<size_t> WorkspaceBytes(const AttentionConfig& config,
                                         const BatchLimits& limits) const override {
     QUIRE_ASSIGN_OR_RETURN(const KernelSelection selection,
-                           SelectKernels(config, limits, target_.budget));
+                           SelectKernels(config, limits, target_.gpu));
     QUIRE_ASSIGN_OR_RETURN(const WorkspaceLayout layout,
                            LayOutWorkspace(config, limits, selection, nullptr));
     return layout.bytes;
@@ -82,26 +80,44 @@ class CudaBackend final : public AttentionBackend {
   CudaTarget target_;
 };
 
+cuda::ArchFeatures FeaturesOf(const GpuFeatures& features) {
+  return (features.fp8_conversion ? cuda::kFp8Conversion : 0) |
+         (features.early_launch ? cuda::kEarlyLaunch : 0) |
+         (features.tensor_copies ? cuda::kTensorCopies : 0) |
+         (features.clusters ? cuda::kClusters : 0) | (features.wgmma ? cuda::kWgmma : 0);
+}
+
+absl::StatusOr<cuda::Gpu> GpuOf(const DeviceInfo& info, const BackendOptions& options) {
+  const cuda::Arch& oldest = cuda::kArchs.front();
+  if (info.compute_capability < oldest.capability) {
+    return absl::UnavailableError(absl::StrFormat(
+        "device %d (%s) is sm_%d; cuda needs sm_%d or later, so use the cpu backend", info.index,
+        info.name, info.compute_capability, oldest.capability));
+  }
+  // A build may have only an older card's code for this one, and that lacks the newer features.
+  const ScopedDevice scope(info.index);
+  cudaFuncAttributes code = {};
+  QUIRE_RETURN_IF_ERROR(
+      CudaStatus(cudaFuncGetAttributes(&code, cuda::WriteKernel()), "loading a kernel"));
+
+  cuda::Gpu gpu = {cuda::ArchOf(info.compute_capability), info.processors};
+  gpu.features &= cuda::ArchOf(code.ptxVersion).features & ~FeaturesOf(options.without);
+  if (options.force_sm80) gpu.features = oldest.features;
+  const size_t allowed = options.max_shared_bytes > 0 ? options.max_shared_bytes : SIZE_MAX;
+  gpu.shared_bytes = static_cast<int>(std::min(info.shared_bytes_per_block, allowed));
+  return gpu;
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<AttentionBackend>> CreateCudaBackend(const BackendOptions& options) {
   QUIRE_ASSIGN_OR_RETURN(std::unique_ptr<Device> device, OpenCudaDevice(options.device));
   const DeviceInfo& info = device->info();
-  if (info.compute_capability < kAmpere) {
-    return absl::UnavailableError(absl::StrFormat(
-        "device %d (%s) is sm_%d; cuda needs sm_%d or later, so use the cpu backend", info.index,
-        info.name, info.compute_capability, kAmpere));
-  }
-  size_t shared_bytes = info.shared_bytes_per_block;
-  if (options.max_shared_bytes > 0) shared_bytes = std::min(shared_bytes, options.max_shared_bytes);
-  const CudaTarget target = {
-      .device = info.index,
-      // wgmma exists on Hopper alone. Later cards compile the sm_80 kernels from their PTX.
-      .budget = {.sms = info.processors,
-                 .shared_bytes = static_cast<int>(shared_bytes),
-                 .hopper = info.compute_capability == kHopper && !options.force_sm80},
-      .device_shared_bytes = static_cast<int>(info.shared_bytes_per_block),
-      .kv_splits = options.kv_splits};
+  QUIRE_ASSIGN_OR_RETURN(const cuda::Gpu gpu, GpuOf(info, options));
+  const CudaTarget target = {.device = info.index,
+                             .gpu = gpu,
+                             .device_shared_bytes = static_cast<int>(info.shared_bytes_per_block),
+                             .kv_splits = options.kv_splits};
   return std::make_unique<CudaBackend>(std::move(device), target);
 }
 

@@ -23,39 +23,26 @@ struct Launches {
   cuda::Launch merge;
 };
 
-cuda::Launch WideLaunch(const cuda::Shape& shape, const KernelSelection& selection) {
-  const cuda::WideTile& tile = selection.wide_tile;
-  const cuda::PrefillDims dims = cuda::PrefillDimsFor(shape);
-  cuda::Launch launch = {.blocks = selection.wide_model.blocks,
-                         .threads = tile.threads,
-                         .shared_bytes = tile.shared_bytes()};
-  if (selection.wide == WideKernel::kSm80Prefill) {
-    launch.kernel = cuda::Sm80PrefillKernel(dims, shape.query_type);
-  } else if (selection.wide == WideKernel::kSm90Prefill) {
-    launch.kernel = cuda::Sm90PrefillKernel(dims, shape.query_type);
-  } else if (selection.wide == WideKernel::kSm90Latent) {
-    launch.kernel = cuda::Sm90LatentKernel(shape.query_type);
-  }
-  return launch;
+cuda::Launch LaunchOf(const ChosenKernel& kernel, const cuda::Shape& shape, int rows, int blocks) {
+  if (!kernel) return {};
+  return {.kernel = kernel.spec->entry(shape, kernel.tile, rows),
+          .blocks = blocks,
+          .threads = kernel.tile.threads,
+          .shared_bytes = kernel.tile.shared_bytes};
 }
 
 Launches LaunchesOf(const CudaTarget& target, const cuda::Shape& shape, const BatchLimits& limits,
                     const KernelSelection& selection) {
   const int entry_bytes = cuda::PlannerSharedBytes(limits.max_sequences);
-  Launches launches = {.planner = {.kernel = cuda::PlannerKernel(entry_bytes > 0),
-                                   .blocks = 1,
-                                   .threads = cuda::kPlannerThreads,
-                                   .shared_bytes = entry_bytes},
-                       .wide = WideLaunch(shape, selection)};
-  if (selection.narrow != NarrowKernel::kNone) {
-    launches.narrow = {
-        .kernel = shape.latent
-                      ? cuda::LatentDecodeKernel(shape.kv_type)
-                      : cuda::GqaDecodeKernel(shape, selection.narrow_model.tile_rows.value()),
-        .blocks = selection.narrow_model.spans,
-        .threads = selection.narrow_warps * cuda::kWarpSize,
-        .shared_bytes = selection.narrow_shared_bytes};
-  }
+  Launches launches = {
+      .planner = {.kernel = cuda::PlannerKernel(entry_bytes > 0),
+                  .blocks = 1,
+                  .threads = cuda::kPlannerThreads,
+                  .shared_bytes = entry_bytes},
+      .narrow = LaunchOf(selection.narrow, shape, selection.narrow_model.tile_rows.value(),
+                         selection.narrow_model.spans),
+      .wide =
+          LaunchOf(selection.wide, shape, selection.wide.tile.rows, selection.wide_model.blocks)};
   if (!selection.fuses_append) {
     launches.append =
         target.SimpleLaunch(cuda::AppendKernel(), int64_t{limits.max_tokens} * shape.kv_heads *
@@ -63,12 +50,12 @@ Launches LaunchesOf(const CudaTarget& target, const cuda::Shape& shape, const Ba
   }
   if (selection.has_merge_kernel) {
     launches.merge = {.kernel = cuda::MergePartsKernel(),
-                      .blocks = target.budget.sms,
+                      .blocks = target.gpu.sms,
                       .threads = cuda::kSimpleThreads};
   }
   for (cuda::Launch* launch :
        {&launches.planner, &launches.narrow, &launches.wide, &launches.merge}) {
-    launch->starts_early = target.budget.hopper;
+    launch->starts_early = target.gpu.Has(cuda::kEarlyLaunch);
   }
   return launches;
 }
@@ -85,9 +72,10 @@ class CudaPlan final : public Plan {
         planner_(planner),
         params_{.work = planner.work,
                 .shape = planner.shape,
-                .stages = selection.narrow_stages,
-                .follows_narrow = selection.narrow != NarrowKernel::kNone} {
-    planner_.overlaps = target.budget.hopper;
+                .stages = selection.narrow.tile.stages,
+                .follows_narrow = bool{selection.narrow},
+                .converts_fp8 = target.gpu.Has(cuda::kFp8Conversion)} {
+    planner_.overlaps = target.gpu.Has(cuda::kEarlyLaunch);
     planner_.forced_parts = config.batch_invariant ? 0 : target.kv_splits;
   }
 
@@ -133,9 +121,9 @@ class CudaPlan final : public Plan {
     }
     enqueue(launches_.narrow);
     const bool copies_boxes =
-        selection_.wide == WideKernel::kSm90Prefill || selection_.wide == WideKernel::kSm90Latent;
+        selection_.wide && (selection_.wide.spec->needs & cuda::kTensorCopies) != 0;
     const cuda::TensorMaps maps =
-        copies_boxes ? MapCache(params_.shape, params_.cache, selection_.wide_tile.keys)
+        copies_boxes ? MapCache(params_.shape, params_.cache, selection_.wide.tile.keys)
                      : cuda::TensorMaps{};
     enqueue(launches_.wide, &maps);
     enqueue(launches_.merge);
@@ -161,16 +149,16 @@ cuda::Launch CudaTarget::SimpleLaunch(cuda::Kernel kernel, int64_t threads) cons
   constexpr int64_t kBlocksPerSm = 8;
   const int64_t blocks = cuda::CeilDiv<int64_t>(threads, cuda::kSimpleThreads);
   return {.kernel = kernel,
-          .blocks = static_cast<int>(std::min(blocks, kBlocksPerSm * budget.sms)),
+          .blocks = static_cast<int>(std::min(blocks, kBlocksPerSm * gpu.sms)),
           .threads = cuda::kSimpleThreads,
-          .starts_early = budget.hopper};
+          .starts_early = gpu.Has(cuda::kEarlyLaunch)};
 }
 
 absl::StatusOr<std::unique_ptr<Plan>> PrepareCudaPlan(const CudaTarget& target,
                                                       const AttentionConfig& config,
                                                       const BatchLimits& limits, void* workspace) {
   QUIRE_ASSIGN_OR_RETURN(const KernelSelection selection,
-                         SelectKernels(config, limits, target.budget));
+                         SelectKernels(config, limits, target.gpu));
   QUIRE_ASSIGN_OR_RETURN(const WorkspaceLayout layout,
                          LayOutWorkspace(config, limits, selection, workspace));
   auto plan = std::make_unique<CudaPlan>(target, config, limits, selection, layout.planner);

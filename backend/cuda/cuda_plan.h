@@ -14,8 +14,8 @@ namespace quire {
 
 struct CudaTarget {
   int device = 0;
-  GpuBudget budget = {};
-  int device_shared_bytes = 0;  // The card's own limit, which `budget` may lower.
+  cuda::Gpu gpu = {};
+  int device_shared_bytes = 0;  // The card's own limit, which `gpu` may lower.
   int kv_splits = 0;
 
   // For a kernel that takes any number of blocks, given work for so many threads.

@@ -8,7 +8,7 @@
 #include <numeric>
 
 #include "backend/cuda_device/driver.h"
-#include "kernels/cuda/tiles.h"
+#include "kernels/cuda/common/swizzle.h"
 
 namespace quire {
 namespace {

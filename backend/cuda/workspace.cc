@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "backend/cuda/shape.h"
 #include "kernels/cuda/planner/state.h"
 #include "util/errors.h"
 

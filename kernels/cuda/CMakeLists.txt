@@ -2,6 +2,8 @@
 set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
 set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 
+option(QUIRE_CUDA_ALL_CARDS "Compile for every card in arch.h, and not only sm_80 and sm_90a" ON)
+
 set(hopper_sources latent/sm90_latent.cu prefill/sm90_prefill.cu probes/sm90_matrix_probe.cu)
 set(portable_sources cache/cache_kernels.cu decode/gqa_decode.cu latent/latent_decode.cu
                      merge/merge_pair.cu merge/merge_parts.cu planner/planner.cu
@@ -9,11 +11,21 @@ set(portable_sources cache/cache_kernels.cu decode/gqa_decode.cu latent/latent_d
 quire_library(cuda_kernels SOURCES launch.cc ${hopper_sources} ${portable_sources}
               PUBLIC CUDA::cudart_static)
 
-# The PTX lets cards after Hopper run the sm_80 kernels.
-set(ampere "-gencode=arch=compute_80,code=[sm_80,compute_80]")
+# A card without machine code of its own has the driver compile the PTX.
 set(hopper "-gencode=arch=compute_90a,code=sm_90a")
+if(QUIRE_CUDA_ALL_CARDS)
+  set(blackwell "sm_100,sm_120,")
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8)
+    set(blackwell "")
+  endif()
+  set(portable ${hopper} "-gencode=arch=compute_80,code=sm_80" "-gencode=arch=compute_89,code=sm_89"
+               "-gencode=arch=compute_90,code=[${blackwell}compute_90]")
+else()
+  set(portable ${hopper} "-gencode=arch=compute_80,code=[sm_80,compute_80]")
+endif()
+set(QUIRE_CUDA_TARGETS "${portable}" PARENT_SCOPE)
 set_source_files_properties(${hopper_sources} PROPERTIES COMPILE_OPTIONS ${hopper})
-set_source_files_properties(${portable_sources} PROPERTIES COMPILE_OPTIONS "${hopper};${ampere}")
+set_source_files_properties(${portable_sources} PROPERTIES COMPILE_OPTIONS "${portable}")
 # The planner's floats are only estimates.
 set_property(SOURCE planner/planner.cu APPEND PROPERTY COMPILE_OPTIONS --use_fast_math)
 target_compile_options(quire_cuda_kernels PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=-v>)

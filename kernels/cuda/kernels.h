@@ -1,4 +1,4 @@
-// Every kernel, and the one way to launch them. The comments name each kernel's arguments.
+// The one way to launch a kernel, and the kernels that are not in catalog.h, with their arguments.
 
 #pragma once
 
@@ -7,15 +7,21 @@
 #include <initializer_list>
 
 #include "kernels/cuda/params.h"
-#include "kernels/cuda/tiles.h"
+#include "kernels/cuda/spec.h"
 
 namespace quire::cuda {
-
-using Kernel = const void*;
 
 template <typename... Arguments>
 Kernel AsKernel(void (*function)(Arguments...)) {
   return reinterpret_cast<Kernel>(function);
+}
+
+// From a run-time value to the instance that was compiled for it: make.operator()<value>().
+template <auto... kValues, typename Value, typename Make>
+Kernel InstanceFor(Value value, Make make) {
+  Kernel kernel = nullptr;
+  ((kernel = value == kValues ? make.template operator()<kValues>() : kernel), ...);
+  return kernel;
 }
 
 struct Launch {
@@ -23,7 +29,7 @@ struct Launch {
   int blocks = 0;
   int threads = 0;
   int shared_bytes = 0;
-  // Hopper only: the kernel may start before the previous one ends, and waits for it itself.
+  // The kernel may start before the previous one ends, and waits for it itself.
   bool starts_early = false;
 };
 
@@ -32,15 +38,6 @@ cudaError_t Enqueue(const Launch& launch, std::initializer_list<const void*> arg
 
 inline constexpr int kPlannerThreads = 512;
 Kernel PlannerKernel(bool entries_are_shared);  // PlannerParams; one block.
-
-// AttendParams; one block per span.
-Kernel GqaDecodeKernel(const Shape& shape, int rows);
-Kernel LatentDecodeKernel(Element kv_type);
-
-// AttendParams and TensorMaps; any number of blocks. `type` is the queries'.
-Kernel Sm80PrefillKernel(PrefillDims dims, Element type);
-Kernel Sm90PrefillKernel(PrefillDims dims, Element type);
-Kernel Sm90LatentKernel(Element type);
 
 // The rest take any number of blocks of this size.
 inline constexpr int kSimpleThreads = 256;

@@ -11,13 +11,26 @@ namespace quire::cuda {
 
 enum class Element : uint8_t { kHalf, kBFloat16, kFloat, kFp8 };
 
-QUIRE_PORTABLE constexpr int BytesOf(Element type) {
-  if (type == Element::kFloat) return 4;
-  return type == Element::kFp8 ? 1 : 2;
+struct ElementInfo {
+  int bytes;
+  const char* name;
+};
+
+QUIRE_PORTABLE constexpr ElementInfo InfoOf(Element type) {
+  switch (type) {
+    case Element::kHalf:
+      return {2, "fp16"};
+    case Element::kBFloat16:
+      return {2, "bf16"};
+    case Element::kFloat:
+      return {4, "fp32"};
+    case Element::kFp8:
+      return {1, "fp8"};
+  }
+  return {};
 }
 
-inline constexpr int kLatentKeyDim = 576;
-inline constexpr int kLatentValueDim = 512;
+QUIRE_PORTABLE constexpr int BytesOf(Element type) { return InfoOf(type).bytes; }
 
 // No length exceeds it, so that a position plus a window fits 32 bits.
 inline constexpr int32_t kUnbounded = (1 << 30) - 1;
@@ -43,12 +56,18 @@ struct Shape {
   bool latent;
 };
 
+// Of one token and KV head in the cache.
+QUIRE_PORTABLE constexpr int HeadElements(const Shape& shape) {
+  return shape.key_dim + (shape.latent ? 0 : shape.value_dim);
+}
+QUIRE_PORTABLE constexpr int HeadBytes(const Shape& shape) {
+  return HeadElements(shape) * BytesOf(shape.kv_type);
+}
+
 // A thread that writes to a cache stores this many elements at a time.
 inline constexpr int kStoreWidth = 8;
 
-QUIRE_PORTABLE int StoresPerHead(const Shape& shape) {
-  return (shape.key_dim + (shape.latent ? 0 : shape.value_dim)) / kStoreWidth;
-}
+QUIRE_PORTABLE int StoresPerHead(const Shape& shape) { return HeadElements(shape) / kStoreWidth; }
 
 // A causal mask is a window with right = 0.
 struct Mask {
@@ -128,6 +147,7 @@ struct AttendParams {
   int32_t stages;  // Of latent decode's ring.
   // The narrow kernel was launched first and has already waited for this call's inputs.
   bool follows_narrow;
+  bool converts_fp8;  // By the instruction, where the card has it, and not by shifts.
 };
 
 // Descriptors for Hopper's tensor copies, over (dim, token in page, head, page).

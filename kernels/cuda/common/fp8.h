@@ -10,9 +10,12 @@
 namespace quire::cuda {
 
 // Takes an FP8 value in the high byte of each half. Returns two fp16 values 256 times too small.
-// Exact, subnormals included, except that NaN becomes 480.
+// Exact, subnormals included.
 QUIRE_PORTABLE uint32_t Fp8ToScaledHalves(uint32_t high_bytes) {
-  return (high_bytes & 0x80008000) | ((high_bytes >> 1) & 0x3F803F80);
+  const uint32_t magnitudes = (high_bytes >> 1) & 0x3F803F80;
+  // Only NaN carries into the top bit of the exponent.
+  const uint32_t nans = (magnitudes + 0x00800080) & 0x40004000;
+  return (high_bytes & 0x80008000) | magnitudes | nans;
 }
 
 // To nearest even, saturating at 448.

@@ -6,10 +6,12 @@
 #include <cstdint>
 
 #include "kernels/cuda/portable.h"
-#include "kernels/cuda/tiles.h"
 
 namespace quire::cuda {
 
+// A tile starts on a multiple of eight rows.
+inline constexpr int kPanelBytes = 128;
+inline constexpr int kTileAlignment = 8 * kPanelBytes;
 inline constexpr int kChunkBytes = 16;
 inline constexpr int kPanelChunks = kPanelBytes / kChunkBytes;
 

@@ -7,12 +7,12 @@
 
 #include "kernels/cuda/common/results.cuh"
 #include "kernels/cuda/common/row_copy.cuh"
-#include "kernels/cuda/decode/query.cuh"
-#include "kernels/cuda/decode/rows.cuh"
-#include "kernels/cuda/decode/span.cuh"
-#include "kernels/cuda/decode/warp_results.cuh"
+#include "kernels/cuda/decode/spec.h"
 #include "kernels/cuda/kernels.h"
-#include "kernels/cuda/tiles.h"
+#include "kernels/cuda/narrow/query.cuh"
+#include "kernels/cuda/narrow/rows.cuh"
+#include "kernels/cuda/narrow/span.cuh"
+#include "kernels/cuda/narrow/warp_results.cuh"
 
 namespace quire::cuda {
 namespace {
@@ -21,8 +21,8 @@ template <Element kKvType, int kHeadDim, int kMaxRows, bool kFloatQuery = false>
 struct GqaDecodeConfig {
   static constexpr int kDim = kHeadDim;
   static constexpr int kSteps = kDim / 16;
-  static constexpr int kKeys = GqaDecodeTile{kDim, kKvType}.keys();
-  static constexpr int kStageBytes = GqaDecodeTile{kDim, kKvType}.stage_bytes();
+  static constexpr int kKeys = GqaTileKeys(kDim, kKvType);
+  static constexpr int kStageBytes = GqaStageBytes(kDim, kKvType);
   // A row of a stage is a key, then its value.
   static constexpr int kRowChunks = kDim * BytesOf(kKvType) / kChunkBytes;
   using Math = DecodeMath<kKvType, kKeys, kMaxRows, kFloatQuery>;
@@ -39,9 +39,9 @@ class WarpRing {
                         int warps)
       : cache_(params.cache),
         cursor_(span, warp, warps),
-        free_(memory + (warp * GqaDecodeTile::kStages * Config::kStageBytes)),
+        free_(memory + (warp * kGqaStages * Config::kStageBytes)),
         sum_of_stages_((2 * free_) + Config::kStageBytes) {
-    static_assert(GqaDecodeTile::kStages == 2);
+    static_assert(kGqaStages == 2);
     ReadEntries();
     Refill();
   }
@@ -167,8 +167,8 @@ __global__ void __launch_bounds__(kMaxNarrowWarps* kWarpSize, 1)
   extern __shared__ __align__(kTileAlignment) char memory[];
   const int warp = Warp();
   const int warps = static_cast<int>(blockDim.x) / kWarpSize;
-  auto& results = *reinterpret_cast<WarpResults*>(
-      memory + (warps * GqaDecodeTile::kStages * Config::kStageBytes));
+  auto& results =
+      *reinterpret_cast<WarpResults*>(memory + (warps * kGqaStages * Config::kStageBytes));
 
   const Span span(params);
   if (span.empty()) return;
@@ -188,10 +188,12 @@ __global__ void __launch_bounds__(kMaxNarrowWarps* kWarpSize, 1)
     for (; !tile.done(); tile.Advance()) {
       const uint32_t stage = ring.Next();
       typename Math::Scores scores = {};
+      WithWidening<Math::kFp8>(params, [&](auto way) {
 #pragma unroll
-      for (int step = 0; step < Config::kSteps; ++step) {
-        Math::AddToScores(stage, step * Math::kChunksPerStep, query[step], scores);
-      }
+        for (int step = 0; step < Config::kSteps; ++step) {
+          Math::AddToScores(stage, step * Math::kChunksPerStep, query[step], scores, way);
+        }
+      });
       query.Scale(scores);
       rows.Add(scores, tile.first_key, stage, Config::kRowChunks);
     }
@@ -208,29 +210,25 @@ __global__ void __launch_bounds__(kMaxNarrowWarps* kWarpSize, 1)
   }
 }
 
-template <Element kKvType, int kDim>
-Kernel ForRows(int rows) {
-  constexpr int kMostRows = GqaDecodeTile{kDim, kKvType}.rows();
-  return rows <= kRowsPerMma ? AsKernel(GqaDecode<GqaDecodeConfig<kKvType, kDim, kRowsPerMma>>)
-                             : AsKernel(GqaDecode<GqaDecodeConfig<kKvType, kDim, kMostRows>>);
-}
-
 template <int kDim>
-Kernel ForTypes(const Shape& shape, int rows) {
+Kernel InstanceOfDim(const Shape& shape, int rows) {
   if (shape.query_type == Element::kFloat) {
     return AsKernel(GqaDecode<GqaDecodeConfig<Element::kHalf, kDim, kRowsPerMma, true>>);
   }
-  if (shape.kv_type == Element::kFp8) return ForRows<Element::kFp8, kDim>(rows);
-  return shape.kv_type == Element::kHalf ? ForRows<Element::kHalf, kDim>(rows)
-                                         : ForRows<Element::kBFloat16, kDim>(rows);
+  return InstanceFor<Element::kHalf, Element::kBFloat16, Element::kFp8>(
+      shape.kv_type, [rows]<Element kKvType>() {
+        constexpr int kMostRows = GqaWarpRows(kDim, kKvType);
+        return rows <= kRowsPerMma
+                   ? AsKernel(GqaDecode<GqaDecodeConfig<kKvType, kDim, kRowsPerMma>>)
+                   : AsKernel(GqaDecode<GqaDecodeConfig<kKvType, kDim, kMostRows>>);
+      });
 }
 
 }  // namespace
 
-Kernel GqaDecodeKernel(const Shape& shape, int rows) {
-  const int dim = GqaDecodeTileFor(shape).dim;
-  if (dim == 64) return ForTypes<64>(shape, rows);
-  return dim == 128 ? ForTypes<128>(shape, rows) : ForTypes<256>(shape, rows);
+Kernel GqaDecodeEntry(const Shape& shape, const Tile& tile, int rows) {
+  return InstanceFor<64, 128, 256>(tile.key_dim,
+                                   [&]<int kDim>() { return InstanceOfDim<kDim>(shape, rows); });
 }
 
 }  // namespace quire::cuda

@@ -1,4 +1,4 @@
-// Absorbed MLA, 16 rows at a time, on every card. See docs/kernels/mla.md.
+// Decode over a latent cache, 16 rows at a time, on every card. See docs/kernels/latent.md.
 //
 // Four warps share each tile. A warp scores a quarter of the dims, the quarters meet in shared
 // memory, and the warp then weighs a quarter of the output columns. Four more warps only load.
@@ -7,27 +7,27 @@
 
 #include "kernels/cuda/common/results.cuh"
 #include "kernels/cuda/common/row_copy.cuh"
-#include "kernels/cuda/decode/query.cuh"
-#include "kernels/cuda/decode/rows.cuh"
-#include "kernels/cuda/decode/span.cuh"
-#include "kernels/cuda/decode/warp_results.cuh"
 #include "kernels/cuda/kernels.h"
-#include "kernels/cuda/tiles.h"
+#include "kernels/cuda/latent/spec.h"
+#include "kernels/cuda/narrow/query.cuh"
+#include "kernels/cuda/narrow/rows.cuh"
+#include "kernels/cuda/narrow/span.cuh"
+#include "kernels/cuda/narrow/warp_results.cuh"
 
 namespace quire::cuda {
 namespace {
 
-constexpr int kKeys = LatentDecodeTile::kKeys;
-constexpr int kWarps = LatentDecodeTile::kWarps;
-constexpr int kStageBytes = LatentDecodeTile::kStageBytes;
+constexpr int kKeys = LatentDecodeLayout::kKeys;
+constexpr int kWarps = LatentDecodeLayout::kWarps;
+constexpr int kStageBytes = LatentDecodeLayout::kStageBytes;
 constexpr int kWarpColumns = kLatentValueDim / kWarps;
 constexpr int kValueSteps = kWarpColumns / 16;
-constexpr int kWarpOutputBytes = kNarrowRows * kWarpColumns * sizeof(float);
+constexpr int kWarpOutputBytes = kMaxWarpRows * kWarpColumns * sizeof(float);
 static_assert(kWarps * kWarpOutputBytes <= kStageBytes, "The output leaves through a free stage.");
 static_assert(kLatentKeyDim - kLatentValueDim == kWarps * 16, "Each warp takes one rotary step.");
 
 // Every warp meets here before each tile, when that tile has landed and the previous one is free.
-QUIRE_DEVICE void MeetAll() { SyncAt(1, LatentDecodeTile::kThreads); }
+QUIRE_DEVICE void MeetAll() { SyncAt(1, LatentDecodeLayout::kThreads); }
 QUIRE_DEVICE void MeetConsumers() { SyncAt(2, kWarps * kWarpSize); }
 
 // The block's stages. Each loader warp fills a quarter of every stage's rows.
@@ -47,8 +47,8 @@ class BlockRing {
   }
 
   QUIRE_DEVICE void Next() {
-    if (stages_ == LatentDecodeTile::kManyStages) {
-      WaitForCopies<LatentDecodeTile::kManyStages - 2>();
+    if (stages_ == LatentDecodeLayout::kManyStages) {
+      WaitForCopies<LatentDecodeLayout::kManyStages - 2>();
     } else {
       WaitForCopies<0>();
     }
@@ -108,7 +108,7 @@ struct Exchange {
     }
   }
 };
-static_assert(sizeof(Exchange) == LatentDecodeTile::kExchangeBytes);
+static_assert(sizeof(Exchange) == LatentDecodeLayout::kExchangeBytes);
 
 // Straight from registers: eight lanes hold eight adjacent columns, which is a whole sector.
 template <typename Rows>
@@ -140,7 +140,7 @@ QUIRE_DEVICE void Load(const AttendParams& params, const Span& span, char* memor
 
 template <Element kKvType>
 QUIRE_DEVICE void Consume(const AttendParams& params, const Span& span, char* memory, int warp) {
-  using Math = DecodeMath<kKvType, kKeys, kNarrowRows>;
+  using Math = DecodeMath<kKvType, kKeys, kMaxWarpRows>;
   const int ring_bytes = params.stages * kStageBytes;
   auto& exchange = *reinterpret_cast<Exchange*>(memory + ring_bytes);
   auto& results = *reinterpret_cast<WarpResults*>(&exchange + 1);
@@ -164,11 +164,14 @@ QUIRE_DEVICE void Consume(const AttendParams& params, const Span& span, char* me
       const uint32_t stage = SharedAddress(memory) + offset;
       MeetAll();
       typename Math::Scores scores = {};
+      WithWidening<Math::kFp8>(params, [&](auto way) {
 #pragma unroll
-      for (int step = 0; step < kValueSteps; ++step) {
-        Math::AddToScores(stage + own_panels, step * Math::kChunksPerStep, query[step], scores);
-      }
-      Math::AddToScores(stage, rotary_chunk, query[kValueSteps], scores);
+        for (int step = 0; step < kValueSteps; ++step) {
+          Math::AddToScores(stage + own_panels, step * Math::kChunksPerStep, query[step], scores,
+                            way);
+        }
+        Math::AddToScores(stage, rotary_chunk, query[kValueSteps], scores, way);
+      });
       query.Scale(scores);
       exchange.Sum(warp, scores);
       rows.Add(scores, tile.first_key, stage + own_panels, 0);
@@ -193,7 +196,7 @@ QUIRE_DEVICE void Consume(const AttendParams& params, const Span& span, char* me
 }
 
 template <Element kKvType>
-__global__ void __launch_bounds__(LatentDecodeTile::kThreads, 1)
+__global__ void __launch_bounds__(LatentDecodeLayout::kThreads, 1)
     LatentDecode(const __grid_constant__ AttendParams params) {
   extern __shared__ __align__(kTileAlignment) char memory[];
   const int warp = Warp();
@@ -209,10 +212,9 @@ __global__ void __launch_bounds__(LatentDecodeTile::kThreads, 1)
 
 }  // namespace
 
-Kernel LatentDecodeKernel(Element kv_type) {
-  if (kv_type == Element::kFp8) return AsKernel(LatentDecode<Element::kFp8>);
-  return kv_type == Element::kHalf ? AsKernel(LatentDecode<Element::kHalf>)
-                                   : AsKernel(LatentDecode<Element::kBFloat16>);
+Kernel LatentDecodeEntry(const Shape& shape, const Tile& /*tile*/, int /*rows*/) {
+  return InstanceFor<Element::kHalf, Element::kBFloat16, Element::kFp8>(
+      shape.kv_type, [&]<Element kKvType>() { return AsKernel(LatentDecode<kKvType>); });
 }
 
 }  // namespace quire::cuda

@@ -1,4 +1,4 @@
-// Absorbed MLA, 64 rows at a time, with wgmma. See docs/kernels/mla.md.
+// Attention over a latent cache, 64 rows at a time, with wgmma. See docs/kernels/latent.md.
 //
 // The output fills half the register file, so each of two consumer warpgroups keeps half its
 // columns. They score alternate tiles and pass each other the weights. Consumer c scores the tiles
@@ -7,9 +7,9 @@
 #include <cstdint>
 
 #include "kernels/cuda/kernels.h"
+#include "kernels/cuda/latent/spec.h"
 #include "kernels/cuda/ptx/mma.cuh"
 #include "kernels/cuda/ptx/wgmma.cuh"
-#include "kernels/cuda/tiles.h"
 #include "kernels/cuda/wide/pipeline.cuh"
 #include "kernels/cuda/wide/tile_output.cuh"
 #include "kernels/cuda/wide/tile_rows.cuh"
@@ -17,14 +17,14 @@
 namespace quire::cuda {
 namespace {
 
-constexpr int kRows = Sm90LatentTile().rows;
-constexpr int kKeys = Sm90LatentTile().keys;
+constexpr int kRows = kSm90LatentTile.rows;
+constexpr int kKeys = kSm90LatentTile.keys;
 constexpr int kPanelStride = kKeys * kPanelBytes;
 constexpr int kHalfColumns = kLatentValueDim / 2;
 constexpr int kHalfPanels = kHalfColumns / 64;
 // No value lies in it, so once a tile is scored this panel carries the tile's weights.
 constexpr int kRotaryPanel = 2 * kHalfPanels;
-constexpr int kThreads = Sm90LatentTile().threads;
+constexpr int kThreads = kSm90LatentTile.threads;
 constexpr int kConsumerWarps = 8;
 constexpr int kLoaderRegisters = 40;
 constexpr int kConsumerRegisters = 232;
@@ -35,8 +35,8 @@ enum Part : uint8_t { kOwn, kRest };
 enum NamedBarrier : uint8_t { kScored = 1, kFirstHasStarted = 3, kQueriesReady };
 
 struct Shared {
-  char queries[Sm90LatentTile().query_bytes()];
-  char tiles[2][Sm90LatentTile().key_bytes()];
+  char queries[kRows * kLatentKeyDim * 2];
+  char tiles[2][kKeys * kLatentKeyDim * 2];
   float maxima[2][kRows];
   float sums[2][2][kRows];  // [parity of the piece][consumer]
   PieceChannel pieces;
@@ -45,7 +45,7 @@ struct Shared {
   Handoff query_handoff;
   Handoff handoffs[2][2];  // [stage][part]
 };
-static_assert(sizeof(Shared) <= Sm90LatentTile().shared_bytes());
+static_assert(sizeof(Shared) <= kSm90LatentTile.shared_bytes);
 
 // For 16 rows. The second half includes the rotary panel.
 QUIRE_DEVICE void GatherHalfOfQueries(const AttendParams& params, Shared& shared,
@@ -328,9 +328,9 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 }  // namespace
 
-Kernel Sm90LatentKernel(Element type) {
-  return type == Element::kHalf ? AsKernel(Sm90Latent<Element::kHalf>)
-                                : AsKernel(Sm90Latent<Element::kBFloat16>);
+Kernel Sm90LatentEntry(const Shape& shape, const Tile& /*tile*/, int /*rows*/) {
+  return InstanceFor<Element::kHalf, Element::kBFloat16>(
+      shape.query_type, [&]<Element kType>() { return AsKernel(Sm90Latent<kType>); });
 }
 
 }  // namespace quire::cuda

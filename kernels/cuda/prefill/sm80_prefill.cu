@@ -6,9 +6,8 @@
 #include <cstdint>
 
 #include "kernels/cuda/kernels.h"
-#include "kernels/cuda/prefill/select.h"
+#include "kernels/cuda/prefill/spec.h"
 #include "kernels/cuda/ptx/mma.cuh"
-#include "kernels/cuda/tiles.h"
 #include "kernels/cuda/wide/gather.cuh"
 #include "kernels/cuda/wide/queue.cuh"
 #include "kernels/cuda/wide/tile_output.cuh"
@@ -17,15 +16,15 @@
 namespace quire::cuda {
 namespace {
 
-template <PrefillDims kDims, Element kQueryType>
+template <int kDim, Element kQueryType>
 struct Sm80Config {
   static constexpr Element kType = kQueryType;
-  static constexpr int kKeyDim = Sm80PrefillTile(kDims).key_dim;
-  static constexpr int kValueDim = Sm80PrefillTile(kDims).value_dim;
-  static constexpr int kRows = Sm80PrefillTile(kDims).rows;
-  static constexpr int kKeys = Sm80PrefillTile(kDims).keys;
+  static constexpr int kKeyDim = Sm80PrefillTile(kDim).key_dim;
+  static constexpr int kValueDim = Sm80PrefillTile(kDim).value_dim;
+  static constexpr int kRows = Sm80PrefillTile(kDim).rows;
+  static constexpr int kKeys = Sm80PrefillTile(kDim).keys;
   static constexpr int kWarps = kRows / 16;
-  static constexpr int kBlocksPerSm = Sm80PrefillTile(kDims).most_blocks;
+  static constexpr int kBlocksPerSm = Sm80PrefillTile(kDim).most_blocks;
 
   struct Shared {
     char queries[kRows * kKeyDim * 2];
@@ -34,7 +33,7 @@ struct Sm80Config {
     WorkCounts counts;
     Piece piece;
   };
-  static_assert(sizeof(Shared) <= Sm80PrefillTile(kDims).shared_bytes());
+  static_assert(sizeof(Shared) <= Sm80PrefillTile(kDim).shared_bytes);
 };
 
 // A warp's share of the rows of the buffer for K or V.
@@ -60,10 +59,13 @@ class TileShare {
     CommitCopies();
     WaitForCopies<0>();
     if (params_.shape.kv_type == Element::kFp8) {
-      for (int panel = 0; panel < kDim / 64; ++panel) {
-        WidenInPlace<Config::kType, kRows>(SharedAddress(rows_) +
-                                           (panel * Config::kKeys * kPanelBytes));
-      }
+      WithWidening(params_, [&](auto way) {
+#pragma unroll 1
+        for (int panel = 0; panel < kDim / 64; ++panel) {
+          WidenInPlace<Config::kType, kRows>(
+              SharedAddress(rows_) + (panel * Config::kKeys * kPanelBytes), way);
+        }
+      });
     }
     __syncthreads();
   }
@@ -172,15 +174,14 @@ __global__ void __launch_bounds__(Config::kWarps* kWarpSize, Config::kBlocksPerS
   EndWideKernel<Config::kWarps>(params, shared.counts, warp, pieces);
 }
 
-template <PrefillDims kDims, Element kType>
-struct Instance {
-  static Kernel kernel() { return AsKernel(Sm80Prefill<Sm80Config<kDims, kType>>); }
-};
-
 }  // namespace
 
-Kernel Sm80PrefillKernel(PrefillDims dims, Element type) {
-  return SelectPrefill<Instance>(dims, type);
+Kernel Sm80PrefillEntry(const Shape& shape, const Tile& tile, int /*rows*/) {
+  return InstanceFor<64, 128, 192, 256>(tile.key_dim, [&]<int kDim>() {
+    return InstanceFor<Element::kHalf, Element::kBFloat16>(shape.query_type, [&]<Element kType>() {
+      return AsKernel(Sm80Prefill<Sm80Config<kDim, kType>>);
+    });
+  });
 }
 
 }  // namespace quire::cuda

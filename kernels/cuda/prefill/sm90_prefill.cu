@@ -7,9 +7,8 @@
 #include <cstdint>
 
 #include "kernels/cuda/kernels.h"
-#include "kernels/cuda/prefill/select.h"
+#include "kernels/cuda/prefill/spec.h"
 #include "kernels/cuda/ptx/wgmma.cuh"
-#include "kernels/cuda/tiles.h"
 #include "kernels/cuda/wide/pipeline.cuh"
 #include "kernels/cuda/wide/tile_output.cuh"
 #include "kernels/cuda/wide/tile_rows.cuh"
@@ -23,17 +22,17 @@ constexpr int kStages = kLoaderWarps / 2;
 constexpr int kTurn = 1;
 constexpr int kOwnQueries = 4;
 
-template <PrefillDims kDims, Element kQueryType>
+template <int kDim, Element kQueryType>
 struct Sm90Config {
   static constexpr Element kType = kQueryType;
-  static constexpr int kKeyDim = Sm90PrefillTile(kDims).key_dim;
-  static constexpr int kValueDim = Sm90PrefillTile(kDims).value_dim;
-  static constexpr int kRows = Sm90PrefillTile(kDims).rows;
-  static constexpr int kKeys = Sm90PrefillTile(kDims).keys;
-  static constexpr int kQueryBuffers = Sm90PrefillTile(kDims).query_buffers;
+  static constexpr int kKeyDim = Sm90PrefillTile(kDim).key_dim;
+  static constexpr int kValueDim = Sm90PrefillTile(kDim).value_dim;
+  static constexpr int kRows = Sm90PrefillTile(kDim).rows;
+  static constexpr int kKeys = Sm90PrefillTile(kDim).keys;
+  static constexpr int kQueryBuffers = Sm90QueryBuffers(kDim);
   static constexpr int kConsumers = kRows / 64;
   static constexpr int kConsumerWarps = kRows / 16;
-  static constexpr int kThreads = Sm90PrefillTile(kDims).threads;
+  static constexpr int kThreads = Sm90PrefillTile(kDim).threads;
   static constexpr int kLoaderRegisters = kConsumers == 3 ? 32 : 40;
   static constexpr int kConsumerRegisters = kConsumers == 3 ? 160 : 232;
 
@@ -47,8 +46,8 @@ struct Sm90Config {
     Handoff value_handoffs[kStages];
   };
 
-  static_assert(kStages == Sm90PrefillTile(kDims).stages);
-  static_assert(sizeof(Shared) <= Sm90PrefillTile(kDims).shared_bytes());
+  static_assert(kStages == Sm90PrefillTile(kDim).stages);
+  static_assert(sizeof(Shared) <= Sm90PrefillTile(kDim).shared_bytes);
   static_assert(kLoaderRegisters + (kConsumers * kConsumerRegisters) <=
                     (1 + kConsumers) * (65536 / kThreads / 8 * 8),
                 "The warpgroups share the registers that the block was launched with.");
@@ -289,15 +288,14 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
   }
 }
 
-template <PrefillDims kDims, Element kType>
-struct Instance {
-  static Kernel kernel() { return AsKernel(Sm90Prefill<Sm90Config<kDims, kType>>); }
-};
-
 }  // namespace
 
-Kernel Sm90PrefillKernel(PrefillDims dims, Element type) {
-  return SelectPrefill<Instance>(dims, type);
+Kernel Sm90PrefillEntry(const Shape& shape, const Tile& tile, int /*rows*/) {
+  return InstanceFor<64, 128, 192, 256>(tile.key_dim, [&]<int kDim>() {
+    return InstanceFor<Element::kHalf, Element::kBFloat16>(shape.query_type, [&]<Element kType>() {
+      return AsKernel(Sm90Prefill<Sm90Config<kDim, kType>>);
+    });
+  });
 }
 
 }  // namespace quire::cuda

@@ -66,24 +66,48 @@ QUIRE_DEVICE float2 Unpack(Element type, uint32_t pair) {
   return type == Element::kHalf ? Unpack<Element::kHalf>(pair) : Unpack<Element::kBFloat16>(pair);
 }
 
-// Four FP8 values as two 16-bit pairs, exactly.
-template <Element kType>
-QUIRE_DEVICE uint2 WidenFp8(uint32_t bytes) {
-  uint2 halves;
+// The two ways from four FP8 values to two fp16 pairs. Both are exact.
+struct ByConversion {
+  QUIRE_DEVICE uint2 operator()(uint32_t bytes) const {
+    uint2 halves;
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;"
+        "  cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+        : "=r"(halves.x), "=r"(halves.y)
+        : "r"(bytes));
+    return halves;
+  }
+};
+
+struct ByShifts {
+  QUIRE_DEVICE uint2 operator()(uint32_t bytes) const {
+    const auto widen = [](uint32_t high_bytes) {
+      constexpr uint32_t kTwice256 = 0x5C005C00;
+      uint32_t pair;
+      asm("mul.f16x2 %0, %1, %2;"
+          : "=r"(pair)
+          : "r"(Fp8ToScaledHalves(high_bytes)), "r"(kTwice256));
+      return pair;
+    };
+    return {widen(__byte_perm(bytes, 0, 0x1404)), widen(__byte_perm(bytes, 0, 0x3424))};
+  }
+};
+
+// Calls work(way). A card that has the conversion can be told to shift, which tests that way.
+template <bool kIsFp8 = true, typename Work>
+QUIRE_DEVICE void WithWidening([[maybe_unused]] const AttendParams& params, Work work) {
 #if __CUDA_ARCH__ >= 890
-  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;"
-      "  cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
-      : "=r"(halves.x), "=r"(halves.y)
-      : "r"(bytes));
-#else
-  const auto widen = [](uint32_t high_bytes) {
-    constexpr uint32_t kTwice256 = 0x5C005C00;
-    uint32_t pair;
-    asm("mul.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(Fp8ToScaledHalves(high_bytes)), "r"(kTwice256));
-    return pair;
-  };
-  halves = {widen(__byte_perm(bytes, 0, 0x1404)), widen(__byte_perm(bytes, 0, 0x3424))};
+  if (kIsFp8 && params.converts_fp8) [[likely]] {
+    work(ByConversion());
+    return;
+  }
 #endif
+  work(ByShifts());
+}
+
+// Four FP8 values as two pairs of kType.
+template <Element kType, typename Way>
+QUIRE_DEVICE uint2 WidenFp8(uint32_t bytes, Way way) {
+  const uint2 halves = way(bytes);
   if constexpr (kType == Element::kHalf) {
     return halves;
   } else {

@@ -6,8 +6,8 @@
 
 #include <cstdint>
 
+#include "kernels/cuda/common/swizzle.h"
 #include "kernels/cuda/params.h"
-#include "kernels/cuda/tiles.h"
 
 namespace quire::cuda {
 

@@ -41,8 +41,8 @@ struct KeyGather {
 };
 
 // For kRows rows of one panel, which this warp gathered and has waited for.
-template <Element kType, int kRows>
-QUIRE_DEVICE void WidenInPlace(uint32_t rows) {
+template <Element kType, int kRows, typename Way>
+QUIRE_DEVICE void WidenInPlace(uint32_t rows, Way way) {
   constexpr int kWarpBytes = kWarpSize * kChunkBytes;
   constexpr int kBatch = kRows % 16 == 0 ? 4 : 2;
   const uint32_t first = rows + (LaneHere() * kChunkBytes);
@@ -54,8 +54,8 @@ QUIRE_DEVICE void WidenInPlace(uint32_t rows) {
     for (int i = 0; i < kBatch; ++i) bytes[i] = LoadShared(at + (i * kWarpBytes));
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const uint2 low = WidenFp8<kType>(bytes[i].x);
-      const uint2 high = WidenFp8<kType>(bytes[i].y);
+      const uint2 low = WidenFp8<kType>(bytes[i].x, way);
+      const uint2 high = WidenFp8<kType>(bytes[i].y, way);
       StoreShared(at + (i * kWarpBytes), {low.x, low.y, high.x, high.y});
     }
   }

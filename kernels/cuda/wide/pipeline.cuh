@@ -152,9 +152,11 @@ class TileLoader {
     CommitCopies();
     WaitForCopies<0>();
     if (params.shape.kv_type == Element::kFp8) {
-      WidenInPlace<kType, kPanels * kKeys>(buffer.tile + (buffer.first_panel * kPanelStride));
+      WidenInPlace<kType, kPanels * kKeys>(buffer.tile + (buffer.first_panel * kPanelStride),
+                                           ByConversion());
       if (buffer.extra_panel != kNone) {
-        WidenInPlace<kType, kKeys>(buffer.tile + (buffer.extra_panel * kPanelStride));
+        WidenInPlace<kType, kKeys>(buffer.tile + (buffer.extra_panel * kPanelStride),
+                                   ByConversion());
       }
     }
     FenceAsyncProxy();

@@ -78,7 +78,7 @@ HostPlan::HostPlan(const PlannedStep& step) {
                           .kv_lens = step.kv_lens.data(),
                           .pages = {.entries = table.data(), .row_stride = width, .width = width}});
   params_.mask = MaskOf(config, {});
-  params_.overlaps = step.gpu.hopper;
+  params_.overlaps = step.gpu.Has(cuda::kEarlyLaunch);
   params_.forced_parts = step.forced_parts;
   HostBlock block;
   cuda::PlannerScratch scratch = {};

@@ -11,13 +11,12 @@
 
 namespace quire {
 
-inline constexpr GpuBudget kH200 = {.sms = 132, .shared_bytes = 232448, .hopper = true};
-inline constexpr GpuBudget kA100 = {.sms = 108, .shared_bytes = 166912};
-inline constexpr GpuBudget kSm86 = {.sms = 82, .shared_bytes = 101376};
+inline constexpr cuda::Gpu kH200 = {cuda::ArchOf(90), 132};
+inline constexpr cuda::Gpu kSm86 = {cuda::ArchOf(86), 82};
 
 struct PlannedStep {
   AttentionConfig config = {.query_heads = 32, .kv_heads = 8, .key_dim = 128, .value_dim = 128};
-  GpuBudget gpu = kH200;
+  cuda::Gpu gpu = kH200;
   std::vector<int32_t> q_lens;
   std::vector<int32_t> kv_lens;
   int32_t shared_prefix = 0;  // Keys at the start of every sequence that are on the same pages.

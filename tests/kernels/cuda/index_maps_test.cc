@@ -33,8 +33,12 @@ TEST(Divisor, AgreesWithDivision) {
 
 TEST(Fp8, WideningByShiftsIsExact) {
   for (uint32_t byte = 0; byte < 256; ++byte) {
-    if ((byte & 0x7F) == 0x7F) continue;
     const uint32_t halves = Fp8ToScaledHalves((byte << 8) | ((byte ^ 0x80) << 24));
+    if ((byte & 0x7F) == 0x7F) {
+      EXPECT_TRUE(std::isnan(Load(DType::kFloat16, halves & 0xFFFF)));
+      EXPECT_TRUE(std::isnan(Load(DType::kFloat16, halves >> 16)));
+      continue;
+    }
     EXPECT_EQ(256 * Load(DType::kFloat16, halves & 0xFFFF), Load(DType::kFloat8E4M3, byte));
     EXPECT_EQ(256 * Load(DType::kFloat16, halves >> 16), -Load(DType::kFloat8E4M3, byte));
   }

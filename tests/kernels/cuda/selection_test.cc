@@ -17,20 +17,24 @@ constexpr AttentionConfig kWideHeads = {
 constexpr AttentionConfig kLatent = {
     .query_heads = 128, .kv_heads = 1, .key_dim = 576, .value_dim = 512, .latent = true};
 
-TEST(Selection, EveryKernelFitsItsCard) {
-  for (const GpuBudget& gpu : {kH200, kA100, kSm86, GpuBudget{132, kSm86.shared_bytes, true}}) {
+TEST(Selection, EveryCardGetsKernelsThatItCanRun) {
+  for (const cuda::Arch& arch : cuda::kArchs) {
+    const cuda::Gpu gpu = {arch, 100};
     for (const AttentionConfig& config : {kLlama, kWideHeads, kLatent}) {
       const KernelSelection selection = SelectKernels(config, {4, 256, 256, 256}, gpu).value();
-      EXPECT_LE(selection.narrow_shared_bytes, gpu.shared_bytes);
-      if (selection.wide == WideKernel::kNone) continue;
-      EXPECT_LE(selection.wide_tile.shared_bytes(), gpu.shared_bytes);
-      EXPECT_TRUE(gpu.hopper || selection.wide == WideKernel::kSm80Prefill);
+      EXPECT_TRUE(selection.narrow || selection.wide);
+      for (const ChosenKernel& kernel : {selection.narrow, selection.wide}) {
+        EXPECT_LE(kernel.tile.shared_bytes, gpu.shared_bytes);
+        EXPECT_TRUE(!kernel || gpu.Has(kernel.spec->needs));
+      }
     }
   }
 }
 
 TEST(Selection, NamesTheShapeAndTheLimitIfNothingFits) {
-  const auto selection = SelectKernels(kLatent, {1, 1, 1, 1}, {.sms = 8, .shared_bytes = 49152});
+  cuda::Gpu gpu = kSm86;
+  gpu.shared_bytes = 49152;
+  const auto selection = SelectKernels(kLatent, {1, 1, 1, 1}, gpu);
   EXPECT_THAT(std::string(selection.status().message()),
               testing::AllOf(testing::HasSubstr("key_dim 576"), testing::HasSubstr("49152")));
 }

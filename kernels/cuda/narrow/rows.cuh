@@ -6,7 +6,7 @@
 
 #include "kernels/cuda/common/query_rows.h"
 #include "kernels/cuda/common/scoring.cuh"
-#include "kernels/cuda/decode/products.cuh"
+#include "kernels/cuda/narrow/products.cuh"
 
 namespace quire::cuda {
 
@@ -33,10 +33,13 @@ class DecodeRows {
     RaiseMaxima(scores);
     typename Math::Operand weights[Math::kKeyBlocks];
     Weigh(scores, weights);
+    WithWidening<Math::kFp8>(params_, [&](auto way) {
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      Math::AddToOutput(tile, first_chunk + (step * Math::kChunksPerStep), weights, output_[step]);
-    }
+      for (int step = 0; step < kSteps; ++step) {
+        Math::AddToOutput(tile, first_chunk + (step * Math::kChunksPerStep), weights, output_[step],
+                          way);
+      }
+    });
   }
 
   // Calls put_total(row, total) from one lane of each row, and put_output(row, dim, value).

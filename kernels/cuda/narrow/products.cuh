@@ -9,6 +9,7 @@
 #include <cstdint>
 
 #include "kernels/cuda/common/swizzle.h"
+#include "kernels/cuda/narrow/limits.h"
 #include "kernels/cuda/ptx/grid.cuh"
 #include "kernels/cuda/ptx/math.cuh"
 #include "kernels/cuda/ptx/mma.cuh"
@@ -56,13 +57,14 @@ struct DecodeMath {
   }
 
   // Adds the 16 dims that start at `chunk` of a shared tile to the scores.
+  template <typename Way>
   static QUIRE_DEVICE void AddToScores(uint32_t tile, int chunk, const Operand& query,
-                                       Scores& scores) {
+                                       Scores& scores, Way way) {
     uint32_t keys[kKeyBlocks][4];
     if constexpr (kFp8) {
       uint32_t bytes[4];
       LoadMatrices(ChunkAfter<kKeys>(tile + ChunkOffset<kKeys>(Lane(), 0), 0, chunk), bytes);
-      WidenBlocks(bytes, keys, [](uint32_t(&a)[4], uint2 upper, uint2 lower) {
+      WidenBlocks(bytes, way, keys, [](uint32_t(&a)[4], uint2 upper, uint2 lower) {
         a[0] = upper.x, a[1] = lower.x, a[2] = upper.y, a[3] = lower.y;
       });
     } else {
@@ -77,9 +79,10 @@ struct DecodeMath {
   }
 
   // Adds the weighted values of the 16 dims that start at `chunk` to the output.
+  template <typename Way>
   static QUIRE_DEVICE void AddToOutput(uint32_t tile, int chunk,
                                        const Operand (&weights)[kKeyBlocks],
-                                       float (&output)[kRowTiles][4]) {
+                                       float (&output)[kRowTiles][4], Way way) {
     uint32_t values[kKeyBlocks][4];
     if constexpr (kFp8) {
       uint32_t bytes[4];
@@ -88,7 +91,7 @@ struct DecodeMath {
       // A register holds two dims of two keys. An operand wants two keys of one dim.
 #pragma unroll
       for (uint32_t& word : bytes) word = __byte_perm(word, 0, 0x3120);
-      WidenBlocks(bytes, values, [](uint32_t(&a)[4], uint2 upper, uint2 lower) {
+      WidenBlocks(bytes, way, values, [](uint32_t(&a)[4], uint2 upper, uint2 lower) {
         a[0] = upper.x, a[1] = upper.y, a[2] = lower.x, a[3] = lower.y;
       });
     } else {
@@ -103,12 +106,12 @@ struct DecodeMath {
   }
 
  private:
-  template <typename Arrange>
-  static QUIRE_DEVICE void WidenBlocks(const uint32_t (&bytes)[4],
+  template <typename Way, typename Arrange>
+  static QUIRE_DEVICE void WidenBlocks(const uint32_t (&bytes)[4], Way way,
                                        uint32_t (&blocks)[kKeyBlocks][4], Arrange arrange) {
 #pragma unroll
     for (int j = 0; j < kKeyBlocks; ++j) {
-      arrange(blocks[j], WidenFp8<kType>(bytes[2 * j]), WidenFp8<kType>(bytes[(2 * j) + 1]));
+      arrange(blocks[j], way(bytes[2 * j]), way(bytes[(2 * j) + 1]));
     }
   }
 

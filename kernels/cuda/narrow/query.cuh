@@ -7,7 +7,7 @@
 
 #include "kernels/cuda/common/query_rows.h"
 #include "kernels/cuda/common/scoring.cuh"
-#include "kernels/cuda/decode/products.cuh"
+#include "kernels/cuda/narrow/products.cuh"
 
 namespace quire::cuda {
 

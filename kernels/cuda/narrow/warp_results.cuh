@@ -6,8 +6,8 @@
 #include <cstdint>
 
 #include "kernels/cuda/common/results.cuh"
+#include "kernels/cuda/narrow/limits.h"
 #include "kernels/cuda/ptx/grid.cuh"
-#include "kernels/cuda/tiles.h"
 
 namespace quire::cuda {
 
@@ -64,7 +64,7 @@ class WarpResults {
     return sum;
   }
 
-  RowTotal totals_[kMaxNarrowWarps][kNarrowRows];
+  RowTotal totals_[kMaxNarrowWarps][kMaxWarpRows];
   uint32_t offsets_[kMaxNarrowWarps];
 };
 static_assert(sizeof(WarpResults) <= kWarpResultsBytes);

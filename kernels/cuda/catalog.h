@@ -1,0 +1,24 @@
+// Every attention kernel. Supports, selection, launch, Describe and docs/support.md read this list,
+// and name no kernel themselves.
+
+#pragma once
+
+#include <array>
+
+#include "kernels/cuda/decode/spec.h"
+#include "kernels/cuda/latent/spec.h"
+#include "kernels/cuda/prefill/spec.h"
+#include "kernels/cuda/spec.h"
+
+namespace quire::cuda {
+
+// For each role, a plan gets the first that takes its shape and fits its card.
+inline constexpr std::array kCatalog = {
+    &kGqaDecode,     //
+    &kLatentDecode,  //
+    &kSm90Prefill,   //
+    &kSm90Latent,    //
+    &kSm80Prefill,
+};
+
+}  // namespace quire::cuda

@@ -1,0 +1,91 @@
+// How an attention kernel says what it takes and how it runs. Each family's folder has a spec.h
+// that fills this in, and catalog.h lists them. None of these headers needs a CUDA Toolkit.
+
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+
+#include "kernels/cuda/arch.h"
+#include "kernels/cuda/params.h"
+
+// A build without CUDA still answers what the kernels take, but has none to link.
+#ifdef QUIRE_NO_CUDA
+#define QUIRE_ENTRY(function) nullptr
+#else
+#define QUIRE_ENTRY(function) function
+#endif
+
+namespace quire::cuda {
+
+using Kernel = const void*;
+
+enum class Role : uint8_t {
+  kNarrow,  // Takes AttendParams. Each block has a fixed span of pieces; see narrow/span.cuh.
+  kWide,    // Takes AttendParams and TensorMaps. Blocks take pieces from wide/queue.cuh.
+};
+
+struct Types {
+  Element query;
+  Element kv;
+
+  friend bool operator==(const Types&, const Types&) = default;
+};
+
+inline constexpr auto kSixteenBitQueries = std::to_array<Types>({
+    {Element::kHalf, Element::kHalf},
+    {Element::kHalf, Element::kFp8},
+    {Element::kBFloat16, Element::kBFloat16},
+    {Element::kBFloat16, Element::kFp8},
+});
+
+struct DimRange {
+  int least;
+  int most;
+
+  constexpr bool Contains(int dim) const { return dim >= least && dim <= most; }
+};
+
+// How a kernel runs one shape on one card.
+struct Tile {
+  int key_dim = 0;  // As compiled. A shape's own dims are filled up with zeros.
+  int value_dim = 0;
+  int rows = 0;
+  int keys = 0;
+  int threads = 0;
+  int stages = 1;
+  int shared_bytes = 0;  // May exceed the card's, which then cannot run the kernel.
+  int most_blocks = 1;   // That an SM has registers for.
+
+  // Narrow kernels.
+  int readers = 1;      // How many tiles a block reads side by side, of one KV head or several.
+  bool merges = false;  // The last block to finish a row's keys adds up all its parts.
+};
+
+struct KernelSpec {
+  const char* name;
+  Role role;
+  ArchFeatures needs = 0;
+
+  bool latent = false;
+  DimRange key_dims;
+  DimRange value_dims;
+  std::span<const Types> types;
+
+  Tile (*tile)(const Shape&, const Gpu&);
+  // `rows` is the most that a piece will have.
+  Kernel (*entry)(const Shape&, const Tile&, int rows);
+
+  constexpr bool TakesDims(const Shape& shape) const {
+    return shape.latent == latent && key_dims.Contains(shape.key_dim) &&
+           value_dims.Contains(shape.value_dim);
+  }
+  constexpr bool Takes(const Shape& shape) const {
+    bool takes_types = false;
+    for (const Types& pair : types) takes_types |= pair == Types{shape.query_type, shape.kv_type};
+    return takes_types && TakesDims(shape);
+  }
+};
+
+}  // namespace quire::cuda
