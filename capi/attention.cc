@@ -149,6 +149,19 @@ quire_status quire_plan_attend(quire_plan* plan, const quire_attend_args* args, 
   });
 }
 
+quire_status quire_plan_attend_once(quire_plan* plan, const quire_batch* batch,
+                                    const quire_attend_args* args, const quire_kv* kv, void* stream,
+                                    quire_error* error) {
+  const auto body = [&]() -> absl::Status {
+    QUIRE_ASSIGN_OR_RETURN(const auto converted, capi::ToBatch(batch));
+    QUIRE_ASSIGN_OR_RETURN(const auto attend, capi::ToAttendArgs(args, kv));
+    QUIRE_RETURN_IF_ERROR(plan->plan->AttendOnce(converted, attend, {stream}));
+    ++plan->shared->attend_calls;
+    return absl::OkStatus();
+  };
+  return Call(error, {{"plan", plan}, {"batch", batch}, {"args", args}, {"kv", kv}}, body);
+}
+
 quire_status quire_plan_validate(quire_plan* plan, const quire_batch* batch, int64_t num_pages,
                                  void* stream, quire_error* error) {
   return Call(error, {{"plan", plan}, {"batch", batch}}, [&]() -> absl::Status {

@@ -103,13 +103,13 @@ typedef struct quire_config {
   int32_t batch_invariant;
 } quire_config;
 
-// Per graph: the largest batch that a plan must take. Lengths on the device are clamped to it.
+// Per graph: the largest batch that a plan must take.
 typedef struct quire_limits {
   uint32_t struct_size;
   int32_t max_sequences;
   int32_t max_tokens;     // Query tokens of all sequences together.
   int32_t max_query_len;  // Query tokens of one sequence.
-  int32_t max_kv_len;
+  int32_t max_kv_len;     // Only sizes the workspace: a longer sequence is computed in full.
 } quire_limits;
 
 // Per step. The arrays stay valid and unchanged until the step's last attention has run.
@@ -241,7 +241,7 @@ typedef struct quire_backend_info {
   const char* name;            // Both strings last as long as the backend.
   const char* device_name;
   uint64_t memory_bytes;
-  // Successful calls of quire_plan_attend and quire_cache_attend. A graph counts when captured.
+  // Successful calls that attend, of plans and of caches. A graph counts when captured.
   uint64_t attend_calls;
 } quire_backend_info;
 
@@ -291,8 +291,15 @@ quire_status quire_plan_schedule(quire_plan* plan, const quire_batch* batch, voi
 quire_status quire_plan_attend(quire_plan* plan, const quire_attend_args* args, const quire_kv* kv,
                                void* stream, quire_error* error);
 
+// Both, for a batch that serves a single layer. A small one is quicker this way. Schedule again
+// before the next quire_plan_attend.
+quire_status quire_plan_attend_once(quire_plan* plan, const quire_batch* batch,
+                                    const quire_attend_args* args, const quire_kv* kv, void* stream,
+                                    quire_error* error);
+
 // Checks the lengths and page ids of `batch` against the plan's limits and a cache of `num_pages`.
-// On a GPU the calls above can only clamp them. Waits for `stream`.
+// Waits for `stream`. Without it, a GPU gives a bad sequence rows of NaN and appends nothing for
+// it, and a later call on the same backend returns the error, once.
 quire_status quire_plan_validate(quire_plan* plan, const quire_batch* batch, int64_t num_pages,
                                  void* stream, quire_error* error);
 

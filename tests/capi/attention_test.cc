@@ -95,6 +95,12 @@ TEST_P(CAttentionTest, AttendsToWhatWasWrittenAndCountsTheCall) {
   EXPECT_STRNE(quire_plan_describe(plan_), "");
 }
 
+TEST_P(CAttentionTest, OneCallSchedulesAndAttends) {
+  Prepare();
+  ASSERT_TRUE(Succeeds(quire_plan_attend_once, plan_, &batch_, &args_, &kv_, nullptr));
+  EXPECT_NEAR(ValueOf(args_.output, 0), 4, 0.04);
+}
+
 TEST_P(CAttentionTest, AWindowOfZeroNeedsOnlyItsFlag) {
   config_.has_window = 1;
   EXPECT_EQ(Attend(), 8);
