@@ -31,7 +31,7 @@ endif()
 if(QUIRE_TESTS)
   enable_testing()
   find_package(GTest REQUIRED)
-  list(APPEND folders backend/conformance)
+  list(APPEND folders backend/conformance tests)
   list(APPEND folders tests/util tests/backend tests/kernels/cpu tests/kernels/cuda tests/kv_cache
        tests/capi tests/docs tests/examples)
   if(QUIRE_CLI)

@@ -4,10 +4,19 @@ import (
 	"flag"
 	"math"
 	"math/rand"
+	"os"
 	"testing"
 )
 
-var backendName = flag.String("backend", "auto", "the backend to test and time")
+var backendName = flag.String("backend", defaultBackend(), "the backend to test and time")
+
+// With QUIRE_REQUIRE_GPU=1 a missing GPU is a failure.
+func defaultBackend() string {
+	if os.Getenv("QUIRE_REQUIRE_GPU") == "1" {
+		return "cuda"
+	}
+	return "auto"
+}
 
 var llama = Shape{Heads: 32, KVHeads: 8, Dim: 128, PageSize: 16}
 
