@@ -4,14 +4,14 @@
 
 declare -A apt_packages=(
   [build]="g++ cmake ninja-build pkg-config ccache mold libabsl-dev libcli11-dev libgmock-dev
-           libgrpc++-dev libgtest-dev libhwy-dev libprotobuf-dev libre2-dev libspdlog-dev
-           libssl-dev nlohmann-json3-dev prometheus-cpp-dev protobuf-compiler
+           libgrpc++-dev libgtest-dev libhwy-dev libicu-dev libprotobuf-dev libre2-dev
+           libspdlog-dev libssl-dev nlohmann-json3-dev prometheus-cpp-dev protobuf-compiler
            protobuf-compiler-grpc zlib1g-dev"
   [test]="golang-go openssl patchelf python3-dev python3-venv qemu-user"
   [lint]="clang-format-19 clang-tidy-19 shellcheck"
 )
 declare -A conda_packages=(
-  [build]="gxx=13 cmake ninja pkg-config ccache cli11 gmock gtest libabseil libgrpc libhwy
+  [build]="gxx=13 cmake ninja pkg-config ccache cli11 gmock gtest icu libabseil libgrpc libhwy
            libprotobuf nlohmann_json prometheus-cpp re2 spdlog zlib"
   [test]="go openssl patchelf pip python=3.12"
   [lint]="clang-format=19 clang-tools=19 shellcheck"
