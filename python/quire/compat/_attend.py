@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import quire
+from quire._arrays import is_tracing
 
 MAX_DIM = 256  # Of a head on a GPU, except in a latent cache.
 
@@ -45,12 +46,41 @@ def attend(
         lse = q.new_empty(*q.shape[:-3], q.shape[-2], q.shape[-3], dtype=torch.float32)
         options["lse"] = lse.transpose(-1, -2)
     try:
-        out = quire.attention(readable(q), k, v, **options)
+        if v is None or (k.shape[-1] % 8 == 0 and v.shape[-1] % 8 == 0):
+            out = quire.attention(readable(q), k, v, **options)
+        else:
+            out = _attend_padded(q, k, v, options)
     except (ValueError, TypeError, NotImplementedError) as error:
         renamed = _NAMES | names
         error.args = (re.sub(r"\w+", lambda word: renamed.get(word[0], word[0]), str(error)),)
         raise
     return out, lse
+
+
+def _attend_padded(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
+    """Pads copies of everything to the kernels' head dims, as the originals do."""
+    if q.shape[-1] != k.shape[-1]:
+        raise ValueError(f"q has shape {tuple(q.shape)}, but k has shape {tuple(k.shape)}")
+    appends = "new_k" in options
+    if appends:
+        options.update(new_k=padded(options["new_k"]), new_v=padded(options["new_v"]))
+    keys, values = padded(k), padded(v)
+    out: Tensor = quire.attention(padded(q), keys, values, **options)
+    if appends:
+        copy_back(keys, k)
+        copy_back(values, v)
+    return out[..., : v.shape[-1]]
+
+
+def padded(tensor: Tensor) -> Tensor:
+    """With a last axis that is a multiple of 8."""
+    return widened(tensor, (tensor.shape[-1] + 7) // 8 * 8) if tensor.shape[-1] % 8 else tensor
+
+
+def copy_back(written: Tensor, cache: Tensor) -> None:
+    """Updates `cache` after a write to padded(cache)."""
+    if written is not cache:
+        cache.copy_(written[..., : cache.shape[-1]])
 
 
 def readable(tensor: Tensor) -> Tensor:
@@ -70,12 +100,18 @@ def scoring(
 
 
 def varlen_layout(cu_seqlens_q: Tensor, max_seqlen_q: Any, max_seqlen_k: Any) -> dict[str, Any]:
-    """The bounds are integers, which callers often leave in tensors."""
     return {
         "q_offsets": cu_seqlens_q,
-        "max_query_len": int(max_seqlen_q),
-        "max_kv_len": int(max_seqlen_k),
+        "max_query_len": bound(max_seqlen_q),
+        "max_kv_len": bound(max_seqlen_k),
     }
+
+
+def bound(length: Any) -> Any:
+    """A max_seqlen, which callers often leave in a tensor. A graph does without such a one."""
+    if length is None or isinstance(length, torch.SymInt):
+        return length
+    return None if isinstance(length, Tensor) and is_tracing() else int(length)
 
 
 def widened(tensor: Tensor, dim: int) -> Tensor:

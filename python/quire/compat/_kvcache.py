@@ -7,7 +7,12 @@ import torch
 from torch import Tensor
 
 import quire
-from quire.compat._attend import MAX_DIM, readable, token_places
+from quire._arrays import is_tracing
+from quire.compat._attend import MAX_DIM, copy_back, padded, readable, token_places
+
+# Stands for the length of a sequence that is found to be bad on a GPU, where nothing may wait. The
+# attention then gives it rows of NaN, and reports it.
+_REFUSED = -(2**30)
 
 
 @dataclass
@@ -26,6 +31,7 @@ class Rotary:
                 f"rotary_cos has shape {tuple(self.cos.shape)} and rotary_sin "
                 f"{tuple(self.sin.shape)}, but both must be [positions, at most {x.shape[-1] // 2}]"
             )
+        positions = positions.clamp(0, self.cos.shape[0] - 1)  # Those outside have been refused.
         cos, sin = (table[positions].unsqueeze(-2).float() for table in (self.cos, self.sin))
         pair_axis, pairs = (-1, (half, 2)) if self.interleaved else (-2, (2, half))
         a, b = x[..., : 2 * half].float().unflatten(-1, pairs).unbind(pair_axis)
@@ -78,23 +84,69 @@ def prepare(
 
     q_offsets = layout.get("q_offsets")
     if embedding is not None:
-        starts = layout["kv_lens"] if embedding.starts is None else embedding.starts
-        k = embedding.apply(k, _positions(k, new_offsets, starts, True))
-        q = embedding.apply(q, _positions(q, q_offsets, starts, embedding.queries_advance))
+        q, k = _rotated(embedding, q, k, new_offsets, layout)
     if fuse and q_offsets is None and new_offsets is None and k.shape[:2] == q.shape[:2]:
         layout.update(new_k=readable(k), new_v=readable(v), kv_len_offset=k.shape[1])
-        return q
-    slots = _slots(k, new_offsets, caches[0].shape[1], layout).flatten()
-    rows = [readable(x.reshape(slots.shape[0], *x.shape[-2:])) for x in (k, v)]
-    if caches[1].shape[-1] <= MAX_DIM:
-        quire.write_kv(rows[0], rows[1], *caches, slots)
-    else:  # One write stores the values, as two halves, and another the keys.
-        (low, high), (low_cache, high_cache) = rows[1].chunk(2, -1), caches[1].chunk(2, -1)
-        quire.write_kv(low, high, low_cache, high_cache, slots)
-        quire.write_kv(rows[0], rows[0], caches[0], caches[0], slots)
-    counts = k.shape[1] if new_offsets is None else new_offsets.diff()
-    layout["kv_lens"] = layout["kv_lens"] + counts
+    else:
+        _append(caches, k, v, new_offsets, layout)
     return q
+
+
+def _require(layout: dict[str, Any], good: Tensor, fault: str) -> None:
+    """Refuses each sequence that is not `good`."""
+    if good.is_cuda or is_tracing():
+        layout["kv_lens"] = torch.where(good, layout["kv_lens"], _REFUSED)
+    elif not good.all():
+        raise ValueError(f"for sequence {int(good.int().argmin())}, {fault}")
+
+
+def _counts(x: Tensor, offsets: Tensor | None) -> Tensor | int:
+    """The tokens of each sequence."""
+    return x.shape[1] if offsets is None else offsets.diff()
+
+
+def _rotated(
+    embedding: Rotary, q: Tensor, k: Tensor, new_offsets: Tensor | None, layout: dict[str, Any]
+) -> tuple[Tensor, Tensor]:
+    q_offsets = layout.get("q_offsets")
+    starts = layout["kv_lens"] if embedding.starts is None else embedding.starts
+    room = embedding.cos.shape[0] - starts
+    good = (starts >= 0) & (room >= _counts(k, new_offsets))
+    if embedding.queries_advance:
+        good = good & (room >= _counts(q, q_offsets))
+    _require(layout, good, "a new token's position has no row in rotary_cos; pass longer tables")
+    return (
+        embedding.apply(q, _positions(q, q_offsets, starts, embedding.queries_advance)),
+        embedding.apply(k, _positions(k, new_offsets, starts, True)),
+    )
+
+
+def _append(
+    caches: tuple[Tensor, Tensor],
+    k: Tensor,
+    v: Tensor,
+    offsets: Tensor | None,
+    layout: dict[str, Any],
+) -> None:
+    """Writes the new tokens of each sequence that has room for all of them, and counts them."""
+    if offsets is not None:
+        good = (offsets[:-1] >= 0) & (offsets.diff() >= 0) & (offsets[1:] <= k.shape[0])
+        fault = "cu_seqlens_k_new is out of order or past the end of k; pass running totals"
+        _require(layout, good.all().expand_as(good), fault)
+    _require(layout, layout["kv_lens"] >= 0, "cache_seqlens is negative; count its cached tokens")
+    lengths = layout["kv_lens"] + _counts(k, offsets)
+    slots = _slots(k, offsets, caches[0], lengths, layout).flatten()
+    keys, values = (padded(readable(x.reshape(slots.shape[0], *x.shape[-2:]))) for x in (k, v))
+    k_cache, v_cache = padded(caches[0]), padded(caches[1])
+    if v_cache.shape[-1] <= MAX_DIM:
+        quire.write_kv(keys, values, k_cache, v_cache, slots)
+    else:  # One write stores the values, as two halves, and another the keys.
+        (low, high), (low_cache, high_cache) = values.chunk(2, -1), v_cache.chunk(2, -1)
+        quire.write_kv(low, high, low_cache, high_cache, slots)
+        quire.write_kv(keys, keys, k_cache, k_cache, slots)
+    copy_back(k_cache, caches[0])
+    copy_back(v_cache, caches[1])
+    layout["kv_lens"] = lengths
 
 
 def _equal_lengths(q: Tensor, k_cache: Tensor, layout: dict[str, Any]) -> Tensor:
@@ -110,14 +162,18 @@ def _positions(x: Tensor, offsets: Tensor | None, starts: Tensor, advance: bool)
     return starts[sequences] + indices.clamp(min=0) if advance else starts[sequences]
 
 
-def _slots(k: Tensor, offsets: Tensor | None, page_size: int, layout: dict[str, Any]) -> Tensor:
-    """-1 for a token of no sequence, or past the end of its sequence's room."""
+def _slots(
+    k: Tensor, offsets: Tensor | None, cache: Tensor, lengths: Tensor, layout: dict[str, Any]
+) -> Tensor:
+    """Negative for a token of no sequence, or of one whose row or length will be refused."""
     sequences, indices = token_places(k, offsets)
     positions = layout["kv_lens"][sequences] + indices
-    table, rows = layout["page_table"], layout["table_rows"]
-    pages = sequences if rows is None else rows[sequences]
-    width = 1 if table is None else table.shape[1]
+    table, rows, page_size = layout["page_table"], layout["table_rows"], cache.shape[1]
+    num_rows, width = (cache.shape[0], 1) if table is None else table.shape
+    rows = sequences if rows is None else rows[sequences]
+    fits = (indices >= 0) & (positions >= 0) & (lengths[sequences] <= width * page_size)
+    fits = fits & (rows >= 0) & (rows < num_rows)
+    pages = rows.clamp(0, num_rows - 1)
     if table is not None:
         pages = table[pages, (positions // page_size).clamp(0, width - 1)]
-    fits = (indices >= 0) & (positions < width * page_size)
     return torch.where(fits, pages.long() * page_size + positions % page_size, -1)

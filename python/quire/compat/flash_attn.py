@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from quire.compat import _kvcache
-from quire.compat._attend import KVCACHE_NAMES, attend, scoring, varlen_layout, widened
+from quire.compat._attend import KVCACHE_NAMES, attend, readable, scoring, varlen_layout
 
 __all__ = [
     "flash_attn_func",
@@ -97,7 +97,8 @@ def flash_attn_with_kvcache(
     """Appends k and v in place at cache_seqlens, which it leaves unchanged, and attends.
 
     The caches are [batch, tokens, heads, dim], or pages of any size with block_table. num_splits=1
-    makes a sequence's result independent of its batch; otherwise Quire chooses the splits.
+    makes a sequence's result independent of its batch; otherwise Quire chooses the splits. As in
+    the original, a head dim that is no multiple of 8 costs a copy of the caches.
     """
     options = scoring(q, softmax_scale, causal, window_size, softcap)
     options.update(
@@ -146,9 +147,6 @@ def _forward(
 ) -> Any:
     if dropout_p != 0:
         raise NotImplementedError(f"dropout_p is {dropout_p}, but Quire has no dropout; pass 0")
-    dim = v.shape[-1]
-    q, k, v = (widened(x, (x.shape[-1] + 7) // 8 * 8) for x in (q, k, v))
+    k, v = readable(k), readable(v)
     out, lse = attend(q, k, v, _TABLE_NAME, return_lse, empty_lse=math.inf, **options)
-    if out.shape[-1] != dim:
-        out = out[..., :dim]
     return (out, lse, q.new_empty(0)) if return_lse else out

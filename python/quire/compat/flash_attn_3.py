@@ -1,7 +1,8 @@
 """The forward functions of FlashAttention-3's `flash_attn_interface` module.
 
 An LSE is float32 with heads before tokens. It is minus infinity for a row that sees no key, or plus
-infinity if k is empty. FP8 inputs give a bfloat16 output, and are multiplied in bfloat16.
+infinity if k is empty. FP8 inputs give a bfloat16 output, and are multiplied in bfloat16. As in the
+original, a descale applies only to an FP8 tensor.
 pack_gqa, sm_margin, scheduler_metadata and num_splits tune the original's kernels, and
 `deterministic` its backward pass; Quire schedules by itself.
 """
@@ -12,11 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quire._arrays import is_tracing
 from quire.compat import _chunks, _kvcache
 from quire.compat._attend import (
     KVCACHE_NAMES,
     MAX_DIM,
     attend,
+    bound,
     readable,
     scoring,
     token_places,
@@ -57,7 +60,7 @@ def flash_attn_func(
 ) -> Any:
     """Attention over [batch, tokens, heads, dim] tensors. With qv, a score is q.k + qv.v."""
     options = scoring(q, _scale(q, qv, softmax_scale), causal, window_size, softcap)
-    descales = q_descale, k_descale, v_descale
+    descales = _descales((q, k, v), (q_descale, k_descale, v_descale))
     result = _forward(q, qv, k, readable(v), descales, attention_chunk, options, return_attn_probs)
     return result if return_attn_probs else result[0]
 
@@ -137,7 +140,7 @@ def flash_attn_varlen_func(
     options = scoring(q, _scale(q, qv, softmax_scale), causal, window_size, softcap)
     options.update(varlen_layout(cu_seqlens_q, max_seqlen_q, max_seqlen_k))
     options.update(kv_offsets=cu_seqlens_k, q_lens=seqused_q, kv_lens=seqused_k)
-    descales = q_descale, k_descale, v_descale
+    descales = _descales((q, k, v), (q_descale, k_descale, v_descale))
     names = {"kv_lens": "seqused_k"}
     result = _forward(
         q, qv, k, readable(v), descales, attention_chunk, options, return_attn_probs, names
@@ -190,20 +193,23 @@ def flash_attn_with_kvcache(
         table_rows=cache_batch_idx,
         kv_starts=cache_leftpad,
         q_offsets=cu_seqlens_q,
-        max_query_len=max_seqlen_q,
+        max_query_len=bound(max_seqlen_q),
         batch_invariant=num_splits == 1,
     )
     masked = options["window"] != (-1, -1) or attention_chunk > 0
+    descales = _descales((q, k_cache, v_cache), (q_descale, k_descale, v_descale))
     q = _kvcache.prepare(
         _at_least_16_bits(q),
         (k_cache, v_cache),
-        (k if k is None else _at_least_16_bits(k), v if v is None else _at_least_16_bits(v)),
+        (
+            _as_stored(k, cu_seqlens_k_new, "k_descale", descales[1]),
+            _as_stored(v, cu_seqlens_k_new, "v_descale", descales[2]),
+        ),
         _kvcache.rotary(rotary_cos, rotary_sin, rotary_interleaved, masked, rotary_seqlens),
         options,
         cu_seqlens_k_new,
         fuse=attention_chunk <= 0 and not _is_latent(qv, v_cache),
     )
-    descales = q_descale, k_descale, v_descale
     out, lse = _forward(
         q,
         qv,
@@ -242,6 +248,25 @@ def _at_least_16_bits(x: Tensor) -> Tensor:
     return x.bfloat16() if x.dtype == torch.float8_e4m3fn else x
 
 
+def _descales(tensors: tuple[Tensor, Tensor, Tensor], given: _Descales) -> _Descales:
+    q, k, v = (
+        descale if x.element_size() == 1 else None
+        for x, descale in zip(tensors, given, strict=True)
+    )
+    return q, k, v
+
+
+def _as_stored(
+    new: Tensor | None, offsets: Tensor | None, name: str, descale: Tensor | None
+) -> Tensor | None:
+    """New keys or values in 16 bits, and in the units of a cache that has this descale."""
+    if new is None:
+        return None
+    if descale is None or new.element_size() == 1:
+        return _at_least_16_bits(new)
+    return _descaled(new, offsets, new.shape[-2], **{name: descale.reciprocal()})
+
+
 def _is_latent(qv: Tensor | None, v: Tensor) -> bool:
     return qv is not None or v.shape[-1] > MAX_DIM
 
@@ -262,6 +287,11 @@ def _forward(
     q_offsets, kv_heads, value_dim = options.get("q_offsets"), k.shape[-2], v.shape[-1]
     q = _at_least_16_bits(q)
     q = _descaled(q, q_offsets, kv_heads, q_descale=q_descale, k_descale=k_descale)
+    if qv is not None:
+        own = q_descale if qv.element_size() == 1 else None
+        qv = _descaled(
+            _at_least_16_bits(qv), q_offsets, kv_heads, q_descale=own, v_descale=v_descale
+        )
     options["empty_lse"] = math.inf if k.numel() == 0 else -math.inf
     batch_axes = q.shape[:-2]
     if chunk > 0:
@@ -269,7 +299,7 @@ def _forward(
         q, qv = q.flatten(0, -3), None if qv is None else qv.flatten(0, -3)
 
     if _is_latent(qv, v):
-        latent = q.new_zeros((*q.shape[:-1], value_dim)) if qv is None else _at_least_16_bits(qv)
+        latent = q.new_zeros((*q.shape[:-1], value_dim)) if qv is None else qv
         cache, latent_dim = _joined(v, k)
         options["q_rope"] = widened(q, cache.shape[-1] - latent_dim)
         out, lse = attend(
@@ -306,7 +336,7 @@ def _joined(v: Tensor, k: Tensor) -> tuple[Tensor, int]:
     dims = v.shape[-1], k.shape[-1]
     if (
         dims == (_LATENT_DIM, _ROPE_DIM)
-        and not torch.compiler.is_compiling()
+        and not is_tracing()
         and k.stride() == v.stride()
         and k.untyped_storage().data_ptr() == v.untyped_storage().data_ptr()
         and k.storage_offset() == v.storage_offset() + _LATENT_DIM

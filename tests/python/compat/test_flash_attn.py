@@ -189,3 +189,27 @@ def test_refusals_use_the_originals_names():
         flash_attn_3.flash_attn_qkvpacked_func(q)
     with pytest.raises(ValueError, match="cache_seqlens is None"):
         flash_attn.flash_attn_with_kvcache(q, q, q, q, q)
+
+
+@both
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_expanded_tensors(device, module, axis):
+    q, k, v = (
+        x.narrow(axis, 0, 1).expand(3, 9, 2, 64) for x in normal(3, 3, 9, 2, 64, device=device)
+    )
+    expected = attend_each(q, k, v, causal=True)[0]
+    assert_close(module.flash_attn_func(q, k, v, causal=True).flatten(0, 1), expected)
+    caches = normal(2, 3, 16, 2, 64, device=device)
+    out = module.flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=0, causal=True)
+    assert_close(out.flatten(0, 1), expected)
+
+
+@both
+@pytest.mark.parametrize("new", [0, 2, 3], ids=["none", "fused", "separate"])
+def test_kvcache_with_a_head_dim_that_is_no_multiple_of_8(device, module, new):
+    q, caches = normal(2, 2, 4, 59, device=device), normal(2, 2, 16, 2, 59, device=device)
+    added, expected = normal(2, 2, new, 2, 59, device=device), caches.clone()
+    expected[:, :, 9 : 9 + new] = added
+    out = module.flash_attn_with_kvcache(q, *caches, *(added if new else ()), cache_seqlens=9)
+    assert torch.equal(caches, expected)
+    assert_close(out.flatten(0, 1), attend_each(q, *expected[:, :, : 9 + new])[0])

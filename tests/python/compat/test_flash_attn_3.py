@@ -130,3 +130,23 @@ def test_a_ragged_append_skips_padding_and_rotates_from_rotary_seqlens(device):
     assert torch.equal(caches, expected) and lse.shape == (2, 3)
     keys, values = ([part[0, :13], part[1, :7]] for part in expected)
     assert_close(out, attend_each([q[:1], -q[1:]], keys, values)[0])
+
+
+def test_descales_leave_16_bit_tensors_alone(device):
+    q, k, v = normal(3, 1, 9, 2, 64, device=device)
+    descales = dict.fromkeys(
+        ["q_descale", "k_descale", "v_descale"], torch.full((1, 2), 0.5).to(device)
+    )
+    for function in flash_attn_func, flash_attn_with_kvcache:
+        assert_close(function(q, k, v, **descales)[0], attend_each(q, k, v)[0])
+
+
+def test_16_bit_tokens_enter_an_fp8_cache_in_its_units(device):
+    q, k, v = normal(3, 1, 9, 2, 64, device=device).to(torch.float8_e4m3fn).bfloat16()
+    caches = torch.zeros(2, 1, 16, 2, 64, device=device).to(torch.float8_e4m3fn)
+    descales = dict.fromkeys(
+        ["q_descale", "k_descale", "v_descale"], torch.full((1, 2), 0.5).to(device)
+    )
+    out = flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=0, **descales)
+    assert torch.equal(caches[0, :, :9].bfloat16(), 2 * k)
+    assert_close(out[0], attend_each(q, k, v)[0])
