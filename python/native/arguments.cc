@@ -2,21 +2,32 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
 
 namespace quire::python {
 namespace {
 
-constexpr std::array<std::pair<Type, std::string_view>, 9> kTypeNames = {{
-    {Type::kFloat16, "float16"},
-    {Type::kBFloat16, "bfloat16"},
-    {Type::kFloat32, "float32"},
-    {Type::kFloat8, "float8_e4m3fn"},
-    {Type::kUint8, "uint8"},
-    {Type::kInt32, "int32"},
-    {Type::kInt64, "int64"},
-    {Type::kUint64, "uint64"},
-    {Type::kFloat64, "float64"},
+struct TypeFacts {
+  Type type;
+  std::string_view name;
+  int64_t bytes;
+};
+
+// In the order of Type.
+constexpr std::array<TypeFacts, 10> kTypes = {{
+    {Type::kOther, "unknown to Quire", 1},
+    {Type::kFloat16, "float16", 2},
+    {Type::kBFloat16, "bfloat16", 2},
+    {Type::kFloat32, "float32", 4},
+    {Type::kFloat8, "float8_e4m3fn", 1},
+    {Type::kUint8, "uint8", 1},
+    {Type::kInt32, "int32", 4},
+    {Type::kInt64, "int64", 8},
+    {Type::kUint64, "uint64", 8},
+    {Type::kFloat64, "float64", 8},
 }};
+static_assert(std::ranges::is_sorted(kTypes, {}, &TypeFacts::type) &&
+              static_cast<size_t>(kTypes.back().type) + 1 == kTypes.size());
 
 // Enough for nearly every call, which then allocates only once for each vector.
 constexpr size_t kUsualCount = 8;
@@ -24,17 +35,14 @@ constexpr size_t kUsualCount = 8;
 }  // namespace
 
 Type TypeNamed(std::string_view name) {
-  for (const auto& [type, known] : kTypeNames) {
-    if (name == known) return type;
-  }
-  return Type::kOther;
+  const auto* found = std::ranges::find(kTypes, name, &TypeFacts::name);
+  return found != kTypes.end() ? found->type : Type::kOther;
 }
 
+int64_t SizeOf(Type type) { return kTypes.at(static_cast<size_t>(type)).bytes; }
+
 std::ostream& operator<<(std::ostream& stream, Type type) {
-  for (const auto& [known, name] : kTypeNames) {
-    if (type == known) return stream << name;
-  }
-  return stream << "unknown to Quire";
+  return stream << kTypes.at(static_cast<size_t>(type)).name;
 }
 
 std::ostream& operator<<(std::ostream& stream, Place place) {
@@ -73,10 +81,17 @@ void RequireType(const Tensor& tensor, std::initializer_list<Type> allowed) {
 
 void RequireWritable(const Tensor& tensor) {
   if (!tensor.writable) Refuse(tensor.name, " is read-only, but the call writes to it");
+  // Each axis must step over all that the axes of shorter stride cover.
   for (int axis = 0; axis < tensor.rank; ++axis) {
-    if (tensor.strides.at(axis) == 0) {
-      Refuse(tensor.name, " has stride 0 on axis ", axis,
-             ", but the call writes to it; pass an array that is not broadcast");
+    const int64_t stride = std::abs(tensor.strides.at(axis));
+    int64_t covered = 0;
+    for (int other = 0; other < tensor.rank; ++other) {
+      const int64_t step = std::abs(tensor.strides.at(other));
+      if (other != axis && step <= stride) covered += (tensor.shape.at(other) - 1) * step;
+    }
+    if (tensor.shape.at(axis) > 1 && stride <= covered) {
+      Refuse(tensor.name, " has stride ", tensor.strides.at(axis), " on axis ", axis,
+             ", but the call writes to it; pass an array whose elements do not overlap");
     }
   }
 }
@@ -97,6 +112,12 @@ void RequireRank(const Tensor& tensor, int lowest, int highest, std::string_view
   if (tensor.rank < lowest || tensor.rank > highest) {
     Refuse(ShapeOf{&tensor}, ", but must be ", layout);
   }
+}
+
+void RefuseUnknown(std::string_view name) {
+  Refuse(name,
+         " is given, but this call of Quire's extension does not read it; if the package and "
+         "its extension are of different releases, install Quire again");
 }
 
 void RefuseIfGiven(const Arguments& arguments, std::initializer_list<std::string_view> names,
@@ -137,8 +158,10 @@ const Tensor& Arguments::Get(std::string_view name) const {
 }
 
 std::optional<double> Arguments::Number(std::string_view name) const {
-  for (const auto& [known, number] : numbers_) {
-    if (name == known) return number;
+  for (const NamedNumber& number : numbers_) {
+    if (number.name != name) continue;
+    number.was_read = true;
+    return number.value;
   }
   return std::nullopt;
 }
@@ -149,6 +172,15 @@ int32_t Arguments::Integer(std::string_view name, int32_t fallback) const {
     Refuse(name, " is ", number, ", but must be an integer of at most 32 bits");
   }
   return static_cast<int32_t>(number);
+}
+
+void Arguments::RefuseUnread() const {
+  for (const Tensor& tensor : tensors_) {
+    if (!tensor.was_read) RefuseUnknown(tensor.name);
+  }
+  for (const NamedNumber& number : numbers_) {
+    if (!number.was_read) RefuseUnknown(number.name);
+  }
 }
 
 Place Arguments::place() const {

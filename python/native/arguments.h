@@ -8,8 +8,8 @@
 #include <limits>
 #include <optional>
 #include <ostream>
+#include <span>
 #include <string_view>
-#include <utility>
 #include <vector>
 
 #include "python/native/error.h"
@@ -33,6 +33,7 @@ enum class Type : uint8_t {
 
 // Types go by the names that NumPy, torch and JAX agree on.
 Type TypeNamed(std::string_view name);
+int64_t SizeOf(Type type);  // In bytes, and 1 for kOther.
 std::ostream& operator<<(std::ostream& stream, Type type);
 
 // Where memory is: the index of a GPU, or the host.
@@ -55,6 +56,7 @@ struct Tensor {
   Type type = Type::kOther;
   Place place;
   bool writable = true;
+  mutable bool was_read = false;  // Kept by Arguments.
   int rank = 0;
   std::array<int64_t, kMaxRank> shape = {};
   std::array<int64_t, kMaxRank> strides = {};
@@ -92,12 +94,14 @@ class Arguments {
 
   // Throws if the tensor is not where the earlier ones are.
   void Add(const Tensor& tensor);
-  void Add(std::string_view name, double number) { numbers_.emplace_back(name, number); }
+  void Add(std::string_view name, double number) { numbers_.push_back({name, number}); }
 
   // Null if absent. Inline, so that comparing with a literal takes an instruction or two.
   [[gnu::always_inline]] const Tensor* Find(std::string_view name) const {
     for (const Tensor& tensor : tensors_) {
-      if (tensor.name == name) return &tensor;
+      if (tensor.name != name) continue;
+      tensor.was_read = true;
+      return &tensor;
     }
     return nullptr;
   }
@@ -107,17 +111,31 @@ class Arguments {
   std::optional<double> Number(std::string_view name) const;
   int32_t Integer(std::string_view name, int32_t fallback = 0) const;
 
+  // Throws if nothing has asked for one of the arguments, which the call would then ignore.
+  void RefuseUnread() const;
+
+  std::span<const Tensor> tensors() const { return tensors_; }
+
   // Of every tensor. Throws if there is none.
   Place place() const;
   // Throws unless the tensors are at `expected`, the place of `owner`.
   void RequirePlace(Place expected, std::string_view owner) const;
 
  private:
+  struct NamedNumber {
+    std::string_view name;
+    double value;
+    mutable bool was_read = false;
+  };
+
   std::vector<Tensor> tensors_;
-  std::vector<std::pair<std::string_view, double>> numbers_;
+  std::vector<NamedNumber> numbers_;
 };
 
-// So that no argument is ever ignored.
+// For a name that the package passes and the extension does not know.
+[[noreturn]] void RefuseUnknown(std::string_view name);
+
+// For arguments that the others leave no use for.
 void RefuseIfGiven(const Arguments& arguments, std::initializer_list<std::string_view> names,
                    std::string_view reason);
 

@@ -2,8 +2,10 @@
 
 #include <pthread.h>
 
+#include <cstring>
 #include <map>
 #include <mutex>
+#include <type_traits>
 #include <utility>
 
 #include "python/native/batch.h"
@@ -32,18 +34,22 @@ quire_backend_info InfoOf(const quire_backend* backend) {
   return info;
 }
 
+BackendChoice Resolved(BackendChoice choice, Place place) {
+  if (choice.name == "auto") choice.name = place.is_cuda() ? "cuda" : "cpu";
+  if (place.is_cuda()) choice.threads = 0;
+  return choice;
+}
+
 quire_backend* CreateBackend(const BackendChoice& choice, Place place) {
-  std::string name = choice.name;
-  if (name == "auto") name = place.is_cuda() ? "cuda" : "cpu";
-  if ((name == "cuda") != place.is_cuda()) {
-    Refuse("backend is '", name, "', which does not run on arrays that are on ", place);
+  if ((choice.name == "cuda") != place.is_cuda()) {
+    Refuse("backend is '", choice.name, "', which does not run on arrays that are on ", place);
   }
   const quire_backend_options options = {.struct_size = sizeof(options),
                                          .device = place.is_cuda() ? place.index : 0,
                                          .threads = choice.threads,
                                          .kv_splits = choice.kv_splits};
   quire_backend* backend = nullptr;
-  Check(quire_backend_create, name.c_str(), &options, &backend);
+  Check(quire_backend_create, choice.name.c_str(), &options, &backend);
   return backend;
 }
 
@@ -54,11 +60,11 @@ bool Appends(const Arguments& arguments) { return arguments.Find("new_k") != nul
 quire_backend* GetBackend(const BackendChoice& choice, Place place) {
   Backends& backends = ProcessBackends();
   const std::scoped_lock lock(backends.mutex);
-  const std::pair key(place, choice);
+  const std::pair key(place, Resolved(choice, place));
   if (const auto found = backends.made.find(key); found != backends.made.end()) {
     return found->second;
   }
-  return backends.made.emplace(key, CreateBackend(choice, place)).first->second;
+  return backends.made.emplace(key, CreateBackend(key.second, place)).first->second;
 }
 
 uint64_t CountAttendCalls() {
@@ -93,14 +99,24 @@ void Plan::Schedule(const Arguments& arguments, void* stream) {
   batch_.reset();  // After a failure, attending must not use the step before.
   arguments.RequirePlace(place_, "the plan");
   const quire_batch batch = ToBatch(arguments, config_);
+  arguments.RefuseUnread();
   Check(quire_plan_schedule, plan_.get(), &batch, stream);
   batch_ = batch;
+}
+
+bool Plan::IsScheduled(const Arguments& arguments) const {
+  static_assert(std::has_unique_object_representations_v<quire_batch>);
+  const quire_batch batch = ToBatch(arguments, config_);
+  return batch_ && std::memcmp(&*batch_, &batch, sizeof(batch)) == 0;
 }
 
 void Plan::Attend(const Arguments& arguments, void* stream) {
   arguments.RequirePlace(place_, "the plan");
   const quire_attend_args args = ToAttendArgs(arguments, config_, scheduled());
   const quire_kv kv = ToKv(arguments, config_, Appends(arguments));
+  arguments.RefuseUnread();
+  // The host's kernels trust the batch as it was when scheduled, and Python may have edited it.
+  if (!place_.is_cuda()) Check(quire_plan_schedule, plan_.get(), &scheduled(), stream);
   Check(quire_plan_attend, plan_.get(), &args, &kv, stream);
 }
 
@@ -121,7 +137,9 @@ Attention::Attention(const BackendChoice& choice, const Arguments& arguments, vo
       batch_(ToBatch(arguments, config_)),
       limits_(InferLimits(arguments, config_, batch_)),
       validate_(arguments.Integer("validate") != 0) {
-  if (batch_.num_tokens > 0) args_ = ToAttendArgs(arguments, config_, batch_);
+  if (batch_.num_tokens == 0) return;
+  args_ = ToAttendArgs(arguments, config_, batch_);
+  arguments.RefuseUnread();
 }
 
 std::string Attention::PlanKey() const {
@@ -140,8 +158,7 @@ void Attention::Run(Plan& plan) const {
   if (batch_.num_tokens == 0) return;
   quire_plan* handle = plan.plan_.get();
   if (validate_) Check(quire_plan_validate, handle, &batch_, kv_.num_pages, stream_);
-  Check(quire_plan_schedule, handle, &batch_, stream_);
-  Check(quire_plan_attend, handle, &args_, &kv_, stream_);
+  Check(quire_plan_attend_once, handle, &batch_, &args_, &kv_, stream_);
 }
 
 void RunUnplanned(std::string_view function, const BackendChoice& choice,
@@ -149,6 +166,7 @@ void RunUnplanned(std::string_view function, const BackendChoice& choice,
   quire_backend* backend = GetBackend(choice, arguments.place());
   if (function == "merge") {
     const quire_merge_args args = ToMergeArgs(arguments);
+    arguments.RefuseUnread();
     Check(quire_merge, backend, &args, stream);
     return;
   }
@@ -156,6 +174,7 @@ void RunUnplanned(std::string_view function, const BackendChoice& choice,
   const quire_config config = InferWriteConfig(arguments);
   const quire_kv kv = ToKv(arguments, config, /*written=*/true);
   const quire_write_args args = ToWriteArgs(arguments, config);
+  arguments.RefuseUnread();
   quire_error error;
   const quire_status status = quire_write_kv(backend, &config, &args, &kv, stream, &error);
   if (status != QUIRE_OK) throw InPythonTerms(status, error, kWriteKvCacheNames);

@@ -22,7 +22,8 @@ struct BackendChoice {
   friend auto operator<=>(const BackendChoice&, const BackendChoice&) = default;
 };
 
-// Creates a backend at its first use and keeps it for the life of the process. Thread-safe.
+// Creates a backend at its first use and keeps it for the life of the process. Thread-safe. Choices
+// that mean the same share one, so that any later call on a GPU reports a bad batch there.
 quire_backend* GetBackend(const BackendChoice& choice, Place place);
 
 // Attention calls that all those backends have accepted.
@@ -37,6 +38,8 @@ class Plan {
        const Tensor& workspace, void* stream);
 
   void Schedule(const Arguments& arguments, void* stream);
+  // Whether the scheduled batch is this one: the same numbers, and arrays at the same addresses.
+  bool IsScheduled(const Arguments& arguments) const;
   void Attend(const Arguments& arguments, void* stream);
   void Validate(int64_t num_pages, void* stream);
   const char* Describe() { return quire_plan_describe(plan_.get()); }

@@ -30,13 +30,16 @@ template <typename... Parts>
   throw Error(QUIRE_INVALID_ARGUMENT, message.str());
 }
 
-// What a Python function calls the two halves of the cache.
+// What a Python function calls the two halves of the cache, and what it stores in them.
 struct CacheNames {
   std::string_view keys = "k";
   std::string_view values = "v";
+  std::string_view new_keys = "new_k";
+  std::string_view new_values = "new_v";
 };
 
-inline constexpr CacheNames kWriteKvCacheNames = {.keys = "k_cache", .values = "v_cache"};
+inline constexpr CacheNames kWriteKvCacheNames = {
+    .keys = "k_cache", .values = "v_cache", .new_keys = "k", .new_values = "v"};
 
 // The library's failure, with each field that it names replaced by the Python argument.
 Error InPythonTerms(quire_status status, const quire_error& error, const CacheNames& cache = {});

@@ -1,5 +1,6 @@
 #include "python/native/from_python.h"
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <memory>
@@ -152,18 +153,40 @@ int32_t ReadInteger(std::string_view name, nb::handle value) {
   return integer;
 }
 
-int32_t ReadField(nb::handle record, const char* name) {
-  return ReadInteger(name, record.attr(name));
-}
+// The fields of one of the package's dataclasses, every one of which must be read.
+class Record {
+ public:
+  explicit Record(nb::handle record) : record_(record) {}
 
-quire_dtype ReadDtypeField(nb::handle record, const char* name) {
-  const nb::object value = record.attr(name);
-  const Type type = TypeNamed(ReadString(value));
-  if (type == Type::kOther || type > Type::kFloat8) {
-    Refuse(name, " is ", ReadString(value), "; use float16, bfloat16, float32 or float8_e4m3fn");
+  nb::object Get(const char* name) {
+    read_.emplace_back(name);
+    return record_.attr(name);
   }
-  return static_cast<quire_dtype>(type);
-}
+
+  int32_t Integer(const char* name) { return ReadInteger(name, Get(name)); }
+  int32_t Flag(const char* name) { return nb::bool_(Get(name)) ? 1 : 0; }
+
+  quire_dtype Dtype(const char* name) {
+    const nb::object value = Get(name);
+    const Type type = TypeNamed(ReadString(value));
+    if (type == Type::kOther || type > Type::kFloat8) {
+      Refuse(name, " is ", ReadString(value), "; use float16, bfloat16, float32 or float8_e4m3fn");
+    }
+    return static_cast<quire_dtype>(type);
+  }
+
+  void RefuseUnread() const {
+    const nb::object fields = record_.attr("__dataclass_fields__");
+    for (const nb::handle field : fields) {
+      const std::string_view name = ReadString(field);
+      if (std::ranges::count(read_, name) == 0) RefuseUnknown(name);
+    }
+  }
+
+ private:
+  nb::handle record_;
+  std::vector<std::string_view> read_;
+};
 
 quire_table_form ReadTableForm(nb::handle value) {
   const std::string_view name = ReadString(value);
@@ -255,34 +278,38 @@ BackendChoice ReadBackend(nb::handle backend) {
 }
 
 quire_config ReadConfig(nb::handle config) {
-  const nb::object window = config.attr("window");
-  const auto flag = [config](const char* name) { return nb::bool_(config.attr(name)) ? 1 : 0; };
+  Record fields(config);
+  const nb::object window = fields.Get("window");
   const quire_config result = {.struct_size = sizeof(quire_config),
-                               .query_heads = ReadField(config, "query_heads"),
-                               .kv_heads = ReadField(config, "kv_heads"),
-                               .key_dim = ReadField(config, "key_dim"),
-                               .value_dim = ReadField(config, "value_dim"),
-                               .latent = flag("latent"),
-                               .query_type = ReadDtypeField(config, "dtype"),
-                               .kv_type = ReadDtypeField(config, "kv_dtype"),
-                               .table_form = ReadTableForm(config.attr("table_form")),
-                               .page_size = ReadField(config, "page_size"),
-                               .causal = flag("causal"),
+                               .query_heads = fields.Integer("query_heads"),
+                               .kv_heads = fields.Integer("kv_heads"),
+                               .key_dim = fields.Integer("key_dim"),
+                               .value_dim = fields.Integer("value_dim"),
+                               .latent = fields.Flag("latent"),
+                               .query_type = fields.Dtype("dtype"),
+                               .kv_type = fields.Dtype("kv_dtype"),
+                               .table_form = ReadTableForm(fields.Get("table_form")),
+                               .page_size = fields.Integer("page_size"),
+                               .causal = fields.Flag("causal"),
                                .has_window = 1,
                                .window_left = ReadInteger("window[0]", window[0]),
                                .window_right = ReadInteger("window[1]", window[1]),
-                               .batch_invariant = flag("batch_invariant")};
+                               .batch_invariant = fields.Flag("batch_invariant")};
+  fields.RefuseUnread();
   // quire.h would take 0 for its default, and the caches would be checked against the wrong size.
   if (result.page_size < 1) Refuse("page_size is ", result.page_size, ", but must be at least 1");
   return result;
 }
 
 quire_limits ReadLimits(nb::handle limits) {
-  return {.struct_size = sizeof(quire_limits),
-          .max_sequences = ReadField(limits, "max_sequences"),
-          .max_tokens = ReadField(limits, "max_tokens"),
-          .max_query_len = ReadField(limits, "max_query_len"),
-          .max_kv_len = ReadField(limits, "max_kv_len")};
+  Record fields(limits);
+  const quire_limits result = {.struct_size = sizeof(quire_limits),
+                               .max_sequences = fields.Integer("max_sequences"),
+                               .max_tokens = fields.Integer("max_tokens"),
+                               .max_query_len = fields.Integer("max_query_len"),
+                               .max_kv_len = fields.Integer("max_kv_len")};
+  fields.RefuseUnread();
+  return result;
 }
 
 }  // namespace quire::python

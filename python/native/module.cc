@@ -9,6 +9,8 @@
 #include "nanobind/stl/string.h"
 #include "python/native/calls.h"
 #include "python/native/from_python.h"
+#include "python/native/guarded_plan.h"
+#include "python/native/interrupt.h"
 #include "python/native/paged_cache.h"
 #include "python/native/xla.h"
 #include "quire.h"
@@ -17,7 +19,6 @@ namespace quire::python {
 namespace {
 
 namespace nb = nanobind;
-using nb::literals::operator""_a;
 
 PyObject* ExceptionType(quire_status status) {
   switch (status) {
@@ -51,39 +52,8 @@ std::optional<std::string> WhyUnsupported(const std::string& backend, nb::handle
   return InPythonTerms(status, error).what();
 }
 
-void ConstructPlan(Plan* self, nb::handle backend, nb::handle config, nb::handle limits,
-                   nb::handle workspace, nb::handle stream) {
-  const Tensor memory = ReadTensor("workspace", workspace);
-  new (self) Plan(GetBackend(ReadBackend(backend), memory.place), ReadConfig(config),
-                  ReadLimits(limits), memory, ReadStream(stream, workspace, memory.place));
-}
-
-template <void (Plan::*kMethod)(const Arguments&, void*)>
-void CallPlan(Plan& plan, const nb::tuple& array_names, const nb::tuple& arrays,
-              const nb::tuple& number_names, const nb::tuple& numbers, nb::handle stream) {
-  const PythonCall call(Columns{array_names, arrays}, Columns{number_names, numbers}, stream);
-  const ReleaseGilOnHost release(call.arguments.place());
-  (plan.*kMethod)(call.arguments, call.stream);
-}
-
-void BindPlan(nb::module_& module) {
-  nb::class_<Plan>(module, "Plan", nb::is_weak_referenceable())
-      .def("__init__", ConstructPlan, "backend"_a, "config"_a, "limits"_a, "workspace"_a,
-           "stream"_a.none())
-      .def("schedule", CallPlan<&Plan::Schedule>, "array_names"_a, "arrays"_a, "number_names"_a,
-           "numbers"_a, "stream"_a.none())
-      .def("attend", CallPlan<&Plan::Attend>, "array_names"_a, "arrays"_a, "number_names"_a,
-           "numbers"_a, "stream"_a.none())
-      .def(
-          "validate",
-          [](Plan& plan, int64_t num_pages, nb::handle stream) {
-            plan.Validate(num_pages, ReadStream(stream, nb::none(), plan.place()));
-          },
-          "num_pages"_a, "stream"_a.none())
-      .def("describe", &Plan::Describe);
-}
-
 void BindAttention(nb::module_& module) {
+  const nb::class_<Plan> prepared(module, "Prepared");
   nb::class_<Attention>(module, "Attention")
       .def(
           "__init__",
@@ -102,8 +72,7 @@ void BindAttention(nb::module_& module) {
              return attention.Prepare(ReadTensor("workspace", workspace));
            })
       .def("run", [](const Attention& attention, Plan& plan) {
-        const ReleaseGilOnHost release(plan.place());
-        attention.Run(plan);
+        RunAt(plan.place(), [&] { attention.Run(plan); });
       });
 }
 
@@ -112,8 +81,8 @@ void BindFunctions(nb::module_& module) {
                        const nb::dict& numbers) {
     const PythonCall call(arrays, numbers, nb::none());
     const BackendChoice choice = ReadBackend(backend);
-    const ReleaseGilOnHost release(call.arguments.place());
-    RunUnplanned(function, choice, call.arguments, call.stream);
+    RunAt(call.arguments.place(),
+          [&] { RunUnplanned(function, choice, call.arguments, call.stream); });
   });
   module.def("workspace_bytes",
              [](nb::handle backend, int device, nb::handle config, nb::handle limits) {
@@ -134,7 +103,7 @@ NB_MODULE(_native, module) {
   // Plans kept by an engine's globals are not leaks.
   nanobind::set_leak_warnings(false);
   nanobind::register_exception_translator(quire::python::TranslateError);
-  quire::python::BindPlan(module);
+  quire::python::BindGuardedPlan(module);
   quire::python::BindAttention(module);
   quire::python::BindFunctions(module);
   quire::python::BindPagedCache(module);

@@ -5,6 +5,8 @@
 #include <tuple>
 #include <utility>
 
+#include "python/native/overlap.h"
+
 namespace quire::python {
 namespace {
 
@@ -128,6 +130,18 @@ quire_pages ToPages(const Tensor& cache, const quire_config& config, int64_t num
           .head_stride = full.strides[2]};
 }
 
+// One tensor may be both halves of a cache only if both writes store the same bytes.
+void RefuseCacheOverlap(const Arguments& arguments, const CacheNames& names) {
+  const auto are_same = [&arguments](std::string_view first, std::string_view second) {
+    return AreSame(arguments.Find(first), arguments.Find(second));
+  };
+  if (are_same(names.new_keys, names.new_values) && are_same("k_scale", "v_scale")) {
+    RefuseOverlap(arguments, {names.keys, names.values}, {{names.keys, names.values}});
+  } else {
+    RefuseOverlap(arguments, {names.keys, names.values});
+  }
+}
+
 quire_scales ToScales(const Tensor* scales, const quire_config& config) {
   if (scales == nullptr) return {};
   RequireType(*scales, {Type::kFloat32});
@@ -226,6 +240,7 @@ quire_attend_args ToAttendArgs(const Arguments& arguments, const quire_config& c
       ToSplitRows(arguments.Get("q"), arguments.Find("q_rope"), tokens, heads, config);
   args.output = ToOutputRows(&arguments.Get("out"), tokens, type, heads, config.value_dim);
   args.lse = ToOutputRows(arguments.Find("lse"), tokens, Type::kFloat32, heads, 0);
+  RefuseOverlap(arguments, {"out", "lse"});
 
   args.soft_cap = static_cast<float>(arguments.Number("soft_cap").value_or(0));
   SetOptional(arguments.Number("scale"), args.has_scale, args.scale);
@@ -275,6 +290,7 @@ quire_kv ToKv(const Arguments& arguments, const quire_config& config, bool writt
     kv.values =
         ToPages(arguments.Get(names.values), config, kv.num_pages, config.value_dim, written);
   }
+  if (written) RefuseCacheOverlap(arguments, names);
   return kv;
 }
 
@@ -309,6 +325,8 @@ quire_merge_args ToMergeArgs(const Arguments& arguments) {
   args.second_lse = ToRows(arguments.Get("lse_b"), tokens, Type::kFloat32, args.heads, 0);
   args.output = ToOutputRows(&arguments.Get("out"), tokens, first.type, args.heads, args.dim);
   args.lse = ToOutputRows(arguments.Find("lse"), tokens, Type::kFloat32, args.heads, 0);
+  RefuseOverlap(arguments, {"out", "lse"},
+                {{"out", "out_a"}, {"out", "out_b"}, {"lse", "lse_a"}, {"lse", "lse_b"}});
   SetOptional(arguments.Number("empty_lse"), args.has_empty_lse, args.empty_lse);
   return args;
 }

@@ -1,5 +1,6 @@
 // Turns a layer's arrays into the structs of quire.h. Those hold only pointers and strides, so
-// every dtype and shape is checked here, and a mismatch throws an Error that names the argument.
+// every dtype and shape is checked here, as is that what the call writes overlaps no other array.
+// A fault throws an Error that names the argument.
 
 #pragma once
 

@@ -1,5 +1,6 @@
 #include "python/native/xla.h"
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <exception>
@@ -67,7 +68,9 @@ Arguments ReadArguments(const XlaCall& call, Place place) {
                      .place = place};
     const auto sizes = buffer.dimensions();
     tensor.SetLayout(static_cast<int>(sizes.size()), sizes.begin(), nullptr);
-    arguments.Add(tensor);
+    // What XLA updates in place is both an operand and a result.
+    const auto earlier = arguments.tensors();
+    if (std::ranges::count(earlier, tensor.name, &Tensor::name) == 0) arguments.Add(tensor);
   };
   for (size_t i = 0; i < call.operands.size(); ++i) {
     add(call.operands.get<ffi::AnyBuffer>(i).value());

@@ -4,10 +4,7 @@ import re
 import sys
 from array import array as typed_array
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
-
-if TYPE_CHECKING:
-    from quire._config import Backend
+from typing import Any, Literal, TypeAlias
 
 # A torch.Tensor, numpy.ndarray or jax.Array. Naming them would make each library a dependency.
 Array: TypeAlias = Any
@@ -18,56 +15,55 @@ Numbers: TypeAlias = dict[str, float | None]
 HOST = -1  # In place of a GPU's index.
 
 
-class Framework(Protocol):
-    """What the modules _torch, _numpy and _jax each provide."""
-
-    # Whether a call changes the arrays that it is given, rather than returning new ones.
-    IN_PLACE: bool
-
-    def empty(self, like: Array, shape: tuple[int, ...], float32: bool = False) -> Array:
-        """An output on the device of `like`, in its dtype or in float32."""
-
-    def steps(self, like: Array, count: int, first: int, step: int) -> Array:
-        """The int32 array first, first + step, ... on the device of `like`."""
-
-    def without_first_axis(self, array: Array) -> Array | None:
-        """A view that joins the first two axes, or None if that would take a copy."""
-
-    def run(
-        self, function: str, inputs: Arrays, outputs: Arrays, numbers: Numbers, backend: "Backend"
-    ) -> Arrays:
-        """Runs "attention", "write_kv" or "merge", and returns the written outputs."""
-
-
-def framework_of(name: str, array: Array) -> Framework:
-    """The module that handles `array`, which is the argument `name`."""
+def library_of(name: str, array: Array) -> Literal["torch", "numpy", "jax"]:
+    """Whose array the argument `name` is. Refuses anything else."""
     # An array of a library that nobody has imported cannot exist.
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(array, torch.Tensor):
-        import quire._torch as for_torch
-
-        return for_torch
+        return "torch"
     numpy = sys.modules.get("numpy")
     if numpy is not None and isinstance(array, numpy.ndarray):
-        import quire._numpy as for_numpy
-
-        return for_numpy
+        return "numpy"
     jax = sys.modules.get("jax")
     if jax is not None and isinstance(array, jax.Array):
-        import quire._jax as for_jax
-
-        return for_jax
+        return "jax"
     raise TypeError(
         f"{name} has type {type(array).__name__}, but must be a torch, NumPy or JAX array"
     )
 
 
-def in_place_framework_of(name: str, array: Array) -> Framework:
-    """As framework_of, for the objects that keep state between calls, which JAX cannot trace."""
-    framework = framework_of(name, array)
-    if not framework.IN_PLACE:
+def in_place_library_of(name: str, array: Array) -> Literal["torch", "numpy"]:
+    """As library_of, for a call that needs the array's memory."""
+    library = library_of(name, array)
+    if library == "jax":
         raise TypeError(f"{name} is a JAX array; with JAX, use quire.attention and quire.write_kv")
-    return framework
+    return library
+
+
+def is_tracing() -> bool:
+    """Whether torch is recording operators, and would miss a direct call of the extension.
+
+    torch.export, make_fx and fake tensors all work through a dispatch mode.
+    """
+    torch = sys.modules.get("torch")
+    return torch is not None and (
+        torch.compiler.is_dynamo_compiling()
+        or torch.jit.is_tracing()
+        or torch.utils._python_dispatch.is_in_torch_dispatch_mode()
+    )
+
+
+def refuse_tracing(call: str) -> None:
+    """For a call that no graph can hold. torch.compile breaks its graph there by itself."""
+    if not is_tracing():
+        return
+    import torch
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    if not torch.compiler.is_dynamo_compiling() and (torch.jit.is_tracing() or get_proxy_mode()):
+        raise NotImplementedError(
+            f"{call} changes a cache, which a traced graph cannot do; use quire.attention there"
+        )
 
 
 def dtype_name(dtype: object) -> str:
@@ -88,6 +84,13 @@ def device_index(device: object) -> int:
     return int(torch.cuda.current_device()) if torch and torch.cuda.is_initialized() else 0
 
 
+def columns(
+    arrays: Arrays, numbers: Numbers
+) -> tuple[tuple[str, ...], tuple[Array, ...], tuple[str, ...], tuple[float | None, ...]]:
+    """A call's arguments as the methods of the extension's Plan take them."""
+    return tuple(arrays), tuple(arrays.values()), tuple(numbers), tuple(numbers.values())
+
+
 def int32_list(name: str, values: Sequence[int]) -> list[int]:
     """The argument `name`, which may also be a one-dimensional array, as a list."""
     listed = values.tolist() if hasattr(values, "tolist") else values
@@ -103,7 +106,7 @@ def int32_list(name: str, values: Sequence[int]) -> list[int]:
 
 def describe(name: str, array: Array) -> tuple[int, list[int], list[int], str, int, bool]:
     """Address, shape, strides in elements, dtype, device and whether `array` may be written."""
-    in_place_framework_of(name, array)
+    in_place_library_of(name, array)
     shape, dtype = list(array.shape), dtype_name(array.dtype)
     if hasattr(array, "data_ptr"):
         if array.device.type not in ("cpu", "cuda") or str(array.layout) != "torch.strided":
@@ -111,6 +114,8 @@ def describe(name: str, array: Array) -> tuple[int, list[int], list[int], str, i
                 f"{name} is a {array.layout} tensor on {array.device}, but must be a dense one on "
                 "the CPU or a CUDA device"
             )
+        if array.data_ptr() == 0 and array.numel() > 0:
+            raise ValueError(f"{name} has no memory, as under torch.func; pass an ordinary tensor")
         device = device_index(array.device)
         return array.data_ptr(), shape, list(array.stride()), dtype, device, True
     if any(stride % array.itemsize for stride in array.strides):

@@ -1,7 +1,8 @@
 """The one call for any batch."""
 
-from quire._arrays import Array, Arrays, Framework, Numbers, framework_of
+from quire._arrays import Array, Arrays, Numbers, library_of
 from quire._config import AUTO, Backend, Shard, shard_numbers, window_pair
+from quire._frameworks import Framework, framework_of
 
 
 def attention(
@@ -49,7 +50,8 @@ def attention(
     Query i of a sequence sits at position i + kv_len - q_len. A score is scaled, soft-capped,
     biased by ALiBi and then masked. A row that sees no key gives zeros. Arrays may have any strides
     but on their last axis, and index arrays are int32 or int64. On a GPU the work is enqueued on
-    the framework's current stream, and the call does not wait for it.
+    the framework's current stream, and the call does not wait for it. A sequence with a bad length
+    or page id there appends nothing and gets rows of NaN, and a later call raises the ValueError.
 
     Keys and values come in one of four layouts:
 
@@ -90,15 +92,14 @@ def attention(
         shard: The keys that this rank holds under decode context parallelism.
         total_lens: [sequences]: with `shard`, the keys of all ranks together.
         max_query_len: A bound on any sequence's queries. With q_offsets it lets a GPU choose
-            better kernels.
-        max_kv_len: A bound on any sequence's keys, if tighter than the arrays' shapes.
-        out: Where to write the output.
+            better kernels. A sequence with more is an error.
+        max_kv_len: The keys of the longest sequence, which only sizes scratch memory.
+        out: Where to write the output. What a call writes may overlap no other argument.
         lse: Where to write the LSE.
         return_lse: Also return the natural logarithm of each row's softmax denominator.
         empty_lse: The LSE of a row that sees nothing. Default: minus infinity.
         batch_invariant: A sequence's output has the same bits whatever else is in the batch.
-        validate: On a GPU, wait and check lengths and page ids instead of clamping them. The CPU
-            always checks.
+        validate: On a GPU, wait, and raise for a bad length or page id at once, as the CPU does.
         backend: The implementation, and its number of CPU threads.
 
     Returns:
@@ -106,9 +107,9 @@ def attention(
         and the float32 LSE, which lacks the last axis.
     """
     framework = framework_of("q", q)
-    framework_of("k", k)
+    library_of("k", k)
     if v is not None:
-        framework_of("v", v)
+        library_of("v", v)
     if out is None:
         dim = v.shape[-1:] if v is not None else (value_dim,) if value_dim else q.shape[-1:]
         out = framework.empty(q, (*q.shape[:-1], *dim))
@@ -154,6 +155,11 @@ def attention(
         "validate": validate,
         **shard_numbers(shard),
     }
+    for name in "q", "q_rope", "new_k", "new_v", "new_k_rope":
+        # To the kernels, a stride of 0 between sequences means that their tokens are packed.
+        array = inputs[name]
+        if array is not None and getattr(array, "ndim", 0) == 4:
+            inputs[name] = framework_of(name, array).unbroadcast(array)
     if page_table is None and kv_offsets is None and k.ndim == 4:
         _locate_dense_keys(framework, inputs, numbers)
     if new_k is not None:
@@ -185,7 +191,7 @@ def _locate_dense_keys(framework: Framework, inputs: Arrays, numbers: Numbers) -
             return
     if rows is None:
         rows = framework.steps(q, sequences, 0, 1)
-    framework_of("table_rows", rows)
+    library_of("table_rows", rows)
     inputs["page_table"], inputs["table_rows"] = rows[:, None], None
     if inputs["kv_lens"] is None:
         inputs["kv_lens"] = framework.steps(q, rows.shape[0], length, 0)

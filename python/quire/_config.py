@@ -78,13 +78,14 @@ class Config:
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """The largest batch that a plan must take. Lengths on a GPU are clamped to it.
+    """The largest batch that a plan must take.
 
     Attributes:
         max_sequences: Sequences in a batch, padding included.
         max_tokens: Query tokens of all sequences together.
         max_query_len: Query tokens of one sequence. 1 selects the kernels for pure decode.
-        max_kv_len: Keys of one sequence. A generous value costs no time.
+        max_kv_len: Keys of one sequence. It only sizes the workspace: a generous value costs no
+            time, and a longer sequence is computed in full.
     """
 
     max_sequences: int

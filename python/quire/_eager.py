@@ -10,7 +10,7 @@ _MAX_PLANS = 8
 _MAX_KEPT_BYTES = 32 << 20  # Of one workspace. A call that needs more dwarfs its preparation.
 
 # Least recently used first. A plan is taken out while it runs, so no two threads share one.
-_plans: dict[bytes, tuple[_native.Plan, Array]] = {}
+_plans: dict[bytes, tuple[_native.Prepared, Array]] = {}
 
 
 def run(

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from quire import _native
-from quire._arrays import Array, Arrays, Numbers, framework_of
+from quire._arrays import Array, Arrays, Numbers, library_of
 from quire._config import Backend
 
 IN_PLACE = False
@@ -33,6 +33,10 @@ def without_first_axis(array: Array) -> Array | None:
     return array.reshape(array.shape[0] * array.shape[1], *array.shape[2:])
 
 
+def unbroadcast(array: Array) -> Array:
+    return array
+
+
 def run(
     function: str, inputs: Arrays, outputs: Arrays, numbers: Numbers, backend: Backend
 ) -> Arrays:
@@ -45,7 +49,7 @@ def run(
             aliases[len(operands)] = index
             operands[name] = array
     for name, array in operands.items():
-        framework_of(name, array)
+        library_of(name, array)
     given = {name: _static(name, value) for name, value in numbers.items() if value is not None}
     call = jax.ffi.ffi_call(
         _TARGET,

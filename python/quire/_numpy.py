@@ -23,6 +23,10 @@ def without_first_axis(array: Array) -> Array | None:
     return array.reshape(array.shape[0] * array.shape[1], *array.shape[2:])
 
 
+def unbroadcast(array: Array) -> Array:
+    return array.copy() if array.strides[0] == 0 else array
+
+
 def run(
     function: str, inputs: Arrays, outputs: Arrays, numbers: Numbers, backend: Backend
 ) -> Arrays:

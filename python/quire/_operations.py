@@ -1,8 +1,9 @@
 """The calls that need no plan."""
 
 from quire import _native
-from quire._arrays import Array, framework_of
+from quire._arrays import Array
 from quire._config import AUTO, Backend
+from quire._frameworks import framework_of
 
 
 def write_kv(

@@ -1,16 +1,11 @@
 """The planned form: prepare once, schedule once a step, attend once a layer."""
 
-import itertools
 import sys
-import weakref
 
-from quire import _native
-from quire._arrays import HOST, Array, Arrays, Numbers, device_index, in_place_framework_of
+from quire import _native, _plan_ids
+from quire._arrays import HOST, Array, Arrays, Numbers, columns, device_index, is_tracing
 from quire._config import AUTO, Backend, Config, Limits, Shard, shard_numbers, with_torch_threads
-
-# A compiled graph can hold only numbers and tensors, so it finds its plan here.
-live_plans: weakref.WeakValueDictionary[int, _native.Plan] = weakref.WeakValueDictionary()
-_ids = itertools.count(1)
+from quire._frameworks import in_place_framework_of
 
 _LAYER_ARRAYS: tuple[str, ...] = ("q", "k", "v", "out", "lse", "new_k", "new_v", "sinks")
 _LAYER_ARRAYS += ("alibi_slopes", "k_scale", "v_scale", "q_rope", "new_k_rope")
@@ -22,7 +17,9 @@ class Plan:
 
     schedule and attend neither allocate (given `out`) nor wait, so both can be captured in a CUDA
     graph and replayed after the batch's arrays have been changed in place. A plan takes torch
-    tensors and NumPy arrays, and serves one thread and one stream at a time.
+    tensors and NumPy arrays, and serves one thread and one stream at a time: it raises
+    RuntimeError if two threads call it at once, or if one attends after another has replaced its
+    batch.
 
     Args:
         config: The layers' shape and mask.
@@ -51,13 +48,12 @@ class Plan:
         self.limits = limits
         self._workspace = workspace
         self._plan = _native.Plan(backend, config, limits, workspace, None)
-        self._batch: Arrays = {}
-        self._id = next(_ids)
-        live_plans[self._id] = self._plan
-        # Compiled calls claim to write this tensor, which keeps the compiler from reordering them.
+        self._id = _plan_ids.new_id(self._plan)
+        # The last batch, if a graph scheduled it. The graph may have given the plan copies of its
+        # arrays, and may reuse their memory unless each attend names them too.
+        self._traced_batch: tuple[Arrays, Numbers] | None = None
+        # Traced calls claim to write this tensor, which keeps a compiler from reordering them.
         self._order = _allocate(1, index)
-        torch = sys.modules.get("torch")
-        self._is_compiling = torch.compiler.is_dynamo_compiling if torch else lambda: False
 
     @staticmethod
     def workspace_bytes(
@@ -112,17 +108,12 @@ class Plan:
             "table_holds_slots": table_holds_slots,
             **shard_numbers(shard),
         }
-        self._batch = arrays  # The backend reads them again in every attend.
-        if self._is_compiling():
-            self._trace("schedule", arrays, numbers, (), stream)
+        if is_tracing():
+            self._traced_batch = arrays, numbers
+            self._trace("schedule", {}, {}, (), stream)
         else:
-            self._plan.schedule(
-                tuple(arrays),
-                tuple(arrays.values()),
-                tuple(numbers),
-                tuple(numbers.values()),
-                stream,
-            )
+            self._traced_batch = None
+            self._plan.schedule(*columns(arrays, numbers), stream)
 
     def attend(
         self,
@@ -172,25 +163,34 @@ class Plan:
             new_k_rope,
         )
         values = scale, soft_cap, empty_lse
-        if self._is_compiling():
+        if is_tracing():
             arrays = dict(zip(_LAYER_ARRAYS, tensors, strict=True))
             numbers = dict(zip(_LAYER_NUMBERS, values, strict=True))
             written = ("out", "lse") if new_k is None else ("out", "lse", "k", "v")
             self._trace("attend", arrays, numbers, written, stream)
         else:
+            if self._traced_batch is not None:
+                self._schedule_traced_batch(stream)
             self._plan.attend(_LAYER_ARRAYS, tensors, _LAYER_NUMBERS, values, stream)
         return (out, lse) if return_lse else out
 
     def validate(self, num_pages: int, *, stream: int | None = None) -> None:
         """Checks the scheduled lengths and page ids against the limits and a cache of `num_pages`.
 
-        A GPU otherwise only clamps them. This waits for the stream, so it cannot be captured.
+        On a GPU a bad one otherwise gives rows of NaN, and an error from a later call. This waits
+        for the stream, so it cannot be captured.
         """
+        self._schedule_traced_batch(stream)
         self._plan.validate(num_pages, stream)
 
     def describe(self) -> str:
         """Names the plan's kernels, for reports. The wording may change between releases."""
         return self._plan.describe()
+
+    def _schedule_traced_batch(self, stream: int | None) -> None:
+        if self._traced_batch is not None:
+            self._plan.schedule(*columns(*self._traced_batch), stream)
+            self._traced_batch = None
 
     def _trace(
         self,
@@ -203,11 +203,13 @@ class Plan:
         import quire._torch as for_torch
 
         if stream is not None:
-            raise ValueError("stream is given, but torch.compile chooses the stream")
+            raise ValueError("stream is given, but a traced graph chooses the stream")
         inputs = {name: array for name, array in arrays.items() if name not in written}
         outputs = {name: arrays[name] for name in written}
         outputs["order"] = self._order
-        for_torch.trace(method, inputs, outputs, numbers, plan_id=self._id)
+        for_torch.trace(
+            method, inputs, outputs, numbers, plan_id=self._id, batch=self._traced_batch
+        )
 
 
 def allocate_outputs(

@@ -3,6 +3,7 @@ from functools import partial
 import pytest
 import torch
 from plain_attention import assert_close, attend_each, integers, normal, offsets, paged_batch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import quire
 from quire.compat import flash_attn, flash_attn_3, flash_mla
@@ -99,3 +100,82 @@ def test_the_drop_in_decodes():
 
     compiled = torch.compile(decode, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(compiled(q, cache.clone()), decode(q, cache.clone()))
+
+
+def decode_plan(device):
+    config = quire.Config(query_heads=4, kv_heads=2, key_dim=64, dtype="bfloat16", causal=True)
+    limits = quire.Limits(max_sequences=2, max_tokens=2, max_query_len=1, max_kv_len=64)
+    return quire.Plan(config, limits, device)
+
+
+def test_a_plan_reads_arrays_that_the_graph_computed_and_dropped(device, compiled):
+    plan, (k, v) = decode_plan(device), normal(2, 16, 16, 2, 64, device=device)
+    tables, lengths = torch.randperm(16, device=device).view(4, 4), integers([60, 40], device)
+
+    def two_steps(q, rows):
+        for step in range(2):
+            plan.schedule(page_table=tables[rows + step], kv_lens=lengths + step)
+            q = plan.attend(plan.attend(q, k, v) * 2, k, v)
+        return q
+
+    q, rows = normal(2, 4, 64, device=device), torch.tensor([0, 2], device=device)
+    expected, next_layer = two_steps(q, rows), plan.attend(q, k, v)
+    assert torch.equal(compiled()(two_steps)(q, rows), expected)
+    assert torch.equal(plan.attend(q, k, v), next_layer)
+
+
+def exported(function, inputs):
+    class Layer(torch.nn.Module):
+        def forward(self, q, k, v):
+            return function(q, k, v)
+
+    tokens = {1: torch.export.Dim("tokens", min=2, max=4096)}
+    return torch.export.export(Layer(), inputs, dynamic_shapes=(tokens,) * 3).module()
+
+
+TRACERS = {
+    "export": exported,
+    "jit": lambda function, inputs: torch.jit.trace(function, inputs),
+    "make_fx": lambda function, inputs: make_fx(function, tracing_mode="symbolic")(*inputs),
+}
+
+
+def dense(q, k, v):
+    return flash_attn.flash_attn_func(q, k, v, causal=True)
+
+
+def varlen(q, k, v):
+    length = q.shape[1]
+    bounds = torch.arange(3, dtype=torch.int32, device=q.device) * length
+    flat = (x.flatten(0, 1) for x in (q, k, v))
+    return flash_attn_3.flash_attn_varlen_func(*flat, bounds, bounds, length, length, causal=True)
+
+
+def appending(q, k, v):
+    caches = [q.new_zeros(2, 4096, 2, 64) for _ in range(2)]
+    return flash_attn.flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=0, causal=True)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("function", [dense, varlen, appending])
+@pytest.mark.parametrize("tracer", TRACERS)
+def test_a_traced_graph_attends_to_other_inputs_of_another_length(device, tracer, function):
+    def inputs(length):
+        return tuple(normal(2, length, heads, 64, device=device) for heads in (4, 2, 2))
+
+    graph, fresh = TRACERS[tracer](function, inputs(20)), inputs(33)
+    assert_close(graph(*fresh).reshape(66, 4, 64), attend_each(*fresh, causal=True)[0])
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("tracer", [torch.jit.trace, lambda f, inputs: make_fx(f)(*inputs)])
+def test_a_traced_graph_holds_a_plans_calls(device, tracer):
+    plan, (k, v) = decode_plan(device), normal(2, 2, 16, 2, 64, device=device)
+    table = integers([[0], [1]], device)
+
+    def step(q, lengths):
+        plan.schedule(page_table=table, kv_lens=lengths + 1)
+        return plan.attend(q, k, v)
+
+    first, second = ((normal(2, 4, 64, device=device), integers([n, 9], device)) for n in (1, 5))
+    assert torch.equal(tracer(step, first)(*second), step(*second))

@@ -94,7 +94,7 @@ def test_a_bad_value_is_named(change, kind, words):
         quire.attention(**good_arguments("cpu")[1] | change)
 
 
-def test_validate_finds_what_a_gpu_would_clamp(gpu):
+def test_validate_makes_a_gpu_raise_at_once(gpu):
     _, arguments = good_arguments(gpu)
     arguments["kv_lens"][1] = 17
     with pytest.raises(ValueError, match="page_table holds"):

@@ -4,7 +4,7 @@ import sys
 
 import numpy
 
-from quire._arrays import Array, dtype_name, framework_of
+from quire._arrays import Array, dtype_name, library_of
 
 _DTYPES = {1: "float16", 2: "bfloat16", 3: "float32"}  # By DataType.
 
@@ -21,7 +21,7 @@ def data_type_of(name: str, dtype: str) -> int:
 
 
 def shape_of(name: str, array: Array) -> tuple[int, ...]:
-    framework_of(name, array)  # Refuses anything but an array.
+    library_of(name, array)  # Refuses anything but an array.
     if array.ndim != 3:
         raise ValueError(f"{name} has shape {tuple(array.shape)}, but must be [tokens, heads, dim]")
     return tuple(array.shape)
