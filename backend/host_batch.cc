@@ -1,6 +1,9 @@
 #include "backend/host_batch.h"
 
 #include <algorithm>
+#include <bit>
+
+#include "backend/kv_format.h"
 
 namespace quire {
 namespace {
@@ -18,9 +21,10 @@ int64_t KvLength(const AttentionConfig& config, const Batch& batch, int64_t sequ
 
 TokenAddress LocateInPage(const AttentionConfig& config, const KvCache& cache, int64_t page,
                           int64_t token) {
+  const int64_t stride_bytes = FormatOf(config).stride_bytes;
   const auto locate = [&](const CacheTensor& tensor) {
     return static_cast<std::byte*>(tensor.data) +
-           (((page * tensor.page_stride) + (token * tensor.token_stride)) * SizeOf(config.kv_type));
+           (((page * tensor.page_stride) + (token * tensor.token_stride)) * stride_bytes);
   };
   return {.key = locate(cache.keys), .value = locate(config.latent ? cache.keys : cache.values)};
 }
@@ -36,7 +40,14 @@ HostSequence::HostSequence(const AttentionConfig& config, const Batch& batch, in
       kv_len_(KvLength(config, batch, index)),
       total_len_(batch.shard.world_size > 1 ? batch.shard.total_lens[index] : kv_len_) {}
 
+int64_t HostSequence::QueryPosition(int64_t query) const {
+  if (!has_tree()) return RowPosition(query);
+  const uint64_t earlier = (uint64_t{1} << query) - 1;
+  return RowPosition(std::popcount(batch_->tree_mask[first_token_ + query] & earlier));
+}
+
 int64_t HostSequence::KeyPosition(int64_t key) const {
+  if (has_tree() && key >= first_new_key()) return QueryPosition(key - first_new_key());
   const ContextShard& shard = batch_->shard;
   if (shard.world_size == 1) return key;
   const int64_t run = (key / shard.interleave * shard.world_size) + shard.rank;
@@ -51,27 +62,44 @@ int64_t HostSequence::KeysBelow(int64_t position) const {
          std::clamp<int64_t>((position % period) - (shard.rank * run), 0, run);
 }
 
-KeyRange HostSequence::VisibleKeys(int64_t query) const {
-  const int64_t position = QueryPosition(query);
+KeyRange HostSequence::KeysAround(int64_t first, int64_t last) const {
   const Window& window = config_->window;
   int64_t begin = batch_->kv_starts ? batch_->kv_starts[index_] : 0;
-  if (window.left >= 0) begin = std::max(begin, position - window.left);
+  if (window.left >= 0) begin = std::max(begin, first - window.left);
   int64_t end = total_len_;
-  if (config_->causal) end = std::min(end, position + 1);
-  if (window.right >= 0) end = std::min(end, position + window.right + 1);
+  if (config_->causal) end = std::min(end, last + 1);
+  if (window.right >= 0 && !has_tree()) end = std::min(end, last + window.right + 1);
   return {.begin = KeysBelow(begin), .end = KeysBelow(std::max(begin, end))};
 }
 
-KeyRange HostSequence::VisibleKeys() const {
-  if (q_len_ == 0) return {};
-  const int64_t end = std::min(VisibleKeys(q_len_ - 1).end, kv_len_);
-  return {.begin = std::min(VisibleKeys(0).begin, end), .end = end};
+KeyRange HostSequence::VisibleKeys(int64_t query) const {
+  // No draft lies at a later position than its row, so the left edge cuts off none that it should
+  // not. The drafts that the window hides beyond that are no range, and HiddenDrafts has them.
+  return KeysAround(QueryPosition(query), RowPosition(query));
 }
 
-bool HostSequence::TreeAllows(int64_t query, int64_t key) const {
-  if (batch_->tree_mask == nullptr) return true;
-  const int64_t bit = key - (kv_len_ - q_len_);
-  return bit < 0 || ((batch_->tree_mask[first_token_ + query] >> bit) & 1) != 0;
+uint64_t HostSequence::HiddenDrafts(int64_t query) const {
+  if (!has_tree()) return 0;
+  uint64_t hidden = ~batch_->tree_mask[first_token_ + query];
+  const Window& window = config_->window;
+  for (int64_t draft = 0; window != Window{} && draft < q_len_; ++draft) {
+    const int64_t behind = QueryPosition(query) - QueryPosition(draft);
+    if ((window.left >= 0 && behind > window.left) ||
+        (window.right >= 0 && -behind > window.right)) {
+      hidden |= uint64_t{1} << draft;
+    }
+  }
+  return hidden;
+}
+
+KeyRange HostSequence::VisibleKeys(int64_t first, int64_t last) const {
+  const KeyRange keys = KeysAround(RowPosition(has_tree() ? 0 : first), RowPosition(last));
+  const int64_t end = std::min(keys.end, kv_len_);
+  return {.begin = std::min(keys.begin, end), .end = end};
+}
+
+KeyRange HostSequence::VisibleKeys() const {
+  return q_len_ == 0 ? KeyRange() : VisibleKeys(0, q_len_ - 1);
 }
 
 int64_t HostSequence::EntryIndex(int64_t page) const {

@@ -32,17 +32,24 @@ class HostSequence {
   int64_t q_len() const { return q_len_; }
   int64_t kv_len() const { return kv_len_; }
 
-  int64_t QueryPosition(int64_t query) const { return query + total_len_ - q_len_; }
+  // Where the window and ALiBi place them. Under a tree mask, a draft is placed by its depth.
+  int64_t QueryPosition(int64_t query) const;
   int64_t KeyPosition(int64_t key) const;
+
+  // The key that the first query appends. Negative if there are more queries than keys.
+  int64_t first_new_key() const { return kv_len_ - q_len_; }
 
   // How many of the positions below `position` belong to this rank.
   int64_t KeysBelow(int64_t position) const;
 
-  // The keys that the causal mask, the window and left padding leave to one query, or to any.
+  // A query sees the keys of this range that are not among its HiddenDrafts.
   KeyRange VisibleKeys(int64_t query) const;
-  KeyRange VisibleKeys() const;
+  // Bit b hides key first_new_key() + b. 0 without a tree mask.
+  uint64_t HiddenDrafts(int64_t query) const;
 
-  bool TreeAllows(int64_t query, int64_t key) const;
+  // Cover the ranges of the queries `first` to `last`, or of all. They do not read the tree mask.
+  KeyRange VisibleKeys(int64_t first, int64_t last) const;
+  KeyRange VisibleKeys() const;
 
   // The index in the page table's array of the entry for `page`. Not for kRagged.
   int64_t EntryIndex(int64_t page) const;
@@ -62,6 +69,12 @@ class HostSequence {
   }
 
  private:
+  bool has_tree() const { return batch_->tree_mask != nullptr; }
+  // A query's position if there were no tree, which is what the causal mask follows.
+  int64_t RowPosition(int64_t query) const { return query + total_len_ - q_len_; }
+  // From the left edge of the window of the position `first` to the right edge of that of `last`.
+  KeyRange KeysAround(int64_t first, int64_t last) const;
+
   const AttentionConfig* config_;
   const Batch* batch_;
   int64_t index_;

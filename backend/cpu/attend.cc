@@ -6,6 +6,8 @@
 
 #include "backend/cpu/cache_writer.h"
 #include "backend/cpu/tensors.h"
+#include "backend/interruption.h"
+#include "backend/kv_format.h"
 #include "kernels/cpu/prefetch.h"
 #include "kernels/cpu/row_block.h"
 #include "kernels/cpu/rows.h"
@@ -21,19 +23,21 @@ constexpr int kRemoteReadCost = 8;
 // The three phases of a layer. Calls within one phase may run at once.
 class Layer {
  public:
-  Layer(const Schedule& schedule, const AttendArgs& args)
+  Layer(const Schedule& schedule, const AttendArgs& args, Interruption& interruption)
       : schedule_(schedule),
         config_(schedule.spec().config),
+        format_(FormatOf(config_)),
         simd_(*schedule.spec().simd),
         group_(schedule.spec().group()),
         args_(args),
-        cache_(WithValues(config_, args.cache)) {}
+        cache_(WithValues(config_, args.cache)),
+        interruption_(interruption) {}
 
   // Stores the new keys and values of these of the batch's queries.
   void Append(int64_t first_query, int64_t end_query) const {
     for (const SequenceWork& work : schedule_.sequences()) {
       const HostSequence& sequence = work.sequence;
-      const int64_t first_key = sequence.kv_len() - sequence.q_len();
+      const int64_t first_key = sequence.first_new_key();
       const int64_t first = std::max({int64_t{0}, -first_key, first_query - work.queries_before});
       const int64_t end = std::min(sequence.q_len(), end_query - work.queries_before);
       if (first >= end) continue;
@@ -49,13 +53,14 @@ class Layer {
   }
 
   void RunTask(const Task& task, int thread) const {
+    if (interruption_.happened()) return;
     std::array<KeyTile, 2> tiles;
     LoadTile(task, task.keys.begin, tiles.front());
     PrefetchFirstKeys(task, tiles.front());
     RowBlock block(simd_, ShapeOf(config_), task.work->body, task.heads, task.rows, args_.soft_cap,
                    schedule_.block_memory(thread));
     for (int32_t head = 0; head < task.heads; ++head) LoadQueries(task, head, block);
-    AttendToKeys(task, tiles, block, schedule_.tile_scratch(thread));
+    AttendToKeys(task, tiles, block, thread);
     for (int32_t head = 0; head < task.heads; ++head) StoreResults(task, head, block);
   }
 
@@ -97,12 +102,9 @@ class Layer {
     const KeyRange keys = sequence.VisibleKeys(row.query);
     RowMask mask = {.first_key = static_cast<int32_t>(keys.begin),
                     .end_key = static_cast<int32_t>(keys.end),
+                    .hidden = sequence.HiddenDrafts(row.query),
+                    .tree_base = static_cast<int32_t>(sequence.first_new_key()),
                     .position = sequence.QueryPosition(row.query)};
-    if (const Rows<const uint64_t> tree = {.data = schedule_.batch().tree_mask, .token_stride = 1};
-        tree.data != nullptr) {
-      mask.hidden = ~tree.data[sequence.RowOffset(tree, row.query, 0)];
-      mask.tree_base = static_cast<int32_t>(sequence.kv_len() - sequence.q_len());
-    }
     if (args_.alibi_slopes != nullptr) {
       mask.slope = args_.alibi_slopes[work.index * args_.alibi_sequence_stride + row.head];
     }
@@ -142,11 +144,10 @@ class Layer {
       const int64_t run_end =
           paged ? std::min(end, (key / config_.page_size + 1) * config_.page_size) : end;
       const auto point = [&](TileRows& rows, const CacheTensor& tensor, const std::byte* start) {
-        rows.head_stride = tensor.head_stride * SizeOf(config_.kv_type);
+        rows.head_stride = tensor.head_stride * format_.stride_bytes;
         start += task.first_head * rows.head_stride;
         for (int64_t i = 0; i < run_end - key; ++i) {
-          rows.first_head[key - first + i] =
-              Advance(start, i * tensor.token_stride, config_.kv_type);
+          rows.first_head[key - first + i] = start + i * tensor.token_stride * format_.stride_bytes;
         }
       };
       point(tile.keys, cache_.keys, run.key);
@@ -165,8 +166,7 @@ class Layer {
   void PrefetchFirstKeys(const Task& task, const KeyTile& tile) const {
     for (int key = 0; key < std::min(tile.count, kGroupKeys); ++key) {
       for (int32_t head = 0; head < task.heads; ++head) {
-        PrefetchRow(tile.keys.first_head[key] + head * tile.keys.head_stride,
-                    int64_t{config_.key_dim} * SizeOf(config_.kv_type));
+        PrefetchRow(tile.keys.first_head[key] + head * tile.keys.head_stride, format_.key.bytes());
       }
     }
   }
@@ -174,12 +174,13 @@ class Layer {
   // Pages are looked up one tile ahead, so that the bodies can prefetch across them.
   // REQUIRES: the first of `tiles` is loaded.
   void AttendToKeys(const Task& task, std::array<KeyTile, 2>& tiles, RowBlock& block,
-                    float* scratch) const {
+                    int thread) const {
     KeyTile* tile = &tiles.front();
     KeyTile* next = &tiles.back();
     for (; tile->count > 0; std::swap(tile, next)) {
+      if (thread == ThreadPool::kCaller ? interruption_.Poll() : interruption_.happened()) return;
       LoadTile(task, tile->first + tile->count, *next);
-      block.Attend(*tile, next->count > 0 ? *next : *tile, scratch);
+      block.Attend(*tile, next->count > 0 ? *next : *tile, schedule_.tile_scratch(thread));
     }
   }
 
@@ -215,28 +216,34 @@ class Layer {
 
   const Schedule& schedule_;
   const AttentionConfig& config_;
+  KvFormat format_;
   const Simd& simd_;
   int32_t group_;
   const AttendArgs& args_;
   KvCache cache_;
+  Interruption& interruption_;
 };
 
 }  // namespace
 
-void Attend(const Schedule& schedule, const AttendArgs& args, ThreadPool& pool) {
-  const Layer layer(schedule, args);
+absl::Status Attend(const Schedule& schedule, const AttendArgs& args, ThreadPool& pool) {
+  Interruption interruption;
+  const Layer layer(schedule, args, interruption);
   const AttentionConfig& config = schedule.spec().config;
   if (args.append.keys.data != nullptr) {
     pool.RunRanges(schedule.num_queries(), int64_t{config.kv_heads} * config.key_dim,
                    [&](int64_t first, int64_t end) { layer.Append(first, end); });
   }
-  pool.Run(schedule.num_tasks(),
-           [&](int64_t index, int thread) { layer.RunTask(schedule.TaskAt(index), thread); });
-  if (schedule.num_partials() > 0) {
+  pool.Run(
+      schedule.num_tasks(),
+      [&](int64_t index, int thread) { layer.RunTask(schedule.TaskAt(index), thread); },
+      [&] { interruption.Poll(); });
+  if (schedule.num_partials() > 0 && !interruption.happened()) {
     const int64_t head_elements = schedule.num_partials() / config.query_heads * config.value_dim;
     pool.RunRanges(config.query_heads, kRemoteReadCost * head_elements,
                    [&](int64_t first, int64_t end) { layer.MergeSplits(first, end); });
   }
+  return interruption.status();
 }
 
 }  // namespace quire::cpu

@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include "absl/status/status.h"
 #include "backend/cpu/schedule.h"
 #include "kernels/cpu/thread_pool.h"
 #include "quire/types.h"
@@ -9,6 +10,6 @@
 namespace quire::cpu {
 
 // REQUIRES: `pool` has the threads that `schedule` was made for.
-void Attend(const Schedule& schedule, const AttendArgs& args, ThreadPool& pool);
+absl::Status Attend(const Schedule& schedule, const AttendArgs& args, ThreadPool& pool);
 
 }  // namespace quire::cpu

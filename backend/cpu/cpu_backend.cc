@@ -32,8 +32,7 @@ class CpuPlan final : public Plan {
   }
 
   absl::Status Attend(const AttendArgs& args, Stream /*stream*/) override {
-    cpu::Attend(schedule_, args, pool_);
-    return absl::OkStatus();
+    return cpu::Attend(schedule_, args, pool_);
   }
 
   std::string Describe() const override {
@@ -75,6 +74,9 @@ class CpuBackend final : public AttentionBackend {
 
   std::string_view name() const override { return "cpu"; }
   Device& device() const override { return *device_; }
+  FeatureSet Features() const override {
+    return kDefaultFeatures + FeatureSet{Feature::kTreeDepths, Feature::kKeysBeyondLimit};
+  }
 
   absl::Status Supports(const AttentionConfig& config) const override {
     if (std::max(config.key_dim, config.value_dim) <= kMaxDim) return absl::OkStatus();

@@ -104,7 +104,9 @@ void Schedule::Cut(SequenceWork& work, int64_t pieces) {
   const int64_t rows = work.sequence.q_len() * spec_.group();
   work.first_task = num_tasks_;
   if (rows == 0) return;
-  work.body = ChooseBody(*spec_.simd, ShapeOf(config), rows);
+  // The bodies sum in different orders, and a token must not depend on the size of its chunk.
+  work.body =
+      config.batch_invariant ? Body::kPrefill : ChooseBody(*spec_.simd, ShapeOf(config), rows);
 
   const int64_t most_heads = work.body == Body::kDecode ? kDecodeHeads : 1;
   work.splits = ChooseSplits(work.sequence, CeilDiv(pieces, CeilDiv(config.kv_heads, most_heads)));
@@ -160,12 +162,8 @@ Task Schedule::TaskAt(int64_t index) const {
                .split = static_cast<int32_t>(index / head_runs % work.splits)};
   task.heads = std::min(work.task_heads, kv_heads - task.first_head);
   task.rows = static_cast<int32_t>(std::min<int64_t>(work.block_rows, rows - task.first_row));
-  const HostSequence& sequence = work.sequence;
-  const int64_t last_query = (task.first_row + task.rows - 1) / spec_.group();
-  const int64_t end = std::min(sequence.VisibleKeys(last_query).end, sequence.kv_len());
-  const KeyRange keys = {
-      .begin = std::min(sequence.VisibleKeys(task.first_row / spec_.group()).begin, end),
-      .end = end};
+  const KeyRange keys = work.sequence.VisibleKeys(task.first_row / spec_.group(),
+                                                  (task.first_row + task.rows - 1) / spec_.group());
   const auto boundary = [&](int64_t split) {
     const int64_t tile = keys.begin / kTileKeys + CountTiles(keys) * split / work.splits;
     return std::clamp(tile * kTileKeys, keys.begin, keys.end);

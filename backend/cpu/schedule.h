@@ -69,7 +69,6 @@ class Schedule {
   void Divide(const Batch& batch);
 
   const PlanSpec& spec() const { return spec_; }
-  const Batch& batch() const { return batch_; }
   std::span<const SequenceWork> sequences() const { return sequences_; }
   int64_t num_queries() const { return num_queries_; }
   int64_t num_tasks() const { return num_tasks_; }

@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "backend/host_batch.h"
+#include "backend/kv_format.h"
 #include "kernels/cpu/element.h"
 #include "kernels/cpu/tile.h"
 #include "quire/types.h"
@@ -28,8 +29,9 @@ constexpr Element ElementOf(DType type) {
   return Element::kFloat32;
 }
 
+// The kernels read formats whose segments are all of one type.
 constexpr HeadShape ShapeOf(const AttentionConfig& config) {
-  return {.kv_element = ElementOf(config.kv_type),
+  return {.kv_element = ElementOf(FormatOf(config).key.segments[0].type),
           .key_dim = config.key_dim,
           .value_dim = config.value_dim,
           .latent = config.latent};

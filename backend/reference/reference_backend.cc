@@ -10,6 +10,8 @@
 #include <vector>
 
 #include "backend/host_batch.h"
+#include "backend/interruption.h"
+#include "backend/kv_format.h"
 #include "backend/numeric.h"
 #include "backend/reference/exact_row.h"
 
@@ -53,37 +55,43 @@ template <typename OffsetIn>
 void StoreToken(const AttentionConfig& config, const NewKv& source, OffsetIn offset_in,
                 const KvCache& cache, TokenAddress address) {
   if (address.key == nullptr) return;
+  const KvFormat format = FormatOf(config);
   for (int64_t head = 0; head < config.kv_heads; ++head) {
     std::vector<float> row =
         LoadKeySizedRow(config, source.keys, source.key_rope,
                         [&](const InputRows& rows) { return offset_in(rows, head); });
     for (float& element : row) element /= ScaleOf(cache.key_scales, head);
-    StoreAt(config.kv_type, row, address.key, head * cache.keys.head_stride);
+    format.key.Store(row, address.key + (head * cache.keys.head_stride * format.stride_bytes));
     if (config.latent) continue;
 
     row.resize(config.value_dim);
     LoadAt(config.query_type, source.values.data, offset_in(source.values, head), row);
     for (float& element : row) element /= ScaleOf(cache.value_scales, head);
-    StoreAt(config.kv_type, row, address.value, head * cache.values.head_stride);
+    format.value.Store(row,
+                       address.value + (head * cache.values.head_stride * format.stride_bytes));
   }
 }
 
-// One KV head's keys and values over a range, widened to float.
+// One KV head's keys and values over a range, widened to float. Incomplete after an interruption.
 class GatheredHead {
  public:
   GatheredHead(const AttentionConfig& config, const HostSequence& sequence, const KvCache& cache,
-               int64_t head)
+               int64_t head, Interruption& interruption)
       : range_(sequence.VisibleKeys()),
         value_offset_(config.latent ? 0 : config.key_dim),
-        stride_(config.key_dim + (config.latent ? 0 : config.value_dim)),
-        elements_((range_.end - range_.begin) * stride_) {
-    for (int64_t j = range_.begin; j < range_.end; ++j) {
+        stride_(config.key_dim + (config.latent ? 0 : config.value_dim)) {
+    const KvFormat format = FormatOf(config);
+    const int64_t head_bytes = head * format.stride_bytes;
+    elements_.reserve((range_.end - range_.begin) * stride_);
+    for (int64_t j = range_.begin; j < range_.end && !interruption.Poll(); ++j) {
+      elements_.resize(elements_.size() + stride_);
       const TokenAddress address = sequence.Locate(cache, j);
-      const std::span<float> row(&elements_[(j - range_.begin) * stride_], stride_);
-      LoadAt(config.kv_type, address.key, head * cache.keys.head_stride, row.first(config.key_dim));
+      const std::span<float> row = std::span(elements_).last(stride_);
+      format.key.Load(address.key + (head_bytes * cache.keys.head_stride),
+                      row.first(config.key_dim));
       if (config.latent) continue;
-      LoadAt(config.kv_type, address.value, head * cache.values.head_stride,
-             row.subspan(config.key_dim));
+      format.value.Load(address.value + (head_bytes * cache.values.head_stride),
+                        row.subspan(config.key_dim));
     }
   }
 
@@ -109,12 +117,14 @@ class ReferencePlan final : public Plan {
   absl::Status Attend(const AttendArgs& args, Stream /*stream*/) override {
     if (args.append.keys.data != nullptr) Append(args);
     const int32_t group = config_.query_heads / config_.kv_heads;
+    Interruption interruption;
     for (int32_t s = 0; s < batch_.num_sequences; ++s) {
       const HostSequence sequence(config_, batch_, s);
       for (int32_t kv_head = 0; kv_head < config_.kv_heads; ++kv_head) {
-        const GatheredHead gathered(config_, sequence, args.cache, kv_head);
+        const GatheredHead gathered(config_, sequence, args.cache, kv_head, interruption);
         for (int64_t query = 0; query < sequence.q_len(); ++query) {
           for (int32_t head = kv_head * group; head < (kv_head + 1) * group; ++head) {
+            if (interruption.Poll()) return interruption.status();
             AttendRow(args, sequence, gathered, {s, query, head, kv_head});
           }
         }
@@ -137,13 +147,12 @@ class ReferencePlan final : public Plan {
     for (int32_t s = 0; s < batch_.num_sequences; ++s) {
       const HostSequence sequence(config_, batch_, s);
       for (int64_t query = 0; query < sequence.q_len(); ++query) {
-        const int64_t position = sequence.QueryPosition(query);
-        if (position < 0) continue;
+        const int64_t key = sequence.first_new_key() + query;
+        if (key < 0) continue;
         const auto offset_in = [&](const InputRows& rows, int64_t head) {
           return sequence.RowOffset(rows, query, head);
         };
-        StoreToken(config_, args.append, offset_in, args.cache,
-                   sequence.Locate(args.cache, position));
+        StoreToken(config_, args.append, offset_in, args.cache, sequence.Locate(args.cache, key));
       }
     }
   }
@@ -161,8 +170,10 @@ class ReferencePlan final : public Plan {
     std::vector<const float*> values;
     std::vector<double> biases;
     const KeyRange visible = sequence.VisibleKeys(row.query);
+    const uint64_t hidden = sequence.HiddenDrafts(row.query);
     for (int64_t j = visible.begin; j < visible.end; ++j) {
-      if (!sequence.TreeAllows(row.query, j)) continue;
+      const int64_t draft = j - sequence.first_new_key();
+      if (hidden != 0 && draft >= 0 && ((hidden >> draft) & 1) != 0) continue;
       keys.push_back(gathered.key(j));
       values.push_back(gathered.value(j));
       const int64_t distance = sequence.QueryPosition(row.query) - sequence.KeyPosition(j);
@@ -227,13 +238,13 @@ void MergeRow(const MergeArgs& args, int64_t token, int64_t head) {
 
 void CopyToken(const AttentionConfig& config, const KvCache& cache, TokenAddress from,
                TokenAddress to) {
-  const int64_t size = SizeOf(config.kv_type);
+  const KvFormat format = FormatOf(config);
   for (int64_t head = 0; head < config.kv_heads; ++head) {
-    const int64_t key = head * cache.keys.head_stride * size;
-    std::memmove(to.key + key, from.key + key, config.key_dim * size);
+    const int64_t key = head * cache.keys.head_stride * format.stride_bytes;
+    std::memmove(to.key + key, from.key + key, format.key.bytes());
     if (config.latent) continue;
-    const int64_t value = head * cache.values.head_stride * size;
-    std::memmove(to.value + value, from.value + value, config.value_dim * size);
+    const int64_t value = head * cache.values.head_stride * format.stride_bytes;
+    std::memmove(to.value + value, from.value + value, format.value.bytes());
   }
 }
 
@@ -241,6 +252,9 @@ class ReferenceBackend final : public AttentionBackend {
  public:
   std::string_view name() const override { return "reference"; }
   Device& device() const override { return *device_; }
+  FeatureSet Features() const override {
+    return kDefaultFeatures + FeatureSet{Feature::kTreeDepths, Feature::kKeysBeyondLimit};
+  }
 
   absl::Status Supports(const AttentionConfig& /*config*/) const override {
     return absl::OkStatus();

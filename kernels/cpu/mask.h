@@ -6,10 +6,24 @@
 #include <cstdint>
 #include <cstdlib>
 #include <limits>
+#include <span>
+#include <utility>
 
 #include "kernels/cpu/tile.h"
 
 namespace quire::cpu {
+
+// The first and the end of the tile's keys that any of `rows` sees. If none does, end <= first.
+inline std::pair<int, int> KeysSeen(std::span<const RowMask> rows, const KeyTile& tile) {
+  int32_t first = std::numeric_limits<int32_t>::max();
+  int32_t end = 0;
+  for (const RowMask& row : rows) {
+    first = std::min(first, row.first_key);
+    end = std::max(end, row.end_key);
+  }
+  return {std::clamp(first - tile.first, 0, tile.count),
+          std::clamp(end - tile.first, 0, tile.count)};
+}
 
 // Biases and masks one row's scores for keys `begin` to `end - 1` of the tile, which lie `stride`
 // apart from `scores` on. A masked score is replaced, not added to, since it may be NaN.

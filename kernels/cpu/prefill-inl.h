@@ -129,8 +129,7 @@ void AttendPanel(const BlockState& block, int first_row, const KeyTile& tile, Ma
   const HeadShape& shape = block.shape;
   const int rows = std::min(kPanelRows, block.rows - first_row);
   const RowMask* masks = block.masks + first_row;
-  const int begin = std::max(masks[0].first_key - tile.first, 0);
-  const int end = std::min(masks[rows - 1].end_key - tile.first, tile.count);
+  const auto [begin, end] = KeysSeen({masks, masks + rows}, tile);
   const int count = end - begin;
   if (count <= 0) return;
 

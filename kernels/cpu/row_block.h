@@ -31,7 +31,6 @@ class RowBlock {
   RowBlock(const Simd& simd, const HeadShape& shape, Body body, int heads, int rows, float soft_cap,
            std::byte* memory);
 
-  // REQUIRES: neither mask.first_key nor mask.end_key falls from one row to the next.
   void SetRow(int head, int row, const float* query, float scale, const RowMask& mask);
 
   // As Simd::Body.

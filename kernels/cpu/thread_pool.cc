@@ -18,6 +18,7 @@ namespace {
 
 // Waking a sleeping thread takes longer than a short decode, so a thread polls this long first.
 constexpr std::chrono::microseconds kPollTime(200);
+constexpr std::chrono::milliseconds kIdleTime(1);
 constexpr size_t kCacheLine = 128;  // Intel fetches lines of 64 bytes in pairs.
 
 // How many forks lie between the process that first asked and this one.
@@ -49,6 +50,16 @@ class Signal {
     ++sleepers_;
     changed_.wait(lock, ready);
     --sleepers_;
+  }
+
+  // Sleeps at once, gives up after `time`, and returns whether `ready` holds.
+  template <typename Condition>
+  bool WaitFor(std::chrono::milliseconds time, const Condition& ready) {
+    std::unique_lock lock(mutex_);
+    ++sleepers_;
+    const bool holds = changed_.wait_for(lock, time, ready);
+    --sleepers_;
+    return holds;
   }
 
   // Call after changing the condition.
@@ -98,9 +109,11 @@ class ThreadPool::Crew {  // NOLINT(clang-analyzer-optin.performance.Padding): o
     job_ = &job;
     ++jobs_posted_;
     posted_.Notify();
-    TakeTasks(job, 0);
+    TakeTasks(job, kCaller);
     job_ = nullptr;
-    finished_.Wait([this] { return joined_ == 0; });
+    if (const auto finished = [this] { return joined_ == 0; }; !Poll(finished)) {
+      while (!finished_.WaitFor(kIdleTime, finished)) job.idle();
+    }
     busy_ = false;
     return true;
   }
@@ -108,7 +121,7 @@ class ThreadPool::Crew {  // NOLINT(clang-analyzer-optin.performance.Padding): o
  private:
   void TakeTasks(const Job& job, int thread) {
     for (int64_t index = next_task_++; index < job.count; index = next_task_++) {
-      job.call(job.task, index, thread);
+      job.task(index, thread);
     }
   }
 
@@ -152,7 +165,7 @@ ThreadPool::Crew& ThreadPool::CrewOfThisProcess() {
 
 void ThreadPool::Dispatch(const Job& job) {
   if (job.count > 1 && CrewOfThisProcess().TryRun(job)) return;
-  for (int64_t index = 0; index < job.count; ++index) job.call(job.task, index, 0);
+  for (int64_t index = 0; index < job.count; ++index) job.task(index, kCaller);
 }
 
 }  // namespace quire::cpu

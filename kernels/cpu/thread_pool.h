@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
+#include <functional>
 
 namespace quire::cpu {
 
@@ -12,6 +13,8 @@ namespace quire::cpu {
 // from that, Run never allocates.
 class ThreadPool {
  public:
+  static constexpr int kCaller = 0;  // The `thread` of the tasks that the caller runs itself.
+
   // `threads` counts the caller. If the system refuses some of them, the others do their work.
   explicit ThreadPool(int threads);
   ~ThreadPool();
@@ -24,12 +27,14 @@ class ThreadPool {
   // Calls task(index, thread) for each index below `count`, starting them in order, and returns
   // when all have finished. `thread` is below threads(), and no two tasks of this call run with
   // the same one at once. If another call has the pool, the caller runs every task itself.
+  // While it only waits for other threads' tasks, it calls `idle` every millisecond.
+  template <typename Task, typename Idle>
+  void Run(int64_t count, const Task& task, const Idle& idle) {
+    Dispatch({.count = count, .task = std::cref(task), .idle = std::cref(idle)});
+  }
   template <typename Task>
   void Run(int64_t count, const Task& task) {
-    Dispatch(
-        {.count = count, .task = &task, .call = [](const void* erased, int64_t index, int thread) {
-           (*static_cast<const Task*>(erased))(index, thread);
-         }});
+    Run(count, task, [] {});
   }
 
   // Calls body(first, end) on ranges that cover `count` items, each of which handles about
@@ -45,10 +50,11 @@ class ThreadPool {
   }
 
  private:
+  // A function that holds a reference_wrapper does not allocate.
   struct Job {
     int64_t count = 0;
-    const void* task = nullptr;
-    void (*call)(const void* task, int64_t index, int thread) = nullptr;
+    std::function<void(int64_t index, int thread)> task;
+    std::function<void()> idle;
   };
   class Crew;
 

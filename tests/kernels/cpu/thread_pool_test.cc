@@ -89,5 +89,20 @@ TEST(ThreadPoolTest, WorksOnEveryThreadAfterAFork) {
   EXPECT_TRUE(RunsEachTaskOnce(*pool, 100));
 }
 
+TEST(ThreadPoolTest, TheCallerIdlesWhileItWaitsForAnotherThread) {
+  ThreadPool pool(2);
+  std::atomic<bool> other_started = false;
+  std::atomic<bool> idled = false;
+  pool.Run(
+      2,
+      [&](int64_t /*index*/, int thread) {
+        if (thread != ThreadPool::kCaller) other_started = true;
+        const std::atomic<bool>& awaited = thread == ThreadPool::kCaller ? other_started : idled;
+        while (!awaited) std::this_thread::yield();
+      },
+      [&] { idled = true; });
+  EXPECT_TRUE(idled);
+}
+
 }  // namespace
 }  // namespace quire::cpu
