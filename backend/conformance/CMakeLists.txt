@@ -1,5 +1,6 @@
-set(case_tables cache_cases.cc cases.cc literal_cases.cc memory_cases.cc merge_cases.cc
-    option_cases.cc options.cc plan_cases.cc register.cc shape_cases.cc smoke_cases.cc)
+set(case_tables bad_batch_cases.cc cache_cases.cc cases.cc literal_cases.cc memory_cases.cc
+    merge_cases.cc number_cases.cc option_cases.cc options.cc plan_cases.cc register.cc
+    shape_cases.cc smoke_cases.cc step_cases.cc)
 quire_library(conformance
   SOURCES ${case_tables} contents.cc harness.cc judge.cc paging.cc pool.cc row_tensor.cc
           scenario.cc trial.cc

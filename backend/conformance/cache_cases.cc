@@ -9,6 +9,7 @@
 #include "backend/conformance/cases.h"
 #include "backend/conformance/random.h"
 #include "backend/conformance/trial.h"
+#include "backend/kv_format.h"
 #include "backend/numeric.h"
 #include "util/status_macros.h"
 
@@ -125,7 +126,7 @@ absl::Status CheckScatteredWrite(Harness& harness, const Scenario& scenario) {
 absl::Status CheckCopy(Harness& harness, const Scenario& scenario) {
   const AttentionConfig& config = scenario.config;
   const int64_t pages = scenario.capacity.pages;
-  const size_t size = SizeOf(config.kv_type);
+  const KvFormat format = FormatOf(config);
   DeviceMemory memory(harness);
   Pool pool(scenario, pages);
   const auto for_each_row = [&](int64_t from, int64_t to, auto visit) {
@@ -133,9 +134,9 @@ absl::Status CheckCopy(Harness& harness, const Scenario& scenario) {
       const int64_t source = (from * config.page_size) + token;
       const int64_t target = (to * config.page_size) + token;
       for (int head = 0; head < config.kv_heads; ++head) {
-        visit(pool.Key(target, head), pool.Key(source, head), config.key_dim * size);
+        visit(pool.Key(target, head), pool.Key(source, head), format.key.bytes());
         if (config.latent) continue;
-        visit(pool.Value(target, head), pool.Value(source, head), config.value_dim * size);
+        visit(pool.Value(target, head), pool.Value(source, head), format.value.bytes());
       }
     }
   };

@@ -39,9 +39,10 @@ std::vector<NamedScenario> Workloads() {
 const std::vector<Case>& AllCases() {
   static const CaseList* const all = [] {
     auto* list = new CaseList;
-    for (const auto add :
-         {AddSmokeCases, AddCacheCases, AddMergeCases, AddShapeCases, AddOptionCases,
-          AddLiteralCases, AddPlanCases, AddRandomCases, AddMemoryCases}) {
+    // Bad batches come last, since they are the likeliest to ruin the device.
+    for (const auto add : {AddSmokeCases, AddCacheCases, AddMergeCases, AddShapeCases,
+                           AddOptionCases, AddLiteralCases, AddPlanCases, AddRandomCases,
+                           AddStepCases, AddNumberCases, AddMemoryCases, AddBadBatchCases}) {
       add(*list);
     }
     return list;

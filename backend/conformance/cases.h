@@ -49,6 +49,9 @@ void AddRandomCases(CaseList& list);
 void AddLiteralCases(CaseList& list);
 void AddPlanCases(CaseList& list);
 void AddMemoryCases(CaseList& list);
+void AddNumberCases(CaseList& list);
+void AddStepCases(CaseList& list);
+void AddBadBatchCases(CaseList& list);
 void AddCacheCases(CaseList& list);
 void AddMergeCases(CaseList& list);
 

@@ -4,9 +4,11 @@
 #include <array>
 #include <cmath>
 #include <map>
+#include <tuple>
 #include <utility>
 
 #include "backend/conformance/random.h"
+#include "backend/kv_format.h"
 #include "backend/numeric.h"
 
 namespace quire::conformance {
@@ -21,8 +23,13 @@ constexpr int kLongestRow = 1024;
 constexpr float kFlatSpread = 0.2;
 constexpr float kPeakedSpread = 4;
 
-// FP8 numbers are spread wider, to use more of the format, and scaled back.
-float SpreadOf(DType kv_type) { return kv_type == DType::kFloat8E4M3 ? 4 : 1; }
+// Numbers that get scaled back are spread wider, to use more of their format.
+float SpreadOf(const AttentionConfig& config) { return FormatOf(config).takes_scales() ? 4 : 1; }
+
+Contents::Bank ConstantBank(float number, uint8_t byte) {
+  return {std::vector(kLongestRow, number),
+          std::vector(kLongestRow * sizeof(float), std::byte{byte})};
+}
 
 std::shared_ptr<const Contents::Bank> MakeBank(DType type, std::vector<float> numbers) {
   std::vector<std::byte> stored(numbers.size() * SizeOf(type));
@@ -32,14 +39,16 @@ std::shared_ptr<const Contents::Bank> MakeBank(DType type, std::vector<float> nu
 }
 
 // The query type holds these numbers too, so that appending them loses nothing.
-std::shared_ptr<const Contents::Bank> RandomBank(DType query_type, DType kv_type) {
-  static std::map<std::pair<DType, DType>, std::shared_ptr<const Contents::Bank>> banks;
-  auto& bank = banks[{query_type, kv_type}];
+std::shared_ptr<const Contents::Bank> RandomBank(const AttentionConfig& config, float mean) {
+  static std::map<std::tuple<DType, DType, float>, std::shared_ptr<const Contents::Bank>> banks;
+  auto& bank = banks[{config.query_type, config.kv_type, mean}];
   if (bank == nullptr) {
     Random random(0);
     std::vector<float> numbers(kBankOffsets + kLongestRow);
-    for (float& number : numbers) number = RoundTo(query_type, random.Normal() * SpreadOf(kv_type));
-    bank = MakeBank(kv_type, std::move(numbers));
+    for (float& number : numbers) {
+      number = RoundTo(config.query_type, mean + (random.Normal() * SpreadOf(config)));
+    }
+    bank = MakeBank(config.kv_type, std::move(numbers));
   }
   return bank;
 }
@@ -66,7 +75,10 @@ std::shared_ptr<const Contents::Bank> LiteralBank(const Scenario& scenario,
 Contents::Contents(const Scenario& scenario)
     : scenario_(&scenario),
       bank_(scenario.literal ? LiteralBank(scenario, *scenario.literal)
-                             : RandomBank(scenario.config.query_type, scenario.config.kv_type)),
+                             : RandomBank(scenario.config, 0)),
+      value_bank_(scenario.literal ? bank_ : RandomBank(scenario.config, scenario.value_mean)),
+      zeros_(ConstantBank(0, 0)),
+      nans_(ConstantBank(NAN, scenario.nan.value_or(StoredNan()).byte)),
       scale_(scenario.scale.value_or(static_cast<float>(
           1 / std::sqrt(scenario.config.latent ? 192 : scenario.config.key_dim)))) {}
 
@@ -78,24 +90,40 @@ Contents::Row Contents::RowAt(int sequence, int position, int kv_head, bool valu
   const AttentionConfig& config = scenario_->config;
   const Sequence& shape = scenario_->sequences[sequence];
   const Role role = value && !config.latent ? kValue : kKey;
-  const int owner = position < shape.prefix_len ? -1 - shape.prefix : Identity(sequence);
+  const std::optional<int> prefix = shape.PrefixAt(position);
+  const int owner = prefix ? -1 - *prefix : Identity(sequence);
   size_t offset = Hash(scenario_->seed, role, owner, position, kv_head) % kBankOffsets;
   if (scenario_->literal) {
     offset = (position * config.kv_heads) + kv_head;
     offset = (offset * (config.key_dim + config.value_dim)) + (role == kValue ? config.key_dim : 0);
   }
+  return Slice(role == kValue ? *value_bank_ : *bank_, offset, value);
+}
+
+Contents::Row Contents::Slice(const Bank& bank, size_t offset, bool value) const {
+  const AttentionConfig& config = scenario_->config;
   const size_t dim = value ? config.value_dim : config.key_dim;
-  const size_t size = SizeOf(config.kv_type);
-  return {.numbers = std::span(bank_->numbers).subspan(offset, dim),
-          .stored = std::span(bank_->stored).subspan(offset * size, dim * size)};
+  const size_t size = FormatOf(config).stride_bytes;
+  return {.numbers = std::span(bank.numbers).subspan(offset, dim),
+          .stored = std::span(bank.stored).subspan(offset * size, dim * size)};
+}
+
+Contents::Row Contents::StoredAt(int sequence, int position, int kv_head, bool value) const {
+  const std::optional<StoredNan>& nan = scenario_->nan;
+  if (nan && nan->sequence == sequence && nan->position == position && kv_head == 0 &&
+      (nan->in_value == value || scenario_->config.latent)) {
+    return Slice(nans_, 0, value);
+  }
+  if (scenario_->first_key_lead > 0 && position == 0 && value) return Slice(zeros_, 0, value);
+  return RowAt(sequence, position, kv_head, value);
 }
 
 Contents::Row Contents::Key(int sequence, int position, int kv_head) const {
-  return RowAt(sequence, position, kv_head, false);
+  return StoredAt(sequence, position, kv_head, false);
 }
 
 Contents::Row Contents::Value(int sequence, int position, int kv_head) const {
-  return RowAt(sequence, position, kv_head, true);
+  return StoredAt(sequence, position, kv_head, true);
 }
 
 // A key on either side of each edge, where a mask that is off by one changes the whole row.
@@ -119,7 +147,8 @@ std::vector<float> Contents::Query(int sequence, int token, int head) const {
               scenario_->literal->query);
     return query;
   }
-  const uint64_t hash = Hash(scenario_->seed, kQuery, Identity(sequence), token, head);
+  const int prompt_token = scenario_->sequences[sequence].first_token + token;
+  const uint64_t hash = Hash(scenario_->seed, kQuery, Identity(sequence), prompt_token, head);
   const int kv_head = head / (config.query_heads / config.kv_heads);
   const int kv_len = scenario_->sequences[sequence].kv_len;
   const float root_dim = std::sqrt(static_cast<float>(config.key_dim));
@@ -127,14 +156,21 @@ std::vector<float> Contents::Query(int sequence, int token, int head) const {
 
   const float* direction = &bank_->numbers[(hash >> 8) % kBankOffsets];
   float spread = kPeakedSpread;
-  if (scenario_->scores == Scores::kFlat || (scenario_->scores == Scores::kMixed && kind < 2)) {
+  const auto key_at = [&](int position) {
+    return RowAt(sequence, position, kv_head, false).numbers.data();
+  };
+  if (scenario_->first_key_lead > 0) {
+    direction = key_at(0);
+    spread = scenario_->first_key_lead / root_dim;
+  } else if (scenario_->scores == Scores::kFlat ||
+             (scenario_->scores == Scores::kMixed && kind < 2)) {
     spread = kFlatSpread;
   } else if (scenario_->scores == Scores::kMixed && kind >= 4 && kv_len > 0) {
-    direction = Key(sequence, NeedlePosition(sequence, token, hash >> 8), kv_head).numbers.data();
+    direction = key_at(NeedlePosition(sequence, token, hash >> 8));
     // The needle weighs about as much as all other keys together, or else dwarfs them.
     spread = (kind == 7 ? 30 : std::log(static_cast<float>(kv_len)) + 1) / root_dim;
   }
-  const float variance = SpreadOf(config.kv_type) * SpreadOf(config.kv_type);
+  const float variance = SpreadOf(config) * SpreadOf(config);
   const float factor = spread / (scale_ * KeyScale(kv_head) * variance * root_dim);
   for (int d = 0; d < config.key_dim; ++d) {
     query[d] = RoundTo(config.query_type, factor * direction[d]);
@@ -144,7 +180,7 @@ std::vector<float> Contents::Query(int sequence, int token, int head) const {
 
 float Contents::Fp8Scale(int kv_head, bool value) const {
   const Scenario& scenario = *scenario_;
-  if (scenario.config.kv_type != DType::kFloat8E4M3 || scenario.fp8_scales == Sharing::kNone) {
+  if (!FormatOf(scenario.config).takes_scales() || scenario.fp8_scales == Sharing::kNone) {
     return 1;
   }
   if (scenario.literal) return value ? scenario.literal->value_scale : scenario.literal->key_scale;
@@ -170,7 +206,15 @@ float Contents::Slope(int sequence, int head) const {
 }
 
 uint64_t Contents::TreeWord(int sequence, int token) const {
-  return Hash(scenario_->seed, kTree, Identity(sequence), token);
+  const auto hash = [&](int draft) {
+    return Hash(scenario_->seed, kTree, Identity(sequence), draft);
+  };
+  if (Identity(sequence) % 2 != 0 || token >= kMaxTreeTokens) return hash(token);
+  uint64_t ancestors = 0;
+  for (int draft = token; draft >= 0; draft -= 1 + static_cast<int>(hash(draft) % 4)) {
+    ancestors |= uint64_t{1} << draft;
+  }
+  return ancestors;
 }
 
 }  // namespace quire::conformance

@@ -39,16 +39,23 @@ class Contents {
   float ValueScale(int kv_head) const;
   float Sink(int head) const;
   float Slope(int sequence, int head) const;
+  // Every other sequence has a true tree, and the rest have arbitrary bits.
   uint64_t TreeWord(int sequence, int token) const;
 
  private:
   int Identity(int sequence) const;
   Row RowAt(int sequence, int position, int kv_head, bool value) const;
+  // RowAt, or the row that the scenario puts in its place.
+  Row StoredAt(int sequence, int position, int kv_head, bool value) const;
+  Row Slice(const Bank& bank, size_t offset, bool value) const;
   float Fp8Scale(int kv_head, bool value) const;
   int NeedlePosition(int sequence, int token, uint64_t choice) const;
 
   const Scenario* scenario_;
   std::shared_ptr<const Bank> bank_;
+  std::shared_ptr<const Bank> value_bank_;
+  Bank zeros_;
+  Bank nans_;
   float scale_;
 };
 

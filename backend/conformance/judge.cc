@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <bit>
 #include <cmath>
 #include <cstring>
 #include <set>
@@ -16,7 +17,7 @@
 namespace quire::conformance {
 namespace {
 
-constexpr int64_t kWorkPerThread = 12'000'000;  // Multiply-adds of the sample.
+constexpr int64_t kSampleWork = 24'000'000;  // Multiply-adds.
 constexpr unsigned kMostThreads = 8;
 constexpr size_t kLeastRows = 8;
 constexpr float kLiteralTolerance = 0.008;  // Relative: two roundings of bf16.
@@ -37,17 +38,45 @@ bool IsNear(float got, float want) {
           std::abs(got - want) <= kLiteralTolerance * std::max(std::abs(want), 0.25F));
 }
 
+enum class Outcome : uint8_t { kNumbers, kNanOutput, kNanOutputAndLse, kUnspecified };
+
 // Each check of a row returns what is wrong with it, or nothing.
 class RowJudge {
  public:
   RowJudge(const Scenario& scenario, const Contents& contents, const Results& results)
       : scenario_(scenario), config_(scenario.config), contents_(contents), results_(results) {
     for (int s = 0; s < scenario.size(); ++s) held_.push_back(scenario.HeldPositions(s));
+    for (int s = 0; s < scenario.size(); ++s) {
+      const bool has_tree = scenario.tree_mask && !scenario.sequences[s].refused;
+      std::vector<uint64_t>& words = tree_words_.emplace_back();
+      for (int token = 0; has_tree && token < scenario.sequences[s].q_len; ++token) {
+        words.push_back(contents.TreeWord(s, token));
+      }
+    }
+  }
+
+  Outcome OutcomeOf(const Row& row) const {
+    if (scenario_.sequences[row.sequence].refused) return Outcome::kNanOutputAndLse;
+    const std::optional<StoredNan>& nan = scenario_.nan;
+    if (!nan || nan->sequence != row.sequence || KvHead(row) != 0) return Outcome::kNumbers;
+    if (Sees(row, nan->position)) {
+      return nan->in_value ? Outcome::kNanOutput : Outcome::kNanOutputAndLse;
+    }
+    // A masked score is replaced, but a masked value may be multiplied by its weight of 0.
+    return nan->in_value || config_.latent ? Outcome::kUnspecified : Outcome::kNumbers;
   }
 
   std::string CheckCheaply(const Row& row) const {
     const std::span<const float> output = Output(row);
     const std::optional<float> lse = Lse(row);
+    const Outcome outcome = OutcomeOf(row);
+    if (outcome == Outcome::kUnspecified) return "";
+    if (outcome != Outcome::kNumbers) {
+      const auto number = std::ranges::find_if(output, [](float x) { return !std::isnan(x); });
+      if (number != output.end()) return absl::StrFormat("got %g, want NaN", *number);
+      if (outcome == Outcome::kNanOutput || !lse || std::isnan(*lse)) return "";
+      return absl::StrFormat("lse: got %g, want NaN", *lse);
+    }
     if (!scenario_.literal) {
       const bool finite = std::ranges::all_of(output, [](float x) { return std::isfinite(x); });
       return finite && !std::isnan(lse.value_or(0)) ? "" : "not finite";
@@ -62,18 +91,16 @@ class RowJudge {
   }
 
   std::string CheckAccuracy(const Row& row) const {
-    const int kv_head = row.head / (config_.query_heads / config_.kv_heads);
-    const Sequence& sequence = scenario_.sequences[row.sequence];
-    const int own = row.token + sequence.kv_len - sequence.q_len;
+    const int kv_head = KvHead(row);
     const double slope = contents_.Slope(row.sequence, row.head);
     std::vector<const float*> keys;
     std::vector<const float*> values;
     std::vector<double> biases;
     for (const int position : held_[row.sequence]) {
-      if (!Sees(row, own, position)) continue;
+      if (!Sees(row, position)) continue;
       keys.push_back(contents_.Key(row.sequence, position, kv_head).numbers.data());
       values.push_back(contents_.Value(row.sequence, position, kv_head).numbers.data());
-      biases.push_back(-slope * std::abs(own - position));
+      biases.push_back(-slope * std::abs(Distance(row, position)));
     }
     const std::vector<float> query = contents_.Query(row.sequence, row.token, row.head);
     RowProblem problem = {.query = query,
@@ -89,14 +116,30 @@ class RowJudge {
   }
 
  private:
-  bool Sees(const Row& row, int own, int position) const {
-    const Sequence& sequence = scenario_.sequences[row.sequence];
-    if (position < sequence.kv_start || (config_.causal && position > own)) return false;
-    if (config_.window.left >= 0 && position < own - config_.window.left) return false;
-    if (config_.window.right >= 0 && position > own + config_.window.right) return false;
-    const int bit = position - (sequence.kv_len - sequence.q_len);
-    return !scenario_.tree_mask || bit < 0 ||
-           ((contents_.TreeWord(row.sequence, row.token) >> bit) & 1) != 0;
+  int KvHead(const Row& row) const { return row.head / (config_.query_heads / config_.kv_heads); }
+
+  int FirstDraft(const Row& row) const {
+    return scenario_.sequences[row.sequence].kv_len - scenario_.sequences[row.sequence].q_len;
+  }
+
+  // How far a key lies behind the row's query, for the window and ALiBi.
+  int Distance(const Row& row, int position) const {
+    const auto place = [&](int draft) {
+      if (!scenario_.tree_mask || draft <= 0) return draft;
+      return std::popcount(tree_words_[row.sequence][draft] << (kMaxTreeTokens - draft));
+    };
+    return place(row.token) - place(position - FirstDraft(row));
+  }
+
+  bool Sees(const Row& row, int position) const {
+    const int draft = position - FirstDraft(row);
+    if (position < scenario_.sequences[row.sequence].kv_start) return false;
+    if (config_.causal && draft > row.token) return false;
+    const int distance = Distance(row, position);
+    if (config_.window.left >= 0 && distance > config_.window.left) return false;
+    if (config_.window.right >= 0 && -distance > config_.window.right) return false;
+    return !scenario_.tree_mask || draft < 0 ||
+           ((tree_words_[row.sequence][row.token] >> draft) & 1) != 0;
   }
 
   std::string Compare(const RowProblem& problem, std::span<const float> output,
@@ -136,6 +179,7 @@ class RowJudge {
   const Contents& contents_;
   const Results& results_;
   std::vector<std::vector<int>> held_;
+  std::vector<std::vector<uint64_t>> tree_words_;
 };
 
 std::vector<Row> AllRows(const Scenario& scenario) {
@@ -150,12 +194,12 @@ std::vector<Row> AllRows(const Scenario& scenario) {
   return rows;
 }
 
-std::set<Row> SampleRows(const Scenario& scenario, std::vector<Row> rows) {
+std::set<Row> SampleRows(const Scenario& scenario, const RowJudge& judge, std::vector<Row> rows) {
   const AttentionConfig& config = scenario.config;
   std::set<Row> sample;
-  int64_t budget = kWorkPerThread * Threads();
+  int64_t budget = kSampleWork;
   const auto add = [&](const Row& row) {
-    if (!sample.insert(row).second) return;
+    if (judge.OutcomeOf(row) != Outcome::kNumbers || !sample.insert(row).second) return;
     budget -=
         int64_t{scenario.sequences[row.sequence].kv_len + 8} * (config.key_dim + config.value_dim);
   };
@@ -203,11 +247,12 @@ absl::Status Judge(const Scenario& scenario, const Contents& contents, const Res
   }
   if (!wrong.empty()) {
     const Row& first = wrong.front();
+    const bool says_enough = scenario.literal || judge.OutcomeOf(first) != Outcome::kNumbers;
     return Report(scenario, first, wrong.back(), wrong.size(), all.size(),
-                  scenario.literal ? judge.CheckCheaply(first) : judge.CheckAccuracy(first));
+                  says_enough ? judge.CheckCheaply(first) : judge.CheckAccuracy(first));
   }
 
-  const std::set<Row> sampled = SampleRows(scenario, all);
+  const std::set<Row> sampled = SampleRows(scenario, judge, all);
   const std::vector<Row> sample(sampled.begin(), sampled.end());
   const std::vector<std::string> faults = CheckInParallel(judge, sample);
   for (size_t i = 0; i < sample.size(); ++i) {

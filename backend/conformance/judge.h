@@ -17,8 +17,9 @@ struct SequenceResult {
 
 using Results = std::vector<SequenceResult>;
 
-// Every row must be finite. The accuracy rule is applied to all rows of a small scenario, and in a
-// large one to the first and last token of each sequence and to a seeded sample.
+// Every row must be finite, unless the scenario makes it NaN. The accuracy rule is applied to all
+// rows of a small scenario, and in a large one to the first and last token of each sequence and to
+// a seeded sample.
 absl::Status Judge(const Scenario& scenario, const Contents& contents, const Results& results);
 
 bool SameBits(const SequenceResult& a, const SequenceResult& b);

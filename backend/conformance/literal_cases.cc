@@ -115,6 +115,26 @@ void AddScores(CaseList& list, const std::string& suffix, const AttentionConfig&
   list.Add("CallersScale" + suffix, s);
 }
 
+// The product of a score and log2(e) is rounded by far more than exp's range here.
+void AddHugeEqualScores(CaseList& list, const std::string& suffix, const AttentionConfig& config) {
+  const auto add = [&](const char* name, DType kv_type, float query, float key) {
+    Scenario s = {.config = config, .sequences = {{1, 700}, {3, 7}}, .scale = 7.3F};
+    s.config.kv_type = kv_type;
+    s.config.causal = false;
+    s.literal = {
+        .query = query,
+        .key = Constant(key),
+        .value = [](int position, int /*head*/) { return static_cast<float>(position % 7); },
+        .expected = Always({3, 7.3F * query * key * ScoreTerms(config)})};
+    list.Add(absl::StrCat("HugeEqualScores", name, suffix), s);
+  };
+  const float largest = config.query_type == DType::kFloat16 ? 0x1.ccp15F : 0x1.04p40F;
+  add("", config.kv_type, 0x1.ccp15F, 0x1.ccp15F);
+  add("BelowZero", config.kv_type, largest, -largest);
+  add("OverFp8", DType::kFloat8E4M3, largest, 448);
+  if (config.query_type == DType::kBFloat16) add("Of1e27", config.kv_type, largest, largest);
+}
+
 void AddFp8Scales(CaseList& list, const std::string& suffix, const AttentionConfig& config) {
   for (const int splits : {1, 2}) {
     Scenario s = {.config = config, .sequences = {{1, 2}}, .scale = 1, .kv_splits = splits};
@@ -165,7 +185,8 @@ void AddLiteralCases(CaseList& list) {
       {"_WideLatent", Latent(128, DType::kFloat16)}};
   for (auto& [suffix, config] : shapes) {
     config.page_size = 16;
-    for (const auto add : {AddEmptyRows, AddWindows, AddSinks, AddScores, AddFp8Scales}) {
+    for (const auto add :
+         {AddEmptyRows, AddWindows, AddSinks, AddScores, AddHugeEqualScores, AddFp8Scales}) {
       add(list, suffix, config);
     }
   }

@@ -4,7 +4,6 @@
 
 #include "backend/conformance/cases.h"
 #include "backend/conformance/trial.h"
-#include "quire/validation.h"
 #include "util/status_macros.h"
 
 namespace quire::conformance {
@@ -21,48 +20,6 @@ absl::Status CheckUnusedSlots(Harness& harness, Scenario scenario) {
     }
   }
   return absl::OkStatus();
-}
-
-// A host backend refuses each bad batch. One that cannot see the values runs it without a fault.
-// Either way the plan is then as good as before.
-// REQUIRES: `scenario` has one sequence of two full pages, and a pool of 8.
-absl::Status CheckBadIndices(Harness& harness, const Scenario& scenario) {
-  constexpr int64_t kHuge = 1 << 30;
-  struct Bad {
-    int64_t kv_len;
-    std::vector<int64_t> entries;
-    std::string field;
-  };
-  const int64_t full = scenario.sequences[0].kv_len;
-  DeviceMemory memory(harness);
-  Trial trial(scenario, memory);
-  QUIRE_ASSIGN_OR_RETURN(const GuardedPlan plan, GuardedPlan::Prepare(harness, trial, memory));
-  const auto run = [&](const Batch& batch) {
-    const absl::Status status = plan.ScheduleAndAttend(batch, trial.args(), harness.stream());
-    return status.ok() ? memory.Finish() : status;
-  };
-  for (const Bad& bad : {Bad{full + 1, {1, 7}, "kv_lens"},
-                         {kHuge, {1, 7}, "kv_lens"},
-                         {-5, {1, 7}, "kv_lens"},
-                         {full, {1, 8}, "pages.entries"},
-                         {full, {kHuge, -kHuge}, "pages.entries"}}) {
-    Batch batch = trial.batch();
-    batch.kv_lens = memory.UploadIndices({bad.kv_len}, false);
-    batch.pages.entries = memory.UploadIndices(bad.entries, false);
-    QUIRE_RETURN_IF_ERROR(
-        ExpectRefusal(ValidateBatch(harness.device(), scenario.config, trial.limits(), batch,
-                                    trial.args().cache.num_pages, harness.stream()),
-                      bad.field));
-    const absl::Status status = run(batch);
-    QUIRE_RETURN_IF_ERROR(trial.Explain(
-        harness.on_host() ? ExpectRefusal(status, bad.field) : status, plan.plan.get()));
-  }
-  Batch oversized = trial.batch();
-  ++oversized.num_sequences;
-  QUIRE_RETURN_IF_ERROR(ExpectRefusal(run(oversized), "max_sequences"));
-  QUIRE_RETURN_IF_ERROR(run(trial.batch()));
-  QUIRE_RETURN_IF_ERROR(trial.Explain(trial.Verify().status(), plan.plan.get()));
-  return plan.CheckGuard(memory);
 }
 
 absl::Status CheckMisaligned(Harness& harness, Scenario scenario) {
@@ -116,14 +73,6 @@ void AddMemoryCases(CaseList& list) {
   list.Add("MisalignedTensors", mixed, CheckMisaligned);
   list.Add("QueryOutsideTheDevice", mixed, CheckHostQuery);
   list.Add("TwoDevices", {Gqa(2, 2, 256), {{256, 256}}}, CheckTwoDevices);
-
-  // Last, since these are the likeliest to ruin the device.
-  for (auto [name, scenario] : std::vector<NamedScenario>{{"Decode", {Gqa(4, 1, 128), {{1, 32}}}},
-                                                          {"Prefill", {Gqa(4, 1, 128), {{32, 32}}}},
-                                                          {"Latent", {Latent(64), {{1, 128}}}}}) {
-    scenario.capacity.pages = 8;
-    list.Add("SmokeBadIndices" + name, scenario, CheckBadIndices);
-  }
 }
 
 }  // namespace quire::conformance

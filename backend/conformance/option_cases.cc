@@ -69,6 +69,13 @@ void AddOptionCases(CaseList& list) {
       Reconcile(scenario);
       list.Add(workload + "_" + option.name, scenario);
     }
+    for (const int max_kv_len : {1, 130}) {
+      Scenario beyond = base;
+      beyond.append = max_kv_len == 1;
+      beyond.limits = {base.size(), static_cast<int>(TokenRows(base).count), base.LongestQuery(),
+                       max_kv_len};
+      list.Add(absl::StrCat(workload, "_KeysBeyondALimitOf", max_kv_len), beyond);
+    }
     Scenario loose = base;
     LoosenLimits(loose, base.LongestQuery());
     list.Add(workload + "_LooseLimits", loose);

@@ -12,6 +12,11 @@ void SetMask(Scenario& s, bool causal, Window window) {
   s.config.window = window;
 }
 
+void UseTree(Scenario& s, bool causal, Window window) {
+  SetMask(s, causal, window);
+  s.tree_mask = true;
+}
+
 void PadOnTheLeft(Scenario& s) {
   for (int i = 0; i < s.size(); ++i) {
     Sequence& sequence = s.sequences[i];
@@ -51,6 +56,14 @@ std::vector<Option> ScoreOptions() {
       {"TwoSidedWindow", [](Scenario& s) { SetMask(s, false, {70, 2}); }},
       {"RightWindow", [](Scenario& s) { SetMask(s, false, {-1, 19}); }},
       {"Tree", [](Scenario& s) { s.tree_mask = true; }},
+      {"TreeWindow", [](Scenario& s) { UseTree(s, true, {2, 0}); }},
+      {"TreeWideWindow", [](Scenario& s) { UseTree(s, true, {70, -1}); }},
+      {"TreeTwoSidedWindow", [](Scenario& s) { UseTree(s, false, {5, 1}); }},
+      {"TreeAlibiAppend",
+       [](Scenario& s) {
+         s.tree_mask = s.append = true;
+         s.alibi = Sharing::kShared;
+       }},
       {"LeftPadding", PadOnTheLeft},
       {"Shard", [](Scenario& s) { s.shard = {.rank = 1, .world_size = 2}; }},
       {"ShardInRuns",

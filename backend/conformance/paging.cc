@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "backend/conformance/random.h"
+#include "backend/kv_format.h"
 
 namespace quire::conformance {
 namespace {
@@ -34,12 +35,13 @@ std::vector<int64_t> Permutation(int64_t count, uint64_t seed) {
 }
 
 const void* const* UploadPointers(const std::vector<int64_t>& entries, const CacheTensor& tensor,
-                                  DType type, DeviceMemory& memory) {
+                                  const AttentionConfig& config, DeviceMemory& memory) {
   std::vector<const void*> pointers(entries.size());
   for (size_t i = 0; i < entries.size() && tensor.data != nullptr; ++i) {
     if (entries[i] < 0 || entries[i] == kHugeEntry) continue;
     pointers[i] = static_cast<const std::byte*>(tensor.data) +
-                  (entries[i] * tensor.page_stride * SizeOf(type)) - kPointerOffset;
+                  (entries[i] * tensor.page_stride * FormatOf(config).stride_bytes) -
+                  kPointerOffset;
   }
   return memory.Upload(pointers);
 }
@@ -75,8 +77,9 @@ void Paging::AssignPages() {
     for (int64_t key = 0; key < std::ssize(held); key += page_size) {
       int64_t& page = pages_[s].emplace_back(kAbsent);
       if (held[std::min(key + page_size, std::ssize(held)) - 1] < first_needed) continue;
-      const bool shared = (key + page_size) * scenario_->shard.world_size <= sequence.prefix_len;
-      page = shared ? prefix_pages.try_emplace({sequence.prefix, key}, used).first->second : used;
+      const std::optional<int> prefix =
+          sequence.PrefixAt(((key + page_size) * scenario_->shard.world_size) - 1);
+      page = prefix ? prefix_pages.try_emplace({*prefix, key}, used).first->second : used;
       if (page == used) ++used;
     }
   }
@@ -155,9 +158,9 @@ PageTable Paging::UploadWithRows(const Pool& pool, KvCache& cache, DeviceMemory&
     table.entries = memory.UploadIndices(entries, scenario.int64_indices && !scenario.holds_slots);
     return table;
   }
-  table.key_pages = UploadPointers(entries, cache.keys, scenario.config.kv_type, memory);
+  table.key_pages = UploadPointers(entries, cache.keys, scenario.config, memory);
   if (!scenario.config.latent) {
-    table.value_pages = UploadPointers(entries, cache.values, scenario.config.kv_type, memory);
+    table.value_pages = UploadPointers(entries, cache.values, scenario.config, memory);
   }
   cache.keys.data = cache.values.data = nullptr;
   cache.num_pages = 0;

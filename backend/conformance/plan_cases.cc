@@ -34,7 +34,9 @@ absl::StatusOr<Results> Replay(Harness& harness, Scenario scenario, const Steps&
   const auto two_layers = [&] {
     QUIRE_RETURN_IF_ERROR(
         plan.ScheduleAndAttend(captured.batch(), captured.args(), harness.stream()));
-    return plan.plan->Attend(captured.args(), harness.stream());
+    return plan.one_call
+               ? plan.ScheduleAndAttend(captured.batch(), captured.args(), harness.stream())
+               : plan.plan->Attend(captured.args(), harness.stream());
   };
   const auto graph = harness.device().Capture(two_layers, harness.stream());
   QUIRE_RETURN_IF_ERROR(captured.Explain(graph.status(), plan.plan.get()));
@@ -90,6 +92,9 @@ void AddReplays(CaseList& list) {
   AddReplay(list, "LatentDecode", {.config = Latent(16), .append = true}, decodes);
   AddReplay(list, "WideLatentDecode", {Latent(128)}, decodes);
   AddReplay(list, "LatentMixed", {Latent(16)}, mixed);
+  AddReplay(list, "DecodeInOneCall", {.config = Gqa(8, 2, 128), .one_call = true}, decodes);
+  AddReplay(list, "MixedInOneCall", {.config = fp8, .append = true, .one_call = true}, mixed);
+  AddReplay(list, "LatentInOneCall", {.config = Latent(16), .one_call = true}, decodes);
   std::vector<Sequence> sharing = Uniform(1, {2100, 2049, 2200, 2070});
   for (Sequence& sequence : sharing) sequence.prefix_len = 2048;
   AddReplay(list, "SharedPrefixComesAndGoes", {Gqa(8, 2, 128)}, {sharing, decodes[2], sharing});
@@ -247,6 +252,15 @@ absl::Status CheckInvariance(Harness& harness, Scenario scenario) {
     QUIRE_ASSIGN_OR_RETURN(const Results alone, Run(harness, other));
     if (!SameBits(alone[0], together[s])) return differs(s, "alone");
   }
+  if (harness.backend().Features().contains(Feature::kKeysBeyondLimit)) {
+    other = scenario;
+    other.limits = kLooseLimits;
+    other.limits->max_kv_len = 1;
+    QUIRE_ASSIGN_OR_RETURN(const Results beyond, Run(harness, other));
+    for (int s = 0; s < scenario.size(); ++s) {
+      if (!SameBits(beyond[s], together[s])) return differs(s, "beyond max_kv_len");
+    }
+  }
   other.sequences = Crowd(140, 2, 8);
   other.sequences.push_back({70, 70});
   other.sequences.insert(other.sequences.end(), scenario.sequences.rbegin(),
@@ -259,6 +273,61 @@ absl::Status CheckInvariance(Harness& harness, Scenario scenario) {
     if (!SameBits(replayed[s], together[s])) return differs(s, "from a graph");
   }
   return absl::OkStatus();
+}
+
+bool IsPartOf(const SequenceResult& chunk, const SequenceResult& whole, int first_token,
+              const AttentionConfig& config) {
+  const auto part = [&](const std::vector<float>& all, int64_t row_size, size_t count) {
+    const auto first = all.begin() + (row_size * config.query_heads * first_token);
+    return std::vector(first, first + static_cast<int64_t>(count));
+  };
+  return SameBits(chunk, {part(whole.output, config.value_dim, chunk.output.size()),
+                          part(whole.lse, 1, chunk.lse.size())});
+}
+
+// The chunks of a prompt, each alone and all in one batch, must give the bits of the whole.
+// REQUIRES: `scenario` has one sequence, of more than 43 queries.
+absl::Status CheckChunks(Harness& harness, Scenario scenario) {
+  scenario.scores = Scores::kPeaked;  // Mixed queries depend on the lengths.
+  QUIRE_ASSIGN_OR_RETURN(const Results whole, Run(harness, scenario));
+  const Sequence prompt = scenario.sequences[0];
+  std::vector<Sequence> chunks;
+  int done = 0;
+  for (const int length : {1, 3, 17, prompt.q_len - 43, 16, 5, 1}) {
+    chunks.push_back({.q_len = length,
+                      .kv_len = prompt.kv_len - prompt.q_len + done + length,
+                      .identity = 0,
+                      .first_token = done});
+    done += length;
+  }
+  Steps batches = {chunks};
+  for (const Sequence& chunk : chunks) batches.push_back({chunk});
+  for (const std::vector<Sequence>& batch : batches) {
+    scenario.sequences = batch;
+    QUIRE_ASSIGN_OR_RETURN(const Results results, Run(harness, scenario));
+    for (int s = 0; s < scenario.size(); ++s) {
+      if (IsPartOf(results[s], whole[0], batch[s].first_token, scenario.config)) continue;
+      return Failure("%s\nsequence %d has other bits than as tokens %d onwards of one chunk",
+                     scenario.ToString(), s, batch[s].first_token);
+    }
+  }
+  return absl::OkStatus();
+}
+
+void AddChunks(CaseList& list) {
+  AttentionConfig windowed = Gqa(8, 1, 64, DType::kBFloat16);
+  windowed.window.left = 100;
+  AttentionConfig fp8 = Gqa(4, 1, 128, DType::kBFloat16);
+  fp8.kv_type = DType::kFloat8E4M3;
+  for (auto [name, scenario] : std::vector<NamedScenario>{
+           {"Prompt", {Gqa(4, 1, 128), {{200, 200}}}},
+           {"Window", {.config = windowed, .sequences = {{150, 400}}, .sinks = true}},
+           {"Fp8", {fp8, {{70, 300}}}},
+           {"LongContext", {Gqa(2, 1, 128, DType::kBFloat16), {{60, 8220}}}},
+           {"Latent", {Latent(16), {{50, 1050}}}}}) {
+    scenario.config.batch_invariant = true;
+    list.Add("BatchInvariantChunksOf" + name, scenario, CheckChunks);
+  }
 }
 
 void AddInvariance(CaseList& list) {
@@ -279,6 +348,7 @@ void AddInvariance(CaseList& list) {
 void AddPlanCases(CaseList& list) {
   AddReplays(list);
   AddInvariance(list);
+  AddChunks(list);
 
   const Steps queued = {Uniform(1, {5, 900}),   Uniform(1, {700, 2}), {{30, 30}, {1, 64}},
                         Uniform(1, {0, 1}),     {{1, 999}},           {{6, 400}, {20, 500}},
@@ -289,6 +359,14 @@ void AddPlanCases(CaseList& list) {
              {.config = config, .sequences = queued[5], .limits = BatchLimits{2, 32, 30, 1000}},
              [queued](Harness& harness, const Scenario& s) {
                return RunBackToBack(harness, s, queued);
+             });
+    list.Add("SingleCallsQueuedBehindADelay" + suffix,
+             {.config = config,
+              .sequences = queued[6],
+              .limits = BatchLimits{2, 2, 1, 1000},
+              .one_call = true},
+             [queued](Harness& harness, const Scenario& s) {
+               return RunBackToBack(harness, s, {queued[0], queued[1], queued[4], queued[7]});
              });
     list.Add(
         "AllWorkOnTheCallersStream" + suffix,

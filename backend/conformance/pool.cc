@@ -5,6 +5,7 @@
 #include <cstring>
 #include <span>
 
+#include "backend/kv_format.h"
 #include "backend/numeric.h"
 #include "util/status_macros.h"
 
@@ -29,14 +30,16 @@ std::vector<std::byte> Poisoned(size_t bytes, DType type, Poison poison) {
 
 Pool::Pool(const Scenario& scenario, int64_t pages)
     : config_(scenario.config),
+      element_bytes_(FormatOf(config_).stride_bytes),
       pages_(pages),
       page_size_(config_.table_form == PageTableForm::kRagged ? 1 : config_.page_size) {
   // Only this layout keeps the K and V of a page together, so that one gap moves both.
   const int64_t elements =
       LayOut(scenario.distant_pages ? CacheLayout::kInterleaved : scenario.cache_layout);
-  const int64_t size = SizeOf(config_.kv_type);
-  if (scenario.distant_pages) gap_pages_ = (kDistantBytes / (keys_.strides.page_stride * size)) + 1;
-  bytes_ = Poisoned((elements * size) + (2 * kGuardBytes), config_.kv_type, scenario.poison);
+  if (scenario.distant_pages)
+    gap_pages_ = (kDistantBytes / (keys_.strides.page_stride * element_bytes_)) + 1;
+  bytes_ =
+      Poisoned((elements * element_bytes_) + (2 * kGuardBytes), config_.kv_type, scenario.poison);
 }
 
 int64_t Pool::LayOut(CacheLayout layout) {
@@ -75,27 +78,29 @@ std::byte* Pool::At(const View& view, int64_t slot, int64_t head) {
   const int64_t element = view.offset + (page * view.strides.page_stride) +
                           ((slot - (page * page_size_)) * view.strides.token_stride) +
                           (head * view.strides.head_stride);
-  return &bytes_[kGuardBytes + (element * SizeOf(config_.kv_type))];
+  return &bytes_[kGuardBytes + (element * element_bytes_)];
 }
 
-size_t Pool::GapBytes() const {
-  return gap_pages_ * keys_.strides.page_stride * SizeOf(config_.kv_type);
-}
+size_t Pool::GapBytes() const { return gap_pages_ * keys_.strides.page_stride * element_bytes_; }
 
 size_t Pool::BytesBeforeGap() const {
   if (gap_pages_ == 0) return bytes_.size();
-  return kGuardBytes + (pages_ / 2 * keys_.strides.page_stride * SizeOf(config_.kv_type));
+  return kGuardBytes + (pages_ / 2 * keys_.strides.page_stride * element_bytes_);
+}
+
+void Pool::Refresh(DeviceMemory& memory) const {
+  const size_t cut = BytesBeforeGap();
+  memory.Write(uploaded_, std::span(bytes_).first(cut));
+  memory.Write(uploaded_ + cut + GapBytes(), std::span(bytes_).subspan(cut));
 }
 
 KvCache Pool::Upload(DeviceMemory& memory) {
   uploaded_ = memory.Allocate(bytes_.size() + GapBytes());
   if (uploaded_ == nullptr) return {};
-  const size_t cut = BytesBeforeGap();
-  memory.Write(uploaded_, std::span(bytes_).first(cut));
-  memory.Write(uploaded_ + cut + GapBytes(), std::span(bytes_).subspan(cut));
+  Refresh(memory);
   const auto tensor = [&](const View& view) {
     CacheTensor result = view.strides;
-    result.data = uploaded_ + kGuardBytes + (view.offset * SizeOf(config_.kv_type));
+    result.data = uploaded_ + kGuardBytes + (view.offset * element_bytes_);
     if (config_.table_form == PageTableForm::kRagged) result.page_stride = 0;
     return result;
   };
@@ -113,17 +118,16 @@ absl::Status Pool::Compare(DeviceMemory& memory) const {
   got.insert(got.end(), rest.begin(), rest.end());
   if (std::memcmp(got.data(), bytes_.data(), got.size()) == 0) return absl::OkStatus();
 
-  const int64_t size = SizeOf(config_.kv_type);
-  const int64_t element = (std::ranges::mismatch(got, bytes_).in1 - got.begin()) / size;
+  const int64_t element = (std::ranges::mismatch(got, bytes_).in1 - got.begin()) / element_bytes_;
   float actual = 0;
   float wanted = 0;
-  LoadElements(config_.kv_type, &got[element * size], {&actual, 1});
-  LoadElements(config_.kv_type, &bytes_[element * size], {&wanted, 1});
+  LoadElements(config_.kv_type, &got[element * element_bytes_], {&actual, 1});
+  LoadElements(config_.kv_type, &bytes_[element * element_bytes_], {&wanted, 1});
   return Failure(
       "the cache first differs at element %d (K strides %d, %d, %d; V starts at %d): got %g, want "
       "%g",
-      element - (kGuardBytes / size), keys_.strides.page_stride, keys_.strides.token_stride,
-      keys_.strides.head_stride, values_.offset, actual, wanted);
+      element - (kGuardBytes / element_bytes_), keys_.strides.page_stride,
+      keys_.strides.token_stride, keys_.strides.head_stride, values_.offset, actual, wanted);
 }
 
 }  // namespace quire::conformance

@@ -27,6 +27,8 @@ class Pool {
   std::byte* Value(int64_t slot, int64_t head) { return At(values_, slot, head); }
 
   KvCache Upload(DeviceMemory& memory);
+  // Overwrites the device's copy with this one.
+  void Refresh(DeviceMemory& memory) const;
 
   // Whether the device's copy has the bytes that this one has now, those around the pages included.
   absl::Status Compare(DeviceMemory& memory) const;
@@ -44,6 +46,7 @@ class Pool {
   size_t BytesBeforeGap() const;
 
   AttentionConfig config_;
+  int64_t element_bytes_;
   int64_t pages_;
   int64_t page_size_;
   int64_t gap_pages_ = 0;

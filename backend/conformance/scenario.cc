@@ -31,6 +31,7 @@ std::string OptionWords(const Scenario& s) {
   add(s.alibi != Sharing::kNone, "alibi");
   add(s.tree_mask, "tree");
   add(s.append, "append");
+  add(s.one_call, "AttendOnce");
   add(!s.lse, "no-lse");
   add(s.shard.world_size > 1,
       absl::StrFormat("shard(%d/%d by %d)", s.shard.rank, s.shard.world_size, s.shard.interleave));
@@ -55,6 +56,14 @@ std::string OptionWords(const Scenario& s) {
 }
 
 }  // namespace
+
+std::optional<int> Sequence::PrefixAt(int64_t position) const {
+  if (position < prefix_len) return prefix;
+  for (const InnerPrefix& inner : inner_prefixes) {
+    if (position < inner.end) return inner.name;
+  }
+  return std::nullopt;
+}
 
 int Scenario::LongestQuery() const {
   int longest = 0;
@@ -92,6 +101,10 @@ std::string Scenario::ToString() const {
     absl::StrAppendFormat(&text, " %d:%d", sequence.q_len, sequence.kv_len);
     if (sequence.kv_start > 0) absl::StrAppendFormat(&text, "(from %d)", sequence.kv_start);
     if (sequence.prefix_len > 0) absl::StrAppendFormat(&text, "(shares %d)", sequence.prefix_len);
+    for (const InnerPrefix& inner : sequence.inner_prefixes) {
+      if (inner.end > 0) absl::StrAppendFormat(&text, "(#%d to %d)", inner.name, inner.end);
+    }
+    if (sequence.refused) text += "(spoilt)";
   }
   return text;
 }

@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <functional>
 #include <limits>
@@ -15,6 +16,13 @@ namespace quire::conformance {
 
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
+// Keys up to `end`, after those of the prefix that it lies behind. Names are distinct at all
+// levels.
+struct InnerPrefix {
+  int name = 0;
+  int end = 0;
+};
+
 struct Sequence {
   int q_len = 1;
   int kv_len = 0;  // Of all ranks together.
@@ -23,6 +31,20 @@ struct Sequence {
   int prefix = 0;
   int prefix_len = 0;
   std::optional<int> identity = {};  // Decides its contents. Without it, its place in the batch.
+  std::array<InnerPrefix, 2> inner_prefixes = {};
+  int first_token = 0;   // As a chunk of a prompt, it has that prompt's queries from this one on.
+  bool refused = false;  // Its arguments get spoilt: it must append nothing, and its rows be NaN.
+
+  // The name of the prefix that holds `position`.
+  std::optional<int> PrefixAt(int64_t position) const;
+};
+
+// One key or value on KV head 0, all of whose bytes are `byte`, which is NaN in the cache's type.
+struct StoredNan {
+  int sequence = 0;
+  int position = 0;
+  bool in_value = false;
+  uint8_t byte = 0xFF;
 };
 
 // A mixed batch has flat rows, peaked rows, and rows that single out one key at the edge of a mask.
@@ -77,6 +99,10 @@ struct Scenario {
   uint64_t seed = 1;
   Scores scores = Scores::kMixed;
   std::optional<Literal> literal = {};
+  // If positive, key 0 scores about so many nats above the rest in every row, and has the value 0.
+  float first_key_lead = 0;
+  float value_mean = 0;
+  std::optional<StoredNan> nan = {};
 
   std::optional<float> scale = {};
   float soft_cap = 0;
@@ -105,6 +131,7 @@ struct Scenario {
 
   std::optional<BatchLimits> limits = {};  // Without them, the least that fit.
   int kv_splits = 0;
+  bool one_call = false;  // AttendOnce stands for Schedule and Attend.
 
   int size() const { return static_cast<int>(sequences.size()); }
   int LongestQuery() const;

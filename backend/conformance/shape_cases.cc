@@ -200,6 +200,19 @@ void AddSharedPrefixes(CaseList& list) {
   list.Add("SharedPrefixOfHundreds", s);
 }
 
+// Every sequence reads the cache as it is after all of the call's appends.
+void AddReadsOfAppends(CaseList& list) {
+  for (auto [name, scenario] : std::vector<NamedScenario>{
+           {"Decode", {Gqa(8, 2, 128), Uniform(1, {12, 9, 16, 10, 70, 11, 64, 15})}},
+           {"Latent", {Latent(16), Uniform(1, {130, 9, 10, 64, 65, 129})}},
+           {"Mixed", {Gqa(4, 1, 64), {{1, 200}, {128, 128}, {4, 132}, {60, 260}}}},
+           {"LongDecode", {Gqa(4, 1, 128), Uniform(1, {2100, 2048, 2047, 1000, 2200})}}}) {
+    for (Sequence& sequence : scenario.sequences) sequence.prefix_len = 4096;
+    scenario.append = true;
+    list.Add(name + "ReadsWhatOthersAppend", scenario);
+  }
+}
+
 void AddLargest(CaseList& list) {
   constexpr int kMillion = 1 << 20;
   list.Add("MillionTokenDecode", {Gqa(8, 1, 64, kBf16), Uniform(1, {kMillion + 3, 5})});
@@ -215,7 +228,7 @@ void AddLargest(CaseList& list) {
 
 void AddShapeCases(CaseList& list) {
   for (const auto add : {AddRows, AddDimsAndTypes, AddLengths, AddBatchSizes, AddLongPrompts,
-                         AddLatent, AddSharedPrefixes, AddLargest}) {
+                         AddLatent, AddSharedPrefixes, AddReadsOfAppends, AddLargest}) {
     add(list);
   }
 }

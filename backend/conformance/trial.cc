@@ -3,12 +3,15 @@
 #include <algorithm>
 #include <utility>
 
+#include "backend/feature_table.h"
+#include "backend/kv_format.h"
 #include "util/status_macros.h"
 
 namespace quire::conformance {
 namespace {
 
 constexpr size_t kWorkspaceGuardBytes = 1024;
+constexpr int64_t kSmallWork = 5'000'000;
 
 template <typename Visit>
 void ForEachRow(const Scenario& scenario, int heads, Visit visit) {
@@ -32,6 +35,18 @@ std::vector<float> Scaled(std::span<const float> numbers, float scale) {
   return scaled;
 }
 
+absl::Status SkipUndeclaredFeatures(const AttentionBackend& backend, const Trial& trial) {
+  const Scenario& scenario = trial.scenario();
+  bool beyond_limit = false;
+  for (int s = 0; s < scenario.size() && scenario.limits; ++s) {
+    beyond_limit |= std::ssize(scenario.HeldPositions(s)) > scenario.limits->max_kv_len;
+  }
+  const absl::Status status =
+      CheckFeatures(backend.name(), AllFeatures() - backend.Features(),
+                    {scenario.config, trial.batch(), trial.args(), beyond_limit});
+  return status.ok() ? status : Skip(std::string(status.message()));
+}
+
 absl::StatusOr<Results> RunTwice(const GuardedPlan& plan, Trial& trial, Stream stream) {
   QUIRE_RETURN_IF_ERROR(plan.ScheduleAndAttend(trial.batch(), trial.args(), stream));
   QUIRE_ASSIGN_OR_RETURN(Results results, trial.Verify());
@@ -44,12 +59,26 @@ absl::StatusOr<Results> RunTwice(const GuardedPlan& plan, Trial& trial, Stream s
   return results;
 }
 
+absl::Status RunInOneCall(Plan& plan, Trial& trial, const Results& planned, Stream stream) {
+  trial.UndoAppend();
+  QUIRE_RETURN_IF_ERROR(plan.AttendOnce(trial.batch(), trial.args(), stream));
+  const absl::StatusOr<Results> results = trial.Verify(planned);
+  if (!results.ok()) {
+    return {results.status().code(),
+            absl::StrFormat("only AttendOnce is wrong: %s", results.status().message())};
+  }
+  if (trial.scenario().config.batch_invariant && !std::ranges::equal(*results, planned, SameBits)) {
+    return Failure("AttendOnce gives other bits than Schedule and Attend");
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 void UploadScales(const Scenario& scenario, const Contents& contents, KvCache& cache,
                   DeviceMemory& memory) {
   const AttentionConfig& config = scenario.config;
-  if (config.kv_type != DType::kFloat8E4M3 || scenario.fp8_scales == Sharing::kNone) return;
+  if (!FormatOf(config).takes_scales() || scenario.fp8_scales == Sharing::kNone) return;
   const int stride = scenario.fp8_scales == Sharing::kSeparate ? 1 : 0;
   const int count = stride == 1 ? config.kv_heads : 1;
   cache.key_scales = {UploadFloats(memory, count, [&](int h) { return contents.KeyScale(h); }),
@@ -74,10 +103,21 @@ Trial::Trial(Scenario scenario, DeviceMemory& memory)
   UploadQuery();
   if (scenario_.append) UploadNewTokens();
   UploadScoreOptions();
+  ClearRefusedRows();
   args_.output = output_.Upload<void>(memory);
   const Rows<float> lse = lse_.Upload<float>(memory);
   if (scenario_.lse) args_.lse = lse;
   args_.empty_lse = scenario_.empty_lse;
+}
+
+// Poison is NaN too, and would pass for the NaN that these rows must be given.
+void Trial::ClearRefusedRows() {
+  const std::vector<float> zeros(scenario_.config.value_dim);
+  ForEachRow(scenario_, scenario_.config.query_heads, [&](int s, int token, int head) {
+    if (!scenario_.sequences[s].refused) return;
+    output_.Store(s, token, head, zeros);
+    if (scenario_.lse) lse_.Store(s, token, head, std::span(zeros).first(1));
+  });
 }
 
 RowTensor Trial::NewTensor(const std::string& name, DType type, int heads, int dim) const {
@@ -95,16 +135,29 @@ InputRows Trial::UploadRows(const std::string& name, int heads, int first, int e
   return tensor.Upload<const void>(*memory_);
 }
 
+std::set<int64_t> Trial::AppendedSlots() const {
+  std::set<int64_t> slots;
+  for (int s = 0; s < scenario_.size() && scenario_.append; ++s) {
+    const Sequence& sequence = scenario_.sequences[s];
+    for (int key = std::max(sequence.kv_len - sequence.q_len, 0); key < sequence.kv_len; ++key) {
+      slots.insert(paging_.Slot(s, key));
+    }
+  }
+  return slots;
+}
+
 // Stores the tokens that the backend is to append, or else all the others.
 void Trial::FillPool(bool new_tokens) {
+  const std::set<int64_t> appended = AppendedSlots();
   for (int s = 0; s < scenario_.size(); ++s) {
     const Sequence& sequence = scenario_.sequences[s];
+    if (new_tokens && sequence.refused) continue;
     const std::vector<int> held = scenario_.HeldPositions(s);
     for (int64_t key = 0; key < std::ssize(held); ++key) {
       const int position = held[key];
-      const bool is_new = scenario_.append && position >= sequence.kv_len - sequence.q_len;
-      if (is_new != new_tokens || (!is_new && position < sequence.kv_start)) continue;
       const int64_t slot = paging_.Slot(s, key);
+      const bool is_new = appended.contains(slot);
+      if (is_new != new_tokens || (!is_new && position < sequence.kv_start)) continue;
       for (int head = 0; head < scenario_.config.kv_heads && slot != Paging::kAbsent; ++head) {
         std::ranges::copy(contents_.Key(s, position, head).stored, pool_.Key(slot, head));
         if (scenario_.config.latent) continue;
@@ -117,7 +170,10 @@ void Trial::FillPool(bool new_tokens) {
 void Trial::UploadCache() {
   FillPool(/*new_tokens=*/false);
   args_.cache = pool_.Upload(*memory_);
-  if (scenario_.append) FillPool(/*new_tokens=*/true);
+  if (scenario_.append) {
+    pool_before_append_ = pool_;
+    FillPool(/*new_tokens=*/true);
+  }
   UploadScales(scenario_, contents_, args_.cache, *memory_);
   batch_.pages = paging_.Upload(pool_, args_.cache, *memory_);
 }
@@ -226,11 +282,16 @@ absl::StatusOr<Results> Trial::TakeResults() {
   return results;
 }
 
-absl::StatusOr<Results> Trial::Verify() {
+absl::StatusOr<Results> Trial::Verify(const Results& known_good) {
   QUIRE_ASSIGN_OR_RETURN(Results results, TakeResults());
   if (scenario_.append) QUIRE_RETURN_IF_ERROR(pool_.Compare(*memory_));
+  if (std::ranges::equal(results, known_good, SameBits)) return results;
   QUIRE_RETURN_IF_ERROR(Judge(scenario_, contents_, results));
   return results;
+}
+
+void Trial::UndoAppend() {
+  if (pool_before_append_) pool_before_append_->Refresh(*memory_);
 }
 
 absl::Status Trial::Explain(const absl::Status& status, const Plan* plan) const {
@@ -246,13 +307,14 @@ absl::StatusOr<GuardedPlan> GuardedPlan::Prepare(Harness& harness, const Trial& 
     const AttentionConfig& config = trial.scenario().config;
     QUIRE_ASSIGN_OR_RETURN(AttentionBackend* const backend,
                            harness.WithSplits(trial.scenario().kv_splits));
+    QUIRE_RETURN_IF_ERROR(SkipUndeclaredFeatures(*backend, trial));
     QUIRE_ASSIGN_OR_RETURN(const size_t bytes, backend->WorkspaceBytes(config, trial.limits()));
     const Workspace workspace = {memory.Allocate(bytes + kWorkspaceGuardBytes), bytes};
     memory.Poison(workspace.data, bytes + kWorkspaceGuardBytes);
     QUIRE_RETURN_IF_ERROR(memory.Finish());
     QUIRE_ASSIGN_OR_RETURN(std::unique_ptr<Plan> plan,
                            backend->Prepare(config, trial.limits(), workspace, harness.stream()));
-    return GuardedPlan{std::move(plan), workspace};
+    return GuardedPlan{std::move(plan), workspace, trial.scenario().one_call};
   };
   absl::StatusOr<GuardedPlan> prepared = prepare();
   QUIRE_RETURN_IF_ERROR(trial.Explain(prepared.status(), nullptr));
@@ -261,6 +323,7 @@ absl::StatusOr<GuardedPlan> GuardedPlan::Prepare(Harness& harness, const Trial& 
 
 absl::Status GuardedPlan::ScheduleAndAttend(const Batch& batch, const AttendArgs& args,
                                             Stream stream) const {
+  if (one_call) return plan->AttendOnce(batch, args, stream);
   QUIRE_RETURN_IF_ERROR(plan->Schedule(batch, stream));
   return plan->Attend(args, stream);
 }
@@ -278,8 +341,12 @@ absl::StatusOr<Results> Run(Harness& harness, const Scenario& scenario) {
   Trial trial(scenario, memory);
   QUIRE_ASSIGN_OR_RETURN(const GuardedPlan plan, GuardedPlan::Prepare(harness, trial, memory));
   absl::StatusOr<Results> results = RunTwice(plan, trial, harness.stream());
-  QUIRE_RETURN_IF_ERROR(
-      trial.Explain(results.ok() ? plan.CheckGuard(memory) : results.status(), plan.plan.get()));
+  absl::Status status = results.status();
+  if (status.ok() && (!harness.on_host() || scenario.Work() < kSmallWork)) {
+    status = RunInOneCall(*plan.plan, trial, *results, harness.stream());
+  }
+  if (status.ok()) status = plan.CheckGuard(memory);
+  QUIRE_RETURN_IF_ERROR(trial.Explain(status, plan.plan.get()));
   return results;
 }
 

@@ -3,6 +3,8 @@
 #pragma once
 
 #include <memory>
+#include <optional>
+#include <set>
 
 #include "backend/conformance/contents.h"
 #include "backend/conformance/harness.h"
@@ -31,7 +33,11 @@ class Trial {
   absl::StatusOr<Results> TakeResults();
 
   // TakeResults and Judge, and that an append left exactly the right bytes in the cache.
-  absl::StatusOr<Results> Verify();
+  // Results with the bits of `known_good` are not judged again.
+  absl::StatusOr<Results> Verify(const Results& known_good = {});
+
+  // Takes the appended tokens out of the device's cache again.
+  void UndoAppend();
 
   // Adds the scenario and the plan's kernels to a failure.
   absl::Status Explain(const absl::Status& status, const Plan* plan) const;
@@ -42,19 +48,22 @@ class Trial {
   template <typename RowOf>
   InputRows UploadRows(const std::string& name, int heads, int first, int end, RowOf row_of);
 
+  std::set<int64_t> AppendedSlots() const;
   void FillPool(bool new_tokens);
   void UploadCache();
   void UploadBatch();
   void UploadQuery();
   void UploadNewTokens();
   void UploadScoreOptions();
+  void ClearRefusedRows();
 
   Scenario scenario_;
   DeviceMemory* memory_;
   Contents contents_;
   TokenRows tokens_;
   Paging paging_;
-  Pool pool_;
+  Pool pool_;  // As an append leaves it.
+  std::optional<Pool> pool_before_append_;
   RowTensor output_;
   RowTensor lse_;
   BatchLimits limits_;
@@ -64,6 +73,7 @@ class Trial {
 
 // A plan whose workspace has exactly the size asked for, starts dirty and is followed by a guard.
 struct GuardedPlan {
+  // Skips the case if it needs a feature that the backend does not declare.
   static absl::StatusOr<GuardedPlan> Prepare(Harness& harness, const Trial& trial,
                                              DeviceMemory& memory);
 
@@ -72,9 +82,11 @@ struct GuardedPlan {
 
   std::unique_ptr<Plan> plan;
   Workspace workspace;
+  bool one_call = false;  // As in Scenario.
 };
 
 // Runs a scenario and verifies it, then attends again, as a second layer would, for the same bits.
+// Unless it is a large one on the host, it also runs through AttendOnce.
 absl::StatusOr<Results> Run(Harness& harness, const Scenario& scenario);
 
 // The FP8 scales of `contents` as a cache refers to them.

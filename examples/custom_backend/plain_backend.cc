@@ -1,5 +1,5 @@
 // The registry checks every argument before it arrives here; quire/validation.h says what may be
-// assumed. What is left is to compute, and to refuse by name whatever is not computed.
+// assumed. It also refuses, by name, every feature that Features() does not declare.
 
 #include "plain_backend.h"
 
@@ -7,7 +7,6 @@
 #include <bit>
 #include <cmath>
 #include <cstdint>
-#include <initializer_list>
 #include <limits>
 #include <span>
 #include <string>
@@ -25,13 +24,6 @@ Bf16 Narrow(float value) {  // To nearest even.
   return std::isnan(value) ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 }
 
-absl::Status RefuseAny(std::initializer_list<std::pair<bool, const char*>> features) {
-  for (const auto& [wanted, name] : features) {
-    if (wanted) return absl::UnimplementedError(std::string("plain lacks ") + name + "; use cpu");
-  }
-  return absl::OkStatus();
-}
-
 class PlainPlan final : public quire::Plan {
  public:
   // A plan may not allocate once it is prepared, so a row's running sum is in the workspace.
@@ -39,27 +31,23 @@ class PlainPlan final : public quire::Plan {
       : config_(config), total_(static_cast<float*>(workspace.data), config.value_dim) {}
 
   absl::Status Schedule(const quire::Batch& batch, quire::Stream /*stream*/) override {
-    absl::Status status = RefuseAny({{batch.tree_mask != nullptr, "tree_mask"},
-                                     {batch.shard.world_size > 1, "shard"},
-                                     {batch.q_lens.data != nullptr, "q_lens"},
-                                     {batch.kv_starts.data != nullptr, "kv_starts"},
-                                     {batch.pages.holds_slots, "holds_slots"}});
-    if (status.ok()) batch_ = batch;
-    return status;
+    batch_ = batch;
+    return absl::OkStatus();
   }
 
   absl::Status Attend(const quire::AttendArgs& args, quire::Stream /*stream*/) override {
-    absl::Status status = RefuseAny({{args.alibi_slopes != nullptr, "alibi_slopes"}});
-    for (int64_t index = 0; status.ok() && index < batch_.num_sequences; ++index) {
+    for (int64_t index = 0; index < batch_.num_sequences; ++index) {
+      if (args.append.keys.data != nullptr) Append(args, SequenceAt(index));
+    }
+    for (int64_t index = 0; index < batch_.num_sequences; ++index) {
       const Sequence sequence = SequenceAt(index);
-      if (args.append.keys.data != nullptr) Append(args, sequence);
       for (int64_t query = 0; query < sequence.q_len; ++query) {
         for (int64_t head = 0; head < config_.query_heads; ++head) {
           AttendRow(args, sequence, query, head);
         }
       }
     }
-    return status;
+    return absl::OkStatus();
   }
 
   std::string Describe() const override { return "plain loops"; }
@@ -165,11 +153,20 @@ class PlainBackend final : public quire::AttentionBackend {
   std::string_view name() const override { return "plain"; }
   quire::Device& device() const override { return cpu_->device(); }
 
+  quire::FeatureSet Features() const override {
+    using enum quire::Feature;
+    return {kWindow, kBatchInvariance, kSoftCap, kSinks, kAppend, kKeysBeyondLimit};
+  }
+
   absl::Status Supports(const quire::AttentionConfig& config) const override {
-    return RefuseAny({{config.query_type != quire::DType::kBFloat16, "this query_type"},
-                      {config.kv_type != quire::DType::kBFloat16, "this kv_type"},
-                      {config.table_form != quire::PageTableForm::kTable, "this table_form"},
-                      {config.latent, "latent"}});
+    constexpr quire::DType kBf16 = quire::DType::kBFloat16;
+    if (config.query_type != kBf16 || config.kv_type != kBf16) {
+      return absl::UnimplementedError("plain needs a query_type and kv_type of bf16; use cpu");
+    }
+    if (config.table_form != quire::PageTableForm::kTable) {
+      return absl::UnimplementedError("plain needs the table_form kTable; use cpu");
+    }
+    return absl::OkStatus();
   }
 
   absl::StatusOr<size_t> WorkspaceBytes(const quire::AttentionConfig& config,

@@ -47,6 +47,6 @@ int main(int argc, char** argv) {
     std::cerr << registered << '\n';
     return 1;
   }
-  quire::RegisterConformanceTests({.backend = "plain"});
+  quire::RegisterConformanceTests({.backend = "plain", .may_refuse_options = false});
   return RUN_ALL_TESTS();
 }

@@ -1,27 +1,48 @@
 // Runs the conformance suite on every built-in backend. Each target is one GoogleTest suite, so
 // --gtest_filter='cuda.*' selects one, and --gtest_filter='cuda*.*Smoke*' suits compute-sanitizer.
+// Most of the time goes to the host, so GTEST_TOTAL_SHARDS processes can share one GPU.
 
 #include "quire/conformance.h"
 
 #include <gtest/gtest.h>
 
 #include <cstdint>
+#include <cstdlib>
 #include <limits>
+#include <vector>
+
+namespace {
+
+// A Hopper card has every feature, and so can stand in for each of the others.
+std::vector<quire::ConformanceTarget> CudaTargets() {
+  constexpr quire::GpuFeatures kNotInBlackwell = {.wgmma = true};
+  constexpr quire::GpuFeatures kNotInAda = {
+      .early_launch = true, .tensor_copies = true, .wgmma = true, .clusters = true};
+  constexpr quire::GpuFeatures kNotInAmpere = {true, true, true, true, true};
+  const auto card = [](const char* suite, quire::GpuFeatures without, size_t shared_bytes) {
+    return quire::ConformanceTarget{
+        .backend = "cuda",
+        .suite = suite,
+        .options = {.max_shared_bytes = shared_bytes, .without = without},
+        .max_work = std::numeric_limits<int64_t>::max(),
+        .may_lack_device = std::getenv("QUIRE_REQUIRE_GPU") == nullptr};
+  };
+  return {card("cuda", {}, 0),
+          card("cuda_sm100", kNotInBlackwell, 232'448),
+          card("cuda_sm120", kNotInBlackwell, 101'376),
+          card("cuda_sm89", kNotInAda, 101'376),
+          card("cuda_sm80", kNotInAmpere, 166'912),
+          card("cuda_sm86", kNotInAmpere, 101'376)};
+}
+
+}  // namespace
 
 int main(int argc, char** argv) {
-  constexpr int64_t kUnlimited = std::numeric_limits<int64_t>::max();
-  constexpr size_t kSharedBytesOfSm86 = 101'376;
-
   testing::InitGoogleTest(&argc, argv);
-  for (quire::ConformanceTarget target : std::initializer_list<quire::ConformanceTarget>{
-           {.backend = "reference"},
-           {.backend = "cpu", .max_work = 2'000'000'000},
-           {.backend = "cuda", .max_work = kUnlimited},
-           {"cuda", "cuda_sm80", {.force_sm80 = true}, kUnlimited},
-           {"cuda",
-            "cuda_sm80_99k",
-            {.force_sm80 = true, .max_shared_bytes = kSharedBytesOfSm86},
-            kUnlimited}}) {
+  std::vector<quire::ConformanceTarget> targets = {{.backend = "reference"},
+                                                   {.backend = "cpu", .max_work = 2'000'000'000}};
+  for (const quire::ConformanceTarget& target : CudaTargets()) targets.push_back(target);
+  for (quire::ConformanceTarget& target : targets) {
     target.may_refuse_options = false;
     quire::RegisterConformanceTests(target);
   }

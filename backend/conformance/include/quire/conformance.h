@@ -24,9 +24,11 @@ struct ConformanceTarget {
   BackendOptions options = {};
   // Cases of more multiply-adds are left out. The default suits plain loops on one core.
   int64_t max_work = 50'000'000;
-  // A case is skipped if Supports refuses its config. With this, it is also skipped if a later call
-  // returns Unimplemented; without, that is a failure.
+  // A case is skipped if Supports refuses its config or it needs a feature that is not declared.
+  // With this, it is also skipped if a later call returns Unimplemented; without, that is a
+  // failure.
   bool may_refuse_options = true;
+  bool may_lack_device = true;  // Without this, an absent device is a failure and not a skip.
 };
 
 // Adds one GoogleTest test per case, or a single skipped one if the backend's device is absent.
