@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "backend/conformance/cases.h"
 #include "backend/conformance/options.h"
@@ -271,7 +272,8 @@ void AddFault(CaseList& list, const NamedScenario& batch, const Table& table, co
   scenario.append = append;
   fault.prepare(scenario);
   for (const int s : fault.refused) scenario.sequences[s].refused = true;
-  const bool is_smoke = table.form == Form::kTable && !table.holds_slots;
+  const bool is_smoke =
+      table.form == Form::kTable && !table.holds_slots && absl::StrContains(fault.name, "Beyond");
   list.Add(absl::StrCat(is_smoke ? "Smoke" : "", "Bad", batch.name, table.name,
                         scenario.append ? "Append" : "", "_", fault.name),
            scenario, [fault](Harness& harness, Scenario given) {

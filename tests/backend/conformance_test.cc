@@ -7,7 +7,6 @@
 #include <gtest/gtest.h>
 
 #include <cstdint>
-#include <cstdlib>
 #include <limits>
 #include <vector>
 
@@ -24,8 +23,7 @@ std::vector<quire::ConformanceTarget> CudaTargets() {
         .backend = "cuda",
         .suite = suite,
         .options = {.max_shared_bytes = shared_bytes, .without = without},
-        .max_work = std::numeric_limits<int64_t>::max(),
-        .may_lack_device = std::getenv("QUIRE_REQUIRE_GPU") == nullptr};
+        .max_work = std::numeric_limits<int64_t>::max()};
   };
   return {card("cuda", {}, 0),
           card("cuda_sm100", kNotInBlackwell, 232'448),

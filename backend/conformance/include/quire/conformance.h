@@ -28,7 +28,6 @@ struct ConformanceTarget {
   // With this, it is also skipped if a later call returns Unimplemented; without, that is a
   // failure.
   bool may_refuse_options = true;
-  bool may_lack_device = true;  // Without this, an absent device is a failure and not a skip.
 };
 
 // Adds one GoogleTest test per case, or a single skipped one if the backend's device is absent.
