@@ -36,7 +36,10 @@ class CpuPlan final : public Plan {
   }
 
   std::string Describe() const override {
-    return absl::StrFormat("cpu %s x%d", schedule_.spec().simd->name, pool_.threads());
+    const Simd& simd = *schedule_.spec().simd;
+    const bool in_pairs = PrefillBody(simd, ShapeOf(schedule_.spec().config)) == Body::kPairPrefill;
+    return absl::StrFormat("cpu %s%s%s x%d", simd.name, in_pairs ? "+" : "",
+                           in_pairs ? simd.pair_unit->name : "", pool_.threads());
   }
 
  private:
@@ -68,8 +71,9 @@ void MergeRow(const Simd& simd, const MergeArgs& args, int64_t token, int64_t he
 
 class CpuBackend final : public AttentionBackend {
  public:
-  explicit CpuBackend(const BackendOptions& options)
-      : kv_splits_(options.kv_splits),
+  CpuBackend(const BackendOptions& options, const Simd& simd)
+      : simd_(simd),
+        kv_splits_(options.kv_splits),
         pool_(options.threads > 0 ? options.threads : device_->info().processors) {}
 
   std::string_view name() const override { return "cpu"; }
@@ -138,7 +142,7 @@ class CpuBackend final : public AttentionBackend {
             .kv_splits = kv_splits_};
   }
 
-  const Simd& simd_ = BestSimd();
+  Simd simd_;
   std::unique_ptr<Device> device_ = OpenHostDevice();
   int kv_splits_;
   ThreadPool pool_;
@@ -150,11 +154,16 @@ class CpuBackend final : public AttentionBackend {
 namespace quire {
 
 absl::StatusOr<std::unique_ptr<AttentionBackend>> CreateCpuBackend(const BackendOptions& options) {
+  return CreateCpuBackendWith(cpu::BestSimd(), options);
+}
+
+absl::StatusOr<std::unique_ptr<AttentionBackend>> CreateCpuBackendWith(
+    const cpu::Simd& simd, const BackendOptions& options) {
   if (options.threads > cpu::kMaxThreads) {
     return InvalidArgument("threads is %d; use at most %d, or 0 for one on each core",
                            options.threads, cpu::kMaxThreads);
   }
-  return std::make_unique<cpu::CpuBackend>(options);
+  return std::make_unique<cpu::CpuBackend>(options, simd);
 }
 
 }  // namespace quire

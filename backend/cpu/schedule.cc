@@ -61,7 +61,8 @@ Schedule::Layout::Layout(const PlanSpec& spec)
       std::min(int64_t{spec.limits.max_query_len} * spec.group(), MaxBlockRows(spec.config));
   const size_t decode_bytes = RowBlock::Bytes(
       shape, Body::kDecode, std::min(spec.config.kv_heads, kDecodeHeads), kDecodeRows);
-  const size_t prefill_bytes = RowBlock::Bytes(shape, Body::kPrefill, 1, static_cast<int>(rows));
+  const size_t prefill_bytes =
+      RowBlock::Bytes(shape, PrefillBody(*spec.simd, shape), 1, static_cast<int>(rows));
   thread_bytes = tile_bytes + Align(std::max(decode_bytes, prefill_bytes));
   sequences = thread_bytes * spec.threads;
   partials = sequences + spec.limits.max_sequences * sizeof(SequenceWork);
@@ -105,8 +106,8 @@ void Schedule::Cut(SequenceWork& work, int64_t pieces) {
   work.first_task = num_tasks_;
   if (rows == 0) return;
   // The bodies sum in different orders, and a token must not depend on the size of its chunk.
-  work.body =
-      config.batch_invariant ? Body::kPrefill : ChooseBody(*spec_.simd, ShapeOf(config), rows);
+  work.body = config.batch_invariant ? PrefillBody(*spec_.simd, ShapeOf(config))
+                                     : ChooseBody(*spec_.simd, ShapeOf(config), rows);
 
   const int64_t most_heads = work.body == Body::kDecode ? kDecodeHeads : 1;
   work.splits = ChooseSplits(work.sequence, CeilDiv(pieces, CeilDiv(config.kv_heads, most_heads)));

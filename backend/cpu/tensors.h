@@ -31,7 +31,8 @@ constexpr Element ElementOf(DType type) {
 
 // The kernels read formats whose segments are all of one type.
 constexpr HeadShape ShapeOf(const AttentionConfig& config) {
-  return {.kv_element = ElementOf(FormatOf(config).key.segments[0].type),
+  return {.query_element = ElementOf(config.query_type),
+          .kv_element = ElementOf(FormatOf(config).key.segments[0].type),
           .key_dim = config.key_dim,
           .value_dim = config.value_dim,
           .latent = config.latent};

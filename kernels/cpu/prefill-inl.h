@@ -39,6 +39,25 @@ struct Matrix {
   const float* row(int index) const { return data + index * stride; }
 };
 
+// Some of a block's rows, and the keys of a tile that any of them sees.
+struct Panel {
+  int first_row = 0;
+  int rows = 0;
+  int begin = 0;
+  int end = 0;
+
+  int count() const { return end - begin; }
+  int vectors() const { return (rows + kLanes - 1) / kLanes; }
+};
+
+template <int kMostRows>
+Panel PanelAt(const BlockState& block, int first_row, const KeyTile& tile) {
+  const int rows = std::min(kMostRows, block.rows - first_row);
+  const RowMask* masks = block.masks + first_row;
+  const auto [begin, end] = KeysSeen({masks, masks + rows}, tile);
+  return {.first_row = first_row, .rows = rows, .begin = begin, .end = end};
+}
+
 template <int kVectors>
 struct Strip {
   Vector sums[kStrip][kVectors];
@@ -82,16 +101,17 @@ void ScorePanel(const float* queries, Matrix keys, int count, int key_dim, float
 
 // Turns the scores of one vector of rows into weights, and returns the factor for what those rows
 // have summed so far.
+template <int kStride>
 HWY_INLINE Vector WeighRows(int count, float* scores, float* maxima, float* sums) {
   const Vector old_maximum = hn::Load(kFloats, maxima);
   Vector maximum = old_maximum;
   for (int k = 0; k < count; ++k) {
-    maximum = hn::Max(maximum, hn::Load(kFloats, scores + k * kPanelRows));
+    maximum = hn::Max(maximum, hn::Load(kFloats, scores + k * kStride));
   }
   const Vector origin = SoftmaxOrigin(maximum);
   Vector sum = hn::Zero(kFloats);
   for (int k = 0; k < count; ++k) {
-    float* score = scores + k * kPanelRows;
+    float* score = scores + k * kStride;
     const Vector weight = ExpOfNonPositive(hn::Sub(hn::Load(kFloats, score), origin));
     hn::Store(weight, kFloats, score);
     sum = hn::Add(sum, weight);
@@ -100,6 +120,27 @@ HWY_INLINE Vector WeighRows(int count, float* scores, float* maxima, float* sums
   hn::Store(maximum, kFloats, maxima);
   hn::Store(hn::MulAdd(hn::Load(kFloats, sums), rescale, sum), kFloats, sums);
   return rescale;
+}
+
+// Turns a panel's scores, [key][kStride], into weights. Gives WeighRows' factor for each vector.
+template <int kStride>
+HWY_INLINE void WeighPanel(const BlockState& block, const Panel& panel, const KeyTile& tile,
+                           float* scores, Vector* rescales) {
+  for (int k = 0; block.soft_cap > 0 && k < panel.count(); ++k) {
+    for (int v = 0; v < panel.vectors(); ++v) {
+      float* score = scores + k * kStride + v * kLanes;
+      hn::Store(SoftCap(hn::Load(kFloats, score), block.soft_cap), kFloats, score);
+    }
+  }
+  for (int r = 0; r < panel.rows; ++r) {
+    BiasAndMask(block.masks[panel.first_row + r], tile, panel.begin, panel.end, scores + r,
+                kStride);
+  }
+  for (int v = 0; v < panel.vectors(); ++v) {
+    const int row = panel.first_row + v * kLanes;
+    rescales[v] = WeighRows<kStride>(panel.count(), scores + v * kLanes, block.maxima + row,
+                                     block.sums + row);
+  }
 }
 
 // outputs = outputs * rescales + weights . values. Summing each tile from zero keeps the rounding
@@ -127,28 +168,15 @@ template <int kVectors>
 void AttendPanel(const BlockState& block, int first_row, const KeyTile& tile, Matrix keys,
                  Matrix values, float* scores) {
   const HeadShape& shape = block.shape;
-  const int rows = std::min(kPanelRows, block.rows - first_row);
-  const RowMask* masks = block.masks + first_row;
-  const auto [begin, end] = KeysSeen({masks, masks + rows}, tile);
-  const int count = end - begin;
-  if (count <= 0) return;
-
+  const Panel panel = PanelAt<kPanelRows>(block, first_row, tile);
+  if (panel.count() <= 0) return;
   ScorePanel<kVectors>(block.queries + int64_t{first_row} * shape.key_dim,
-                       {keys.row(begin), keys.stride}, count, shape.key_dim, scores);
-  for (int k = 0; block.soft_cap > 0 && k < count; ++k) {
-    for (int v = 0; v < kVectors; ++v) {
-      float* score = scores + k * kPanelRows + v * kLanes;
-      hn::Store(SoftCap(hn::Load(kFloats, score), block.soft_cap), kFloats, score);
-    }
-  }
-  for (int r = 0; r < rows; ++r) BiasAndMask(masks[r], tile, begin, end, scores + r, kPanelRows);
-  Vector rescales[kVectors];
-  for (int v = 0; v < kVectors; ++v) {
-    const int row = first_row + v * kLanes;
-    rescales[v] = WeighRows(count, scores + v * kLanes, block.maxima + row, block.sums + row);
-  }
-  AddPanelValues<kVectors>(scores, rescales, {values.row(begin), values.stride}, count,
-                           shape.value_dim, block.outputs + int64_t{first_row} * shape.value_dim);
+                       {keys.row(panel.begin), keys.stride}, panel.count(), shape.key_dim, scores);
+  Vector rescales[kPanelVectors];
+  WeighPanel<kPanelRows>(block, panel, tile, scores, rescales);
+  AddPanelValues<kVectors>(scores, rescales, {values.row(panel.begin), values.stride},
+                           panel.count(), shape.value_dim,
+                           block.outputs + int64_t{first_row} * shape.value_dim);
 }
 
 inline void Prefill(const BlockState& block, const KeyTile& tile, const KeyTile& next,

@@ -13,15 +13,17 @@ namespace quire::cpu {
 
 inline constexpr size_t kScratchAlignment = 64;
 
-enum class Body : uint8_t { kDecode, kPrefill };
+enum class Body : uint8_t { kDecode, kPrefill, kPairPrefill };
 
-// The faster body for a sequence with so many rows on each KV head.
+// The faster of the bodies that take any number of rows.
+Body PrefillBody(const Simd& simd, const HeadShape& shape);
+// The fastest body for a sequence with so many rows on each KV head.
 Body ChooseBody(const Simd& simd, const HeadShape& shape, int64_t rows);
 
 // A view of borrowed memory. Set every row, attend to tiles in turn, then read the rows.
 //
-// With the prefill body, a row's result has the same bits whatever other rows the block holds,
-// provided that tiles end at the same keys.
+// With a prefill body, a row's result has the same bits whatever other rows the block holds,
+// provided that tiles end at the same keys. No tile crosses a multiple of kTileKeys.
 class RowBlock {
  public:
   static size_t Bytes(const HeadShape& shape, Body body, int heads, int rows);
@@ -31,11 +33,12 @@ class RowBlock {
   RowBlock(const Simd& simd, const HeadShape& shape, Body body, int heads, int rows, float soft_cap,
            std::byte* memory);
 
+  // REQUIRES: `scale` is the same for all rows of a head.
   void SetRow(int head, int row, const float* query, float scale, const RowMask& mask);
 
   // As Simd::Body.
   void Attend(const KeyTile& tile, const KeyTile& next, float* tile_scratch) {
-    body_(state_, tile, next, tile_scratch);
+    attend_(state_, tile, next, tile_scratch);
   }
 
   // Copies the row's weighted sum of values to `total`.
@@ -45,9 +48,12 @@ class RowBlock {
   // Where the row's first element is, in panels of `dim` elements a row.
   int64_t RowOffset(int row, int dim) const;
 
+  void PairQuery(int row, const float* query);
+
   BlockState state_;
-  Simd::Body body_;
-  int panel_rows_;
+  Body body_;
+  Simd::Body attend_ = nullptr;
+  int panel_rows_ = 0;
 };
 
 }  // namespace quire::cpu

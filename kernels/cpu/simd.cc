@@ -23,6 +23,7 @@
 
 #include "kernels/cpu/convert-inl.h"
 #include "kernels/cpu/decode-inl.h"
+#include "kernels/cpu/pair_prefill-inl.h"
 #include "kernels/cpu/prefill-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -34,6 +35,10 @@ const Simd* Routines() {
                                  .panel_rows = kPanelRows,
                                  .decode = &Decode,
                                  .prefill = &Prefill,
+#if HWY_TARGET == HWY_AVX3
+                                 .pair_prefill = &PairPrefill,
+                                 .pair_unit = PairUnits().empty() ? nullptr : PairUnits().front(),
+#endif
                                  .widen = &Widen,
                                  .narrow = &Narrow};
   return &kRoutines;

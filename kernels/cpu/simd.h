@@ -21,6 +21,9 @@ struct Simd {
   Body decode = nullptr;
   // REQUIRES: one head.
   Body prefill = nullptr;
+  // The same for bf16, or null. REQUIRES: a `pair_unit`, and head dims of at least `lanes`.
+  Body pair_prefill = nullptr;
+  const PairUnit* pair_unit = nullptr;
 
   // Convert `count` elements, at any alignment of their own type.
   void (*widen)(Element element, const void* source, int count, float* destination) = nullptr;

@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "kernels/cpu/element.h"
+#include "kernels/cpu/pair_unit.h"
 
 namespace quire::cpu {
 
@@ -50,6 +51,7 @@ struct RowMask {
 };
 
 struct HeadShape {
+  Element query_element = Element::kFloat32;
   Element kv_element = Element::kFloat32;
   int key_dim = 0;
   int value_dim = 0;
@@ -60,9 +62,12 @@ struct HeadShape {
 //
 // `queries` and `outputs` are stored in panels, [rows / panel_rows][dim][panel_rows]. The decode
 // body has panels of one row, which is plain row-major order. Each head's rows are padded to the
-// multiple that the body works in, with zero queries whose results are not used.
+// multiple that the body works in, with zero queries whose results are not used. The pair body's
+// panels of queries start at the same places, but hold [Pair of dims][panel_rows], not yet scaled.
 struct BlockState {
   HeadShape shape;
+  const PairUnit* pair_unit = nullptr;  // The pair body alone reads this and `scale`.
+  float scale = 1;
   float soft_cap = 0;
   int heads = 0;
   int rows = 0;  // On each head.

@@ -10,13 +10,17 @@
 #include <random>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
+#include "backend/checked_backend.h"
+#include "backend/cpu/cpu_backend.h"
 #include "backend/numeric.h"
 #include "backend/reference/exact_row.h"
 #include "gtest/gtest.h"
 #include "quire/dtype.h"
 #include "quire/registry.h"
+#include "tests/kernels/cpu/emulated_pair_units.h"
 #include "tests/kernels/cpu/instruction_sets.h"
 
 namespace quire::cpu {
@@ -53,8 +57,9 @@ struct Shape {
 // One causal sequence over ragged keys, whose buffers end where the sequence does.
 class Problem {
  public:
-  explicit Problem(const Shape& shape)
+  explicit Problem(const Shape& shape, const Simd& simd = BestSimd())
       : shape_(shape),
+        simd_(simd),
         query_(shape.query_type, size_t{1} * shape.q_len * shape.heads * shape.key_dim, 4, random_),
         keys_(shape.kv_type, size_t{1} * shape.kv_len * shape.kv_heads * shape.key_dim, 2, random_),
         values_(shape.kv_type, size_t{1} * shape.kv_len * shape.kv_heads * shape.value_dim, 2,
@@ -73,7 +78,7 @@ class Problem {
                                     .window = {.left = s.window},
                                     .batch_invariant = s.batch_invariant};
     const BatchLimits limits = {1, s.q_len, s.q_len, s.kv_len};
-    const auto backend = CreateBackend("cpu", options).value();
+    const auto backend = WithValidation(CreateCpuBackendWith(simd_, options).value());
     std::vector<std::byte> workspace(backend->WorkspaceBytes(config, limits).value(),
                                      std::byte{0xFF});
     const auto plan =
@@ -130,6 +135,14 @@ class Problem {
     }
   }
 
+  // Leaves the prompt's tokens `first` to `end - 1`, as a chunk.
+  void CutTo(int first, int end) {
+    const int64_t token_bytes = int64_t{shape_.heads} * shape_.key_dim * SizeOf(shape_.query_type);
+    query_.bytes.erase(query_.bytes.begin(), query_.bytes.begin() + first * token_bytes);
+    shape_.kv_len -= shape_.q_len - end;
+    shape_.q_len = end - first;
+  }
+
   // REQUIRES: the keys are fp32.
   void SpoilFirstKey() { StoreElements(DType::kFloat32, std::vector{NAN}, keys_.bytes.data()); }
 
@@ -140,6 +153,7 @@ class Problem {
   static constexpr float kScale = 0.1F;
 
   Shape shape_;
+  Simd simd_;
   std::mt19937 random_;
   Tensor query_;
   Tensor keys_;
@@ -206,6 +220,70 @@ TEST_P(CpuAttentionTest, SoftCapPassesNanOn) {
 
 INSTANTIATE_TEST_SUITE_P(Each, CpuAttentionTest, testing::ValuesIn(InstructionSets()),
                          CpuAttentionTest::Name);
+
+// Runs with the processor's own units, and with plain code in their place.
+class PairUnitTest : public testing::TestWithParam<const PairUnit*> {
+ public:
+  static std::vector<const PairUnit*> Units() {
+    std::vector<const PairUnit*> units = {&kEmulatedTiles, &kEmulatedVectors};
+    for (const PairUnit* unit : PairUnits()) units.push_back(unit);
+    return units;
+  }
+
+ protected:
+  void SetUp() override {
+    if (BestSimd().pair_prefill == nullptr) GTEST_SKIP() << "the pair body needs AVX-512";
+  }
+
+  static Problem InPairs(Shape shape) {
+    Simd simd = BestSimd();
+    simd.pair_unit = GetParam();
+    shape.query_type = shape.kv_type = DType::kBFloat16;
+    return Problem(shape, simd);
+  }
+};
+
+TEST_P(PairUnitTest, TakesEveryNumberOfRowsUpToAPanel) {
+  for (int rows = kDecodeRows + 1; rows <= kPairBlock + 2; ++rows) {
+    SCOPED_TRACE(rows);
+    Problem problem = InPairs(
+        {.heads = 2, .kv_heads = 2, .key_dim = 32, .value_dim = 32, .q_len = rows, .kv_len = 70});
+    problem.ExpectAccurate();
+    EXPECT_NE(problem.description().find(GetParam()->name), std::string::npos);
+  }
+}
+
+TEST_P(PairUnitTest, TakesHeadDimsThatLeaveARemainder) {
+  for (const int dim : {8, 16, 24, 40, 72, 128}) {
+    SCOPED_TRACE(dim);
+    InPairs({.key_dim = dim, .value_dim = dim, .q_len = 9}).ExpectAccurate();
+    InPairs({.key_dim = dim + 64, .value_dim = dim, .latent = true, .q_len = 3}).ExpectAccurate();
+  }
+}
+
+TEST_P(PairUnitTest, TakesAWindowAndASoftCapAcrossBlocksOfRows) {
+  InPairs(
+      {.key_dim = 16, .value_dim = 48, .q_len = 120, .kv_len = 230, .window = 70, .soft_cap = 2})
+      .ExpectAccurate();
+}
+
+TEST_P(PairUnitTest, GivesAChunkTheBitsOfTheWholePrompt) {
+  const Shape shape = {.q_len = 90, .kv_len = 200, .window = 75, .batch_invariant = true};
+  Problem whole = InPairs(shape);
+  whole.Run({.threads = 1});
+  for (const auto& [first, end] : {std::pair{0, 1}, {1, 4}, {17, 18}, {18, 61}, {89, 90}}) {
+    Problem chunk = InPairs(shape);
+    chunk.CutTo(first, end);
+    chunk.Run({.threads = 3});
+    const int64_t offset = int64_t{first} * shape.heads * shape.value_dim;
+    EXPECT_TRUE(
+        std::equal(chunk.output().begin(), chunk.output().end(), whole.output().begin() + offset))
+        << "tokens " << first << " to " << end;
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Each, PairUnitTest, testing::ValuesIn(PairUnitTest::Units()),
+                         [](const auto& info) { return std::string(info.param->name); });
 
 // The emulated runs read the instruction set from this test's output.
 TEST(CpuBackendTest, DecodesWithTheInstructionSetOfThisProcessor) {
