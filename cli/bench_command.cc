@@ -25,8 +25,9 @@ constexpr size_t kMaxWorkloadsBytes = 16 << 20;
 // Prints each result as it arrives, so that an interrupted run has lost nothing.
 class BenchReport {
  public:
-  BenchReport(const StudyFlags& study, RunInfo run, size_t cases, bool comparable)
-      : study_(study), run_(std::move(run)), progress_("bench", cases) {
+  BenchReport(const StudyFlags& study, RunInfo run, const std::vector<Workload>& cases,
+              bool comparable)
+      : study_(study), cases_(cases), run_(std::move(run)), progress_("bench", cases.size()) {
     if (comparable) peers_ = BestRecordedPeers(run_.device);
     study_.Text() << "backend " << Printable(run_.backend) << " on " << Printable(run_.device)
                   << "\n"
@@ -35,6 +36,8 @@ class BenchReport {
   }
 
   void Add(CaseResult result) {
+    result.as_step = std::ranges::any_of(
+        cases_, [&](const Workload& each) { return each.as_step && each.name == result.name; });
     if (peers_.contains(result.name)) result.recorded_peer = peers_.at(result.name);
     progress_.Clear();
     study_.Text() << FormatResult(result) << std::flush;
@@ -61,6 +64,7 @@ class BenchReport {
 
  private:
   const StudyFlags& study_;
+  const std::vector<Workload>& cases_;
   const RunInfo run_;
   ProgressBar progress_;
   std::map<std::string, PeerTime> peers_;
@@ -71,10 +75,11 @@ class BenchCommand final : public Command {
  public:
   void DeclareFlags(Flags& flags) override {
     flags.Texts("--suite", "NAME", selection_.suites,
-                "Run these suites; `scored` is all those with recorded peers (default: all)");
+                "Run these suites; `scored` and `steps` each stand for several (default: all)");
     flags.Text("--filter", "REGEX", selection_.filter, "Run the cases whose names match");
     flags.Text("--workloads", "FILE", workloads_path_, "Read the cases from this JSON file");
     flags.Text("--dtype", "T", dtype_, "Run every case in fp16, bf16 or fp32");
+    flags.Switch("--as-steps", selection_.as_steps, "Time every case as the `steps` suites are");
     flags.Switch("--list", list_, "Name the chosen cases, and run nothing");
     flags.Number("--timeout", timeout_seconds_, 0, "Fail a case after this many seconds; 0 never");
     study_.Declare(flags);
@@ -82,8 +87,9 @@ class BenchCommand final : public Command {
 #ifdef QUIRE_HAVE_SERVICE
     target_.Declare(flags);
     // A server chose these for itself when it started.
-    for (const char* local : {"--backend", "--device", "--threads", "--kv-splits", "--force-sm80",
-                              "--max-shared-bytes", "--kv-limit", "--timeout"}) {
+    for (const char* local :
+         {"--backend", "--device", "--threads", "--kv-splits", "--force-sm80", "--without",
+          "--max-shared-bytes", "--as-steps", "--kv-limit", "--timeout"}) {
       flags.AtMostOneOf({"--target", local});
     }
 #endif
@@ -102,13 +108,13 @@ class BenchCommand final : public Command {
       }
       return absl::OkStatus();
     }
-    QUIRE_RETURN_IF_ERROR(study_.CheckOutput());
+    QUIRE_RETURN_IF_ERROR(study_.Check());
     std::optional<BenchReport> report;
     const auto on_open = [&](const std::string& backend, const std::string& device) {
       RunInfo run = study_.Describe(backend, device);
       run.dtype = selection_.dtype;
       if (!target_.target.empty()) run.commit = server_commit_;
-      report.emplace(study_, std::move(run), cases.size(), Comparable());
+      report.emplace(study_, std::move(run), cases, Comparable());
     };
     absl::Status status =
         RunCases(cases, {on_open, [&](CaseResult result) { report->Add(std::move(result)); }});
@@ -145,7 +151,9 @@ class BenchCommand final : public Command {
   }
 
   // Whether the cases and the method are those that the peers were recorded with.
-  bool Comparable() const { return workloads_path_.empty() && dtype_.empty() && !study_.run.quick; }
+  bool Comparable() const {
+    return workloads_path_.empty() && dtype_.empty() && !study_.run.quick && !selection_.as_steps;
+  }
 
   Selection selection_;
   std::string workloads_path_;

@@ -40,7 +40,7 @@ class RooflineCommand final : public Command {
     if (sweep_.shapes.empty()) {
       return absl::InvalidArgumentError("--mha-heads and --mla-heads are both 0; give one a count");
     }
-    QUIRE_RETURN_IF_ERROR(study_.CheckOutput());
+    QUIRE_RETURN_IF_ERROR(study_.Check());
     QUIRE_ASSIGN_OR_RETURN(const auto backend, study_.OpenBackend());
     Device& device = backend->device();
     const RunInfo run = study_.Describe(std::string(backend->name()), device.info().name);

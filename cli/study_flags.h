@@ -6,6 +6,7 @@
 #include <memory>
 #include <ostream>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "bench/harness/result.h"
@@ -19,13 +20,14 @@ struct StudyFlags {
   std::string backend = "auto";
   BackendOptions backend_options;
   uint64_t max_shared_bytes = 0;
+  std::vector<std::string> without;
   RunOptions run;
   std::string json_path;
 
   void Declare(Flags& flags);
 
-  // Fails now if the JSON could not be written at the end.
-  absl::Status CheckOutput() const;
+  // Fails now on a feature that has no such name, or if the JSON could not be written at the end.
+  absl::Status Check() const;
 
   absl::StatusOr<std::unique_ptr<AttentionBackend>> OpenBackend() const;
   BackendOptions Options() const;

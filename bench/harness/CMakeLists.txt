@@ -1,4 +1,4 @@
-foreach(file workloads/scored workloads/extra peers/h100 peers/h200)
+foreach(file workloads/scored workloads/extra workloads/steps peers/h100 peers/h200)
   set(path ${PROJECT_SOURCE_DIR}/bench/${file}.json)
   cmake_path(GET path STEM variable)
   file(READ ${path} ${variable})

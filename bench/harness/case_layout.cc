@@ -1,11 +1,18 @@
 #include "bench/harness/case_layout.h"
 
 #include <algorithm>
+#include <map>
 #include <numeric>
 #include <random>
+#include <span>
+#include <utility>
+
+#include "backend/kv_format.h"
 
 namespace quire {
 namespace {
+
+constexpr int32_t kModelContext = 128 * 1024;  // What an engine prepares its steps for.
 
 std::vector<int32_t> Offsets(const std::vector<int32_t>& lengths) {
   std::vector<int32_t> offsets(lengths.size() + 1);
@@ -13,7 +20,9 @@ std::vector<int32_t> Offsets(const std::vector<int32_t>& lengths) {
   return offsets;
 }
 
-int32_t PagesFor(int32_t tokens, int32_t page_size) { return (tokens - 1) / page_size + 1; }
+int64_t CountPages(KeySpan keys, int32_t page_size) {
+  return keys.begin == keys.end ? 0 : (keys.end - 1) / page_size + 1 - keys.begin / page_size;
+}
 
 }  // namespace
 
@@ -26,16 +35,20 @@ CaseLayout::CaseLayout(const Workload& workload, int32_t kv_limit)
             .max_kv_len = std::max(kv_limit, std::ranges::max(workload.kv_lens))};
   if (config.table_form != PageTableForm::kRagged) {
     page_size = config.page_size;
-    table_width = PagesFor(limits.max_kv_len, page_size);
+    table_width = static_cast<int32_t>(CountPages({0, limits.max_kv_len}, page_size));
   }
-  const int32_t shared_pages = workload.shared_prefix / page_size;
-  num_pages = shared_pages;
-  for (const int32_t length : workload.kv_lens) {
-    num_pages += PagesFor(length, page_size) - shared_pages;
+  if (workload.as_step && !workload.one_call) {
+    limits.max_kv_len = std::max(limits.max_kv_len, kModelContext);
+  }
+  if (table_width == 0) {
+    num_pages = kv_offsets.back();
+  } else {
+    for (const auto& [owner, keys] : KeysInUse(workload)) num_pages += CountPages(keys, page_size);
   }
   const int64_t rows = num_pages * page_size * config.kv_heads;
-  key_elements = rows * config.key_dim;
-  value_elements = config.latent ? 0 : rows * config.value_dim;
+  const KvFormat format = FormatOf(config);
+  key_elements = rows * format.key.bytes() / format.stride_bytes;
+  value_elements = rows * format.value.bytes() / format.stride_bytes;
 }
 
 void CaseLayout::ShufflePages(const Workload& workload) {
@@ -44,12 +57,18 @@ void CaseLayout::ShufflePages(const Workload& workload) {
   std::iota(pages.begin(), pages.end(), 0);
   std::ranges::shuffle(pages, std::mt19937(num_pages));
 
+  const std::map<std::pair<int, int>, KeySpan> in_use = KeysInUse(workload);
+  std::map<std::pair<int, int>, std::span<const int32_t>> pages_of;
+  std::span<const int32_t> unused = pages;
+  for (const auto& [owner, keys] : in_use) {
+    pages_of[owner] = unused.first(CountPages(keys, page_size));
+    unused = unused.subspan(pages_of[owner].size());
+  }
   table.assign(int64_t{limits.max_sequences} * table_width, -1);
-  const int32_t shared_pages = workload.shared_prefix / page_size;
-  int64_t next = shared_pages;
-  for (int64_t s = 0; s < limits.max_sequences; ++s) {
-    for (int32_t j = 0; j < PagesFor(workload.kv_lens[s], page_size); ++j) {
-      table[s * table_width + j] = pages[j < shared_pages ? j : next++];
+  for (int s = 0; s < limits.max_sequences; ++s) {
+    for (const KeyRun& run : KeyRuns(workload, s)) {
+      const int64_t first = int64_t{s} * table_width + in_use.at(run.owner).begin / page_size;
+      std::ranges::copy(pages_of[run.owner], table.begin() + first);
     }
   }
 }

@@ -32,7 +32,7 @@ struct CaseLayout {
   int32_t page_size = 1;            // Of a ragged cache, 1.
   int64_t num_pages = 0;
   int32_t table_width = 0;     // Of a ragged cache, 0.
-  std::vector<int32_t> table;  // [sequences, table_width], with -1 past each sequence's end.
+  std::vector<int32_t> table;  // [sequences, table_width], with -1 where no query looks.
   int64_t key_elements = 0;    // In one copy, as is the next.
   int64_t value_elements = 0;
 };

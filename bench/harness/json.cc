@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "bench/harness/built_in.h"
+#include "bench/harness/gpu_features.h"
 #include "bench/harness/peers.h"
 #include "bench/harness/result.h"
 #include "bench/harness/roofline.h"
@@ -25,6 +26,10 @@ Json Figure(std::optional<double> value) {
 
 Json Header(const char* schema, const RunInfo& run) {
   const BackendOptions& options = run.backend_options;
+  Json without = Json::array();
+  for (const auto& [name, member] : kGpuFeatures) {
+    if (options.without.*member) without.push_back(name);
+  }
   return {{"schema", schema},
           {"device", run.device},
           {"backend", run.backend},
@@ -36,6 +41,7 @@ Json Header(const char* schema, const RunInfo& run) {
             {"kv_splits", options.kv_splits},
             {"threads", options.threads},
             {"force_sm80", options.force_sm80},
+            {"without", without},
             {"max_shared_bytes", options.max_shared_bytes}}}};
 }
 
@@ -45,6 +51,7 @@ Json ToJson(const CaseResult& result) {
   if (!result.skipped.empty()) json["skipped"] = result.skipped;
   if (!result.failed.empty()) json["failed"] = result.failed;
   if (!result.measured()) return json;
+  if (result.as_step) json["as_step"] = true;
   json["us"] = Figure(result.us);
   json["schedule_us"] = Figure(result.schedule_us);
   json["gb_per_s"] = Figure(result.gb_per_s);

@@ -3,13 +3,16 @@
 #include <algorithm>
 #include <random>
 
+#include "backend/kv_format.h"
 #include "backend/numeric.h"
 #include "util/status_macros.h"
 
 namespace quire {
 namespace {
 
-float ScaleOf(DType type) { return type == DType::kFloat8E4M3 ? NormalData::kFp8Scale : 1; }
+float ScaleOf(DType type) {
+  return FormatOf({.kv_type = type}).takes_scales() ? NormalData::kFp8Scale : 1;
+}
 
 }  // namespace
 

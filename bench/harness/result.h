@@ -28,8 +28,9 @@ struct CaseResult {
   std::string skipped;
   std::string failed;
 
-  double us = 0;           // One layer's Attend.
-  double schedule_us = 0;  // One step's Schedule.
+  bool as_step = false;    // As in Workload.
+  double us = 0;           // One layer's Attend. In a step, with its share of the Schedule.
+  double schedule_us = 0;  // One step's Schedule, or 0 if each call does that itself.
   double gb_per_s = 0;
   double tflop_per_s = 0;
   size_t workspace_bytes = 0;

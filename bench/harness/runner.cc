@@ -9,7 +9,6 @@
 #include "absl/strings/str_format.h"
 #include "bench/harness/case_layout.h"
 #include "bench/harness/row_check.h"
-#include "bench/harness/staged_case.h"
 #include "util/status_macros.h"
 
 namespace quire {
@@ -25,6 +24,12 @@ constexpr double kQuickHostShare = 1.0 / 16;
 
 constexpr double kUsableMemoryShare = 0.8;
 constexpr int kSchedulesPerGraph = 16;
+
+// A step has this many layers, each with a cache of its own and this much to read before it. The
+// reads take turns on two blocks, which together are twice the largest L2 of any GPU.
+constexpr int kStepLayers = 32;
+constexpr size_t kLayerWeightBytes = 128 << 20;
+constexpr int kStepRounds = 9;
 
 bool IsRefusal(const absl::Status& status) {
   return absl::IsUnimplemented(status) || absl::IsResourceExhausted(status);
@@ -68,7 +73,25 @@ absl::StatusOr<int> CaseRunner::CountCopies(const Workload& workload) const {
     // A case with so much arithmetic to a byte does not wait for memory in any event.
     copies = std::min(copies * share, limit / flops);
   }
-  return static_cast<int>(std::clamp(copies, 1.0, kMaxCopies));
+  return static_cast<int>(std::clamp(copies, 1.0, workload.as_step ? kStepLayers : kMaxCopies));
+}
+
+absl::StatusOr<TimingMethod> CaseRunner::MethodOf(const Workload& workload) {
+  TimingMethod method = MethodFor(options_, device_.info());
+  // On the host, calls never overlap, and reading the weights would only add its noise.
+  if (!workload.as_step || device_.info().kind == DeviceKind::kHost) return method;
+  const Stream stream = stream_->get();
+  if (!options_.quick && options_.rounds == 0) method.rounds = kStepRounds;
+  method.spacer = [this, stream](int call) {
+    return device_.ReadProbe(weights_.get() + call % 2 * kLayerWeightBytes, kLayerWeightBytes,
+                             stream);
+  };
+  if (!weights_) {
+    QUIRE_ASSIGN_OR_RETURN(weights_, device_.Allocate(2 * kLayerWeightBytes));
+    QUIRE_RETURN_IF_ERROR(device_.Fill(weights_.get(), 0x5A, 2 * kLayerWeightBytes, stream));
+  }
+  QUIRE_RETURN_IF_ERROR(method.spacer(0));  // What a first call sets up must stay out of the graph.
+  return method;
 }
 
 absl::StatusOr<const NormalData*> CaseRunner::DataOf(DType type) {
@@ -114,21 +137,34 @@ absl::Status CaseRunner::Measure(const Workload& workload, CaseResult& result) {
   QUIRE_RETURN_IF_ERROR(GrowArena(staged.bytes()));
   layout.ShufflePages(workload);
   QUIRE_RETURN_IF_ERROR(staged.Upload(arena_.get(), device_, stream));
+  QUIRE_RETURN_IF_ERROR(CheckAndTime(staged, result));
+  if (workload.as_step) result.us += result.schedule_us / kStepLayers;
+  result.gb_per_s = BytesMoved(workload) / result.us / 1e3;
+  result.tflop_per_s = Flops(workload) / result.us / 1e6;
+  return absl::OkStatus();
+}
 
-  QUIRE_ASSIGN_OR_RETURN(const std::unique_ptr<Plan> plan,
-                         backend_.Prepare(config, layout.limits, staged.workspace(), stream));
+absl::Status CaseRunner::CheckAndTime(const StagedCase& staged, CaseResult& result) {
+  const Workload& workload = staged.workload();
+  const Stream stream = stream_->get();
+  QUIRE_ASSIGN_OR_RETURN(
+      const std::unique_ptr<Plan> plan,
+      backend_.Prepare(workload.config, staged.layout().limits, staged.workspace(), stream));
   // An early return must not leave kernels running in memory that the next case will use.
   const absl::Cleanup drain = [&] { device_.Synchronize(stream).IgnoreError(); };
   const Batch batch = staged.batch();
   const auto schedule = [&](int) { return plan->Schedule(batch, stream); };
-  const auto attend = [&](int copy) { return plan->Attend(staged.Args(copy), stream); };
+  const auto attend = [&](int copy) {
+    return workload.one_call ? plan->AttendOnce(batch, staged.Args(copy), stream)
+                             : plan->Attend(staged.Args(copy), stream);
+  };
   // All ones is NaN in every output type, so a row that is never written cannot pass.
   const auto poison = [&] {
     return device_.Fill(staged.output(), 0xFF, staged.output_bytes(), stream);
   };
 
   QUIRE_RETURN_IF_ERROR(poison());
-  QUIRE_RETURN_IF_ERROR(schedule(0));
+  if (!workload.one_call) QUIRE_RETURN_IF_ERROR(schedule(0));
   QUIRE_RETURN_IF_ERROR(attend(staged.last_copy()));
   result.kernel = plan->Describe();
   std::optional<RowCheck> rows;
@@ -138,18 +174,19 @@ absl::Status CaseRunner::Measure(const Workload& workload, CaseResult& result) {
     QUIRE_RETURN_IF_ERROR(poison());
   }
 
-  TimingMethod method = MethodFor(options_, device_.info());
-  QUIRE_ASSIGN_OR_RETURN(result.us, TimeCalls(device_, stream, copies, attend, method));
+  QUIRE_ASSIGN_OR_RETURN(TimingMethod method, MethodOf(workload));
+  QUIRE_ASSIGN_OR_RETURN(result.us,
+                         TimeCalls(device_, stream, staged.last_copy() + 1, attend, method));
   if (rows) {
     // A replay ends with the last copy. This catches state that one call leaves for the next.
     QUIRE_RETURN_IF_ERROR(rows->Compare(device_, stream));
     result.check = rows->verdict();
   }
+  if (workload.one_call) return absl::OkStatus();
   method.rest = {};
+  method.spacer = nullptr;
   QUIRE_ASSIGN_OR_RETURN(result.schedule_us,
                          TimeCalls(device_, stream, kSchedulesPerGraph, schedule, method));
-  result.gb_per_s = BytesMoved(workload) / result.us / 1e3;
-  result.tflop_per_s = Flops(workload) / result.us / 1e6;
   return absl::OkStatus();
 }
 

@@ -16,6 +16,7 @@
 #include "absl/status/statusor.h"
 #include "bench/harness/normal_data.h"
 #include "bench/harness/result.h"
+#include "bench/harness/staged_case.h"
 #include "bench/harness/timing.h"
 #include "bench/harness/workload.h"
 #include "quire/backend.h"
@@ -46,6 +47,8 @@ class CaseRunner {
 
  private:
   absl::Status Measure(const Workload& workload, CaseResult& result);
+  absl::Status CheckAndTime(const StagedCase& staged, CaseResult& result);
+  absl::StatusOr<TimingMethod> MethodOf(const Workload& workload);
   absl::StatusOr<int> CountCopies(const Workload& workload) const;
   absl::StatusOr<const NormalData*> DataOf(DType type);
   absl::Status GrowArena(size_t bytes);
@@ -55,6 +58,7 @@ class CaseRunner {
   const RunOptions options_;
   std::unique_ptr<OwnedStream> stream_;
   std::map<DType, NormalData> data_;
+  Buffer weights_;  // Read between the calls of a step, as a model reads its own.
   Buffer arena_;
   size_t arena_bytes_ = 0;
 };

@@ -14,14 +14,21 @@
 namespace quire {
 namespace {
 
-// Reads the cases, and replaces kScoredSuites in `suites` by what it stands for.
+// Replaces `name` in `suites` by the suites of `cases`.
+void Expand(const char* name, const std::vector<Workload>& cases, std::set<std::string>& suites) {
+  if (suites.erase(name) == 0) return;
+  for (const Workload& workload : cases) suites.insert(workload.suite);
+}
+
 absl::StatusOr<std::vector<Workload>> LoadBuiltIn(std::set<std::string>& suites) {
   QUIRE_ASSIGN_OR_RETURN(std::vector<Workload> cases, ParseWorkloads(built_in::kScoredWorkloads));
-  if (suites.erase(kScoredSuites) > 0) {
-    for (const Workload& workload : cases) suites.insert(workload.suite);
-  }
   QUIRE_ASSIGN_OR_RETURN(const auto extra, ParseWorkloads(built_in::kExtraWorkloads));
+  QUIRE_ASSIGN_OR_RETURN(std::vector<Workload> steps, ParseWorkloads(built_in::kStepWorkloads));
+  Expand(kScoredSuites, cases, suites);
+  Expand(kStepSuites, steps, suites);
+  for (Workload& step : steps) step.as_step = true;
   cases.insert(cases.end(), extra.begin(), extra.end());
+  cases.insert(cases.end(), steps.begin(), steps.end());
   return cases;
 }
 
@@ -64,12 +71,12 @@ absl::StatusOr<std::vector<Workload>> SelectWorkloads(const Selection& selection
                                                           : ParseWorkloads(selection.workloads));
   QUIRE_RETURN_IF_ERROR(KeepSuites(suites, cases));
   QUIRE_RETURN_IF_ERROR(KeepMatches(selection.filter, cases));
-  if (selection.dtype) {
-    for (Workload& workload : cases) {
-      AttentionConfig& config = workload.config;
-      if (config.kv_type == config.query_type) config.kv_type = *selection.dtype;
-      config.query_type = *selection.dtype;
-    }
+  for (Workload& workload : cases) {
+    workload.as_step |= selection.as_steps;
+    if (!selection.dtype) continue;
+    AttentionConfig& config = workload.config;
+    if (config.kv_type == config.query_type) config.kv_type = *selection.dtype;
+    config.query_type = *selection.dtype;
   }
   return cases;
 }

@@ -22,6 +22,7 @@ StagedCase::StagedCase(const Workload& workload, const CaseLayout& layout, int c
                        const NormalData& cache_data)
     : workload_(workload),
       config_(workload.config),
+      format_(FormatOf(config_)),
       layout_(layout),
       copies_(copies),
       query_data_(query_data),
@@ -35,7 +36,7 @@ StagedCase::StagedCase(const Workload& workload, const CaseLayout& layout, int c
   const size_t new_bytes = workload.append ? token_bytes * config_.kv_heads : 0;
   const size_t sequences = layout.limits.max_sequences;
   const bool pointers = config_.table_form == PageTableForm::kPointers;
-  cache_ = Reserve(layout.CopyElements() * SizeOf(config_.kv_type) * copies);
+  cache_ = Reserve(layout.CopyElements() * format_.stride_bytes * copies);
   query_ = Reserve(token_bytes * config_.query_heads * config_.key_dim);
   output_ = Reserve(token_bytes * config_.query_heads * config_.value_dim);
   new_keys_ = Reserve(new_bytes * config_.key_dim);
@@ -66,7 +67,7 @@ std::vector<const void*> StagedCase::PagePointers() const {
     for (const int32_t page : layout_.table) {
       const bool absent = page < 0 || first == nullptr;
       pointers.push_back(absent ? nullptr
-                                : first + page * tensor.page_stride * SizeOf(config_.kv_type));
+                                : first + page * tensor.page_stride * format_.stride_bytes);
     }
   }
   return pointers;
@@ -118,11 +119,11 @@ Batch StagedCase::batch() const {
 }
 
 AttendArgs StagedCase::Args(int copy) const {
-  const int64_t copy_offset = copy * layout_.CopyElements() * SizeOf(config_.kv_type);
+  const int64_t copy_offset = copy * layout_.CopyElements() * format_.stride_bytes;
   const bool pointers = config_.table_form == PageTableForm::kPointers;
   const auto tensor = [&](int64_t first_element, int64_t dim) -> CacheTensor {
     return {.data = At<std::byte>(cache_) + (pointers ? 0 : copy_offset) +
-                    first_element * SizeOf(config_.kv_type),
+                    first_element * format_.stride_bytes,
             .page_stride = layout_.page_size * dim * config_.kv_heads,
             .token_stride = dim * config_.kv_heads,
             .head_stride = dim};
@@ -136,7 +137,7 @@ AttendArgs StagedCase::Args(int copy) const {
       .scale = scale(),
       .soft_cap = workload_.soft_cap,
       .sinks = workload_.sinks ? At<float>(device_sinks_) : nullptr};
-  const Scales scales = {config_.kv_type == DType::kFloat8E4M3 ? At<float>(fp8_scale_) : nullptr};
+  const Scales scales = {format_.takes_scales() ? At<float>(fp8_scale_) : nullptr};
   args.cache.key_scales = scales;
   if (workload_.append) {
     args.append.keys = DenseRows(At<const void>(new_keys_), config_.kv_heads, config_.key_dim);

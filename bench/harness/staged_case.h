@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "backend/kv_format.h"
 #include "bench/harness/case_layout.h"
 #include "bench/harness/normal_data.h"
 #include "bench/harness/workload.h"
@@ -62,6 +63,7 @@ class StagedCase {
 
   const Workload& workload_;
   const AttentionConfig& config_;
+  const KvFormat format_;
   const CaseLayout& layout_;
   const int copies_;
   const NormalData& query_data_;

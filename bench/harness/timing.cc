@@ -29,27 +29,37 @@ absl::StatusOr<double> TimeRound(Device& device, Graph& graph, Stream stream) {
 absl::StatusOr<double> TimeCalls(Device& device, Stream stream, int calls,
                                  const std::function<absl::Status(int)>& call,
                                  const TimingMethod& method) {
-  const auto capture = [&](int repeats) {
+  const auto capture = [&](int count, bool with_calls) {
     return device.Capture(
-        [&call, calls, repeats] {
-          for (int i = 0; i < calls * repeats; ++i) QUIRE_RETURN_IF_ERROR(call(i % calls));
+        [&call, &method, calls, count, with_calls] {
+          for (int i = 0; i < count; ++i) {
+            if (method.spacer) QUIRE_RETURN_IF_ERROR(method.spacer(i));
+            if (with_calls) QUIRE_RETURN_IF_ERROR(call(i % calls));
+          }
           return absl::OkStatus();
         },
         stream);
   };
-  QUIRE_ASSIGN_OR_RETURN(std::unique_ptr<Graph> graph, capture(1));
+  QUIRE_ASSIGN_OR_RETURN(std::unique_ptr<Graph> graph, capture(calls, true));
   QUIRE_ASSIGN_OR_RETURN(const double pass_us, TimeRound(device, *graph, stream));
   const int repeats = std::clamp(method.graph_us / std::max(pass_us, 1e-3), 1.0, kMaxRepeats);
+  const int count = calls * repeats;
   if (repeats > 1) {
-    QUIRE_ASSIGN_OR_RETURN(graph, capture(repeats));
+    QUIRE_ASSIGN_OR_RETURN(graph, capture(count, true));
+  }
+  std::unique_ptr<Graph> spacers;
+  if (method.spacer) {
+    QUIRE_ASSIGN_OR_RETURN(spacers, capture(count, false));
   }
 
   std::vector<double> rounds;
   for (int round = 0; round < method.rounds; ++round) {
     if (method.cancelled && method.cancelled()) return absl::CancelledError("cancelled");
     if (round > 0) std::this_thread::sleep_for(method.rest);
+    QUIRE_ASSIGN_OR_RETURN(const double spacers_us,
+                           spacers ? TimeRound(device, *spacers, stream) : 0.0);
     QUIRE_ASSIGN_OR_RETURN(const double us, TimeRound(device, *graph, stream));
-    rounds.push_back(us / (calls * repeats));
+    rounds.push_back((us - spacers_us) / count);
   }
   std::ranges::sort(rounds);
   return rounds[rounds.size() / 2];

@@ -1,4 +1,4 @@
-// Times device work the way that the peers' recorded times were taken. See docs/performance.md.
+// Times device work in a graph. docs/performance.md has the method.
 
 #pragma once
 
@@ -20,6 +20,9 @@ struct TimingMethod {
   std::chrono::milliseconds rest{20};
   // Optional, and asked before each round. True ends the measurement with Cancelled.
   std::function<bool()> cancelled;
+  // Optional work that goes before each call, and is given the call's number in the graph. Each
+  // round also times a graph of this work alone, and subtracts that.
+  std::function<absl::Status(int)> spacer;
 };
 
 // Captures call(0) to call(calls - 1) in a graph. Each round replays it once to warm up and once

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "absl/strings/str_format.h"
+#include "backend/kv_format.h"
 #include "util/status_macros.h"
 
 namespace quire {
@@ -22,6 +23,23 @@ absl::Status CheckRange(const std::string& field, int64_t value, int64_t min, in
       absl::StrFormat("%s is %d; it must be from %d to %d", field, value, min, max));
 }
 
+absl::Status CheckPrefixLevels(const Workload& workload) {
+  const AttentionConfig& config = workload.config;
+  for (const PrefixLevel& level : workload.prefix_levels) {
+    QUIRE_RETURN_IF_ERROR(CheckRange("a shared prefix", level.tokens, 1, kMaxTokens));
+    QUIRE_RETURN_IF_ERROR(CheckRange("a prefix level's groups", level.groups, 1, kMaxTokens));
+    QUIRE_RETURN_IF_ERROR(
+        CheckRange("a prefix level's but", level.but, 0, std::ssize(workload.q_lens)));
+    if (config.table_form == PageTableForm::kRagged || level.tokens % config.page_size != 0) {
+      return absl::InvalidArgumentError(
+          absl::StrFormat("a shared prefix of %d tokens must be a whole number of pages of a paged "
+                          "or latent layout",
+                          level.tokens));
+    }
+  }
+  return absl::OkStatus();
+}
+
 absl::Status CheckLengths(const Workload& workload) {
   if (workload.q_lens.empty() || workload.q_lens.size() != workload.kv_lens.size()) {
     return absl::InvalidArgumentError("q_len and kv_len need one length for each sequence");
@@ -33,7 +51,8 @@ absl::Status CheckLengths(const Workload& workload) {
     // New keys must have a place, and not in pages that other sequences read.
     const int32_t old_keys = workload.kv_lens[s] - (workload.append ? workload.q_lens[s] : 0);
     if (old_keys < 0) return absl::InvalidArgumentError("append needs q_len <= kv_len");
-    QUIRE_RETURN_IF_ERROR(CheckRange("shared_prefix", workload.shared_prefix, 0, old_keys));
+    const int64_t shared = KeyRuns(workload, static_cast<int>(s)).back().keys.begin;
+    QUIRE_RETURN_IF_ERROR(CheckRange("the shared prefix", shared, 0, old_keys));
     slots += workload.kv_lens[s] + workload.config.page_size;
   }
   QUIRE_RETURN_IF_ERROR(CheckRange("the sum of kv_len, in whole pages,", slots, 1, kMaxTokens));
@@ -56,14 +75,8 @@ absl::Status ValidateWorkload(const Workload& workload) {
   QUIRE_RETURN_IF_ERROR(CheckRange("page", config.page_size, 1, kMaxPageSize));
   QUIRE_RETURN_IF_ERROR(CheckRange("window's left", config.window.left, -1, kMaxTokens));
   QUIRE_RETURN_IF_ERROR(CheckRange("window's right", config.window.right, -1, kMaxTokens));
-  QUIRE_RETURN_IF_ERROR(CheckLengths(workload));
-  if (workload.shared_prefix > 0 && (config.table_form == PageTableForm::kRagged ||
-                                     workload.shared_prefix % config.page_size != 0)) {
-    return absl::InvalidArgumentError(absl::StrFormat(
-        "shared_prefix %d must be a whole number of pages of a paged or latent layout",
-        workload.shared_prefix));
-  }
-  return absl::OkStatus();
+  QUIRE_RETURN_IF_ERROR(CheckPrefixLevels(workload));
+  return CheckLengths(workload);
 }
 
 KeySpan VisibleKeys(const Workload& workload, int sequence, int query) {
@@ -75,22 +88,39 @@ KeySpan VisibleKeys(const Workload& workload, int sequence, int query) {
   return {window.left < 0 ? 0 : std::clamp<int64_t>(position - window.left, 0, end), end};
 }
 
+std::vector<KeyRun> KeyRuns(const Workload& workload, int sequence) {
+  std::vector<KeyRun> runs;
+  int64_t begin = 0;
+  for (const PrefixLevel& level : workload.prefix_levels) {
+    if (sequence >= std::ssize(workload.kv_lens) - level.but) break;
+    runs.push_back({{begin, begin + level.tokens}, {runs.size(), sequence % level.groups}});
+    begin += level.tokens;
+  }
+  runs.push_back({{begin, workload.kv_lens[sequence]}, {workload.prefix_levels.size(), sequence}});
+  return runs;
+}
+
+std::map<std::pair<int, int>, KeySpan> KeysInUse(const Workload& workload) {
+  std::map<std::pair<int, int>, KeySpan> in_use;
+  for (int s = 0; s < std::ssize(workload.kv_lens); ++s) {
+    const int64_t first_seen = VisibleKeys(workload, s, 0).begin;
+    for (const auto& [keys, owner] : KeyRuns(workload, s)) {
+      KeySpan& used = in_use.try_emplace(owner, KeySpan{keys.end, keys.end}).first->second;
+      used.begin = std::min(used.begin, std::max(keys.begin, first_seen));
+    }
+  }
+  return in_use;
+}
+
 int64_t QueryTokens(const Workload& workload) {
   return std::accumulate(workload.q_lens.begin(), workload.q_lens.end(), int64_t{0});
 }
 
 double CacheBytesRead(const Workload& workload) {
-  const int64_t prefix = workload.shared_prefix;
-  int64_t first_shared = prefix;
-  int64_t own_tokens = 0;
-  for (int s = 0; s < std::ssize(workload.kv_lens); ++s) {
-    const int64_t first = VisibleKeys(workload, s, 0).begin;
-    first_shared = std::min(first_shared, first);
-    own_tokens += workload.kv_lens[s] - std::max(first, prefix);
-  }
+  int64_t tokens = 0;
+  for (const auto& [owner, keys] : KeysInUse(workload)) tokens += keys.end - keys.begin;
   const AttentionConfig& config = workload.config;
-  return static_cast<double>(own_tokens + prefix - first_shared) * config.kv_heads *
-         (config.key_dim + (config.latent ? 0 : config.value_dim)) * SizeOf(config.kv_type);
+  return static_cast<double>(tokens * config.kv_heads * FormatOf(config).head_bytes());
 }
 
 double BytesMoved(const Workload& workload) {

@@ -3,8 +3,10 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -13,6 +15,15 @@
 
 namespace quire {
 
+// A run of keys that lies in the same pages for all sequences s of equal s % groups.
+struct PrefixLevel {
+  int32_t tokens = 0;
+  int32_t groups = 1;
+  int32_t but = 0;  // The last so many sequences share nothing from this level on.
+
+  friend bool operator==(const PrefixLevel&, const PrefixLevel&) = default;
+};
+
 struct Workload {
   std::string name;
   std::string suite;
@@ -20,10 +31,13 @@ struct Workload {
   AttentionConfig config;
   std::vector<int32_t> q_lens;  // One for each sequence, as is kv_lens.
   std::vector<int32_t> kv_lens;
-  int32_t shared_prefix = 0;  // Every sequence's first so many tokens are the same pages.
+  std::vector<PrefixLevel> prefix_levels;  // One behind the other, from position 0 on.
   float soft_cap = 0;
   bool sinks = false;
-  bool append = false;  // The call also writes each sequence's last q_len keys and values.
+  bool append = false;    // The call also writes each sequence's last q_len keys and values.
+  bool one_call = false;  // Each call schedules for itself, through Plan::AttendOnce.
+  // Timed as a layer of a model's step: with a cold L2, and with its share of the scheduling.
+  bool as_step = false;
 
   friend bool operator==(const Workload&, const Workload&) = default;
 };
@@ -38,6 +52,16 @@ struct KeySpan {
   int64_t end = 0;
 };
 KeySpan VisibleKeys(const Workload& workload, int sequence, int query);
+
+// A sequence's keys in order: a run for each level of prefix that it shares, and then its own.
+struct KeyRun {
+  KeySpan keys;
+  std::pair<int, int> owner;  // Equal for runs that are the same pages: the level and the group.
+};
+std::vector<KeyRun> KeyRuns(const Workload& workload, int sequence);
+
+// For each owner, the part of its run that some query sees, which may be empty.
+std::map<std::pair<int, int>, KeySpan> KeysInUse(const Workload& workload);
 
 int64_t QueryTokens(const Workload& workload);
 

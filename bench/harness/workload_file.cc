@@ -24,6 +24,7 @@ using nlohmann::json;
 
 constexpr size_t kMaxCases = 4096;
 constexpr int32_t kMaxBatch = 1 << 17;
+constexpr size_t kMaxPrefixLevels = 8;
 constexpr int64_t kMaxSequencesInFile = 1 << 22;
 
 bool IsInt32(const json& value) {
@@ -94,6 +95,25 @@ class FieldReader {
     return std::vector<int32_t>(count, value ? value->get<int32_t>() : fallback.value_or(0));
   }
 
+  // A list of at most `most` objects, each of which `read` is given a reader for.
+  template <typename Read>
+  void Objects(const char* field, size_t most, Read read) {
+    const auto accepts = [&](const json& v) {
+      return v.is_array() && v.size() <= most &&
+             std::all_of(v.begin(), v.end(), [](const json& each) { return each.is_object(); });
+    };
+    const json* list =
+        Find(field, false, accepts, absl::StrCat("a list of up to ", most, " objects"));
+    if (list == nullptr) return;
+    for (const json& object : *list) {
+      FieldReader fields(object);
+      read(fields);
+      if (const absl::Status status = fields.Finish(); !status.ok()) {
+        Fail(absl::StrCat("in ", field, ", ", status.message()));
+      }
+    }
+  }
+
   void Fail(const std::string& message) {
     status_.Update(absl::InvalidArgumentError(Printable(message)));
   }
@@ -155,6 +175,18 @@ AttentionConfig ReadConfig(FieldReader& fields) {
   return config;
 }
 
+std::vector<PrefixLevel> ReadPrefixLevels(FieldReader& fields) {
+  std::vector<PrefixLevel> levels;
+  fields.Objects("prefix_levels", kMaxPrefixLevels, [&](FieldReader& level) {
+    levels.push_back(
+        {level.Integer("tokens"), level.Integer("groups", 1), level.Integer("but", 0)});
+  });
+  const int32_t shared_by_all = fields.Integer("shared_prefix", 0);
+  if (shared_by_all == 0) return levels;
+  if (!levels.empty()) fields.Fail("shared_prefix and prefix_levels are both given; keep one");
+  return {{.tokens = shared_by_all}};
+}
+
 absl::Status ReadCase(const json& object, Workload& workload) {
   if (!object.is_object()) return absl::InvalidArgumentError("it must be an object, {...}");
   FieldReader fields(object);
@@ -169,10 +201,11 @@ absl::Status ReadCase(const json& object, Workload& workload) {
   }
   workload.q_lens = fields.Integers("q_len", batch);
   workload.kv_lens = fields.Integers("kv_len", batch);
-  workload.shared_prefix = fields.Integer("shared_prefix", 0);
+  workload.prefix_levels = ReadPrefixLevels(fields);
   workload.soft_cap = fields.NonNegative("soft_cap");
   workload.sinks = fields.Boolean("sinks", false);
   workload.append = fields.Boolean("append", false);
+  workload.one_call = fields.Boolean("one_call", false);
   QUIRE_RETURN_IF_ERROR(fields.Finish());
   return ValidateWorkload(workload);
 }

@@ -44,9 +44,18 @@ def test_bench_writes_json_alone_to_standard_output():
     assert {"schema", "device", "backend", "commit"} <= run.keys()
     [case] = run["results"]
     assert case["ok"] is True
+    assert "as_step" not in case
     assert {"suite", "schedule_us", "tflop_per_s", "workspace_bytes", "kernel"} <= case.keys()
     # 256 keys and values of 8 heads, and a query and output of 32, at 128 halves a head.
     assert case["gb_per_s"] * case["us"] * 1e3 == pytest.approx((4096 + 64) * 256, rel=1e-3)
+
+
+def test_a_step_is_marked_as_one():
+    chosen = "--quick", "--check", "--suite", "steps", "--filter", "layer-b1-k256|call-b1-k1024"
+    layer, call = json_of("bench", *chosen)["results"]
+    assert [case["ok"] and case["as_step"] for case in (layer, call)] == [True, True]
+    assert call["schedule_us"] == 0
+    assert json_of("bench", *SMALL, "--as-steps")["results"][0]["as_step"] is True
 
 
 def test_a_cpu_skips_a_large_case_by_name():
@@ -89,6 +98,7 @@ def test_the_report_reads_what_the_studies_write(tmp_path):
         (["bench", "--json", "absent/run.json"], 1, "absent/run.json"),
         (["bench", "--json", ""], 1, "--json is empty"),
         (["bench", "--workloads", ""], 1, "--workloads is empty"),
+        (["bench", "--without", "wgmma,tma"], 1, '"tma"; the features are wgmma, tensor_copies'),
         (["bench", "--threads", "-2"], 2, "--threads"),
         (["bench", "--max-shared-bytes", "lots"], 2, "not a size"),
         (["roofline", "--lengths", "512,x"], 2, "--lengths"),

@@ -32,6 +32,7 @@ class HookedBackend final : public AttentionBackend {
   };
   std::function<void(AttentionConfig&)> prepare = [](AttentionConfig&) {};
   absl::Status support;
+  int schedules = 0;
 
   std::string_view name() const override { return "hooked"; }
   Device& device() const override { return inner_->device(); }
@@ -61,6 +62,7 @@ class HookedBackend final : public AttentionBackend {
     HookedPlan(HookedBackend& owner, std::unique_ptr<Plan> plan)
         : owner(owner), plan(std::move(plan)) {}
     absl::Status Schedule(const Batch& batch, Stream s) override {
+      ++owner.schedules;
       return plan->Schedule(batch, s);
     }
     absl::Status Attend(const AttendArgs& args, Stream) override {
@@ -99,6 +101,8 @@ TEST(EveryBackendTest, PassesTheCheckInEveryForm) {
              R"("table": "pointers", "dtype": "fp32", "kv_dtype": "fp16", "append": true)",
              R"("kv_dtype": "fp8", "append": true, "shared_prefix": 32)",
              R"("window": [7, 0], "soft_cap": 2, "sinks": true, "batch_invariant": true)",
+             R"("prefix_levels": [{"tokens": 16}, {"tokens": 16, "groups": 2, "but": 1}])",
+             R"("window": [20, 0], "shared_prefix": 32, "one_call": true)",
              R"("causal": false, "window": [7, 2], "q_len": [40, 5, 2])",
          }) {
       const CaseResult result = runner.Run(Small(fields));
@@ -146,6 +150,31 @@ TEST_F(RunnerTest, RotatesThroughCopiesOfTheCache) {
   CaseRunner runner(backend_, {});
   runner.Run(Small(R"("batch": 1, "q_len": 1, "kv_len": 12288)"));  // 3 MiB: 86 reach 256 MiB.
   EXPECT_EQ(caches.size(), 86);
+}
+
+TEST_F(RunnerTest, OneCallSchedulesForEveryAttend) {
+  int attended = 0;
+  backend_.attend = [&](Plan& plan, const AttendArgs& args) {
+    ++attended;
+    return plan.Attend(args, {});
+  };
+  EXPECT_TRUE(Passes(Small(R"("one_call": true)")));
+  EXPECT_GT(attended, 1);
+  EXPECT_EQ(backend_.schedules, attended);
+}
+
+TEST(TimingTest, ASpacerRunsBeforeEachCallAndThenAlone) {
+  std::string order;
+  const auto note = [&](const char* kind) {
+    return [&order, kind](int number) {
+      order += kind + std::to_string(number);
+      return absl::OkStatus();
+    };
+  };
+  const TimingMethod method = {.rounds = 1, .graph_us = 0, .spacer = note("s")};
+  ASSERT_TRUE(TimeCalls(*OpenHostDevice(), {}, 2, note("c"), method).ok());
+  const std::string spaced = "s0c0s1c1";
+  EXPECT_EQ(order, spaced + spaced + "s0s1s0s1" + spaced + spaced);
 }
 
 TEST_F(RunnerTest, GoesOnAfterARefusalOrAFailure) {

@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <set>
 
 #include "bench/harness/case_layout.h"
@@ -70,7 +71,13 @@ TEST(WorkloadTest, ABadFieldIsNamed) {
       {R"("layout": "latent", "dim_v": 128)", "dim_v is 128"},
       {R"("window": [-2, 0])", "window's left is -2"},
       {R"("shared_prefix": 8)", "whole number of pages"},
-      {R"("shared_prefix": 32, "append": true)", "shared_prefix is 32"},
+      {R"("shared_prefix": 32, "append": true)", "the shared prefix is 32"},
+      {R"("prefix_levels": [{"tokens": 16}, {"tokens": 32}])", "the shared prefix is 48"},
+      {R"("prefix_levels": [{"tokens": 16, "groups": 0}])", "groups is 0"},
+      {R"("prefix_levels": [{"tokens": 16, "but": 2}])", "but is 2"},
+      {R"("prefix_levels": [{"token": 16}])", R"(in prefix_levels, unknown field "token")"},
+      {R"("prefix_levels": [16])", "a list of up to 8 objects"},
+      {R"("prefix_levels": [{"tokens": 16}], "shared_prefix": 16)", "keep one"},
       {R"("q_len": null)", "q_len is missing"},
   };
   for (const auto& [fields, message] : cases) {
@@ -97,6 +104,15 @@ TEST(SelectionTest, ChoosesBySuiteAndFilter) {
   EXPECT_THAT(SelectWorkloads({.filter = "zzz"}).status().ToString(), HasSubstr("matches no case"));
 }
 
+TEST(SelectionTest, OnlyTheStepSuitesAreTimedAsStepsUnlessAsked) {
+  const auto steps_in = [](const Selection& selection) {
+    return std::ranges::count_if(SelectWorkloads(selection).value(), &Workload::as_step);
+  };
+  EXPECT_EQ(steps_in({.suites = {kStepSuites}}), 57);
+  EXPECT_EQ(steps_in({}), 57);
+  EXPECT_EQ(steps_in({.suites = {"gqa-latency"}, .as_steps = true}), 4);
+}
+
 TEST(SelectionTest, DtypeLeavesAnFp8CacheAlone) {
   const auto cases = SelectWorkloads({.filter = "^(gqa|fp8)-b64-k4096", .dtype = DType::kFloat16});
   EXPECT_EQ(cases->at(0).config.kv_type, DType::kFloat16);
@@ -115,6 +131,23 @@ TEST(CaseLayoutTest, PagesAreShuffledAndOnlyThePrefixIsShared) {
   EXPECT_FALSE(std::is_sorted(layout.table.begin(), layout.table.begin() + 512));
   const std::set<int32_t> entries(layout.table.begin(), layout.table.end());
   EXPECT_EQ(entries.size(), 512 + 64 * 16 + 1);  // The one more is -1.
+}
+
+TEST(CaseLayoutTest, EachLevelOfPrefixIsSharedByItsGroupAndCountedOnce) {
+  const Workload workload = BuiltIn("prefix-system-and-documents");
+  CaseLayout layout(workload, /*kv_limit=*/0);
+  layout.ShufflePages(workload);
+  EXPECT_EQ(layout.Slot(0, 1023), layout.Slot(1, 1023));
+  EXPECT_NE(layout.Slot(0, 1024), layout.Slot(1, 1024));
+  EXPECT_EQ(layout.Slot(1, 8191), layout.Slot(9, 8191));
+  EXPECT_NE(layout.Slot(1, 8192), layout.Slot(9, 8192));
+  EXPECT_EQ(CacheBytesRead(workload), (1024 + 8 * 7168 + 64 * 256) * 4096.0);
+  EXPECT_EQ(CacheBytesRead(BuiltIn("prefix-one-odd-request")),
+            (1024 + 2 * 7168 + 64 * 256) * 4096.0);
+}
+
+TEST(CaseLayoutTest, KeysBehindAWindowHaveNoPages) {
+  EXPECT_EQ(CaseLayout(BuiltIn("window128-b64"), /*kv_limit=*/0).num_pages, 64 * 9);
 }
 
 }  // namespace
