@@ -1,24 +1,26 @@
 #!/usr/bin/env python3
-"""Writes docs/performance.md, its charts and the README's from bench/results/, with no build."""
+"""Writes docs/performance.md, docs/results.md and the README's headline from bench/results/."""
 
 import argparse
 import itertools
 import pathlib
 import re
 import shlex
+import statistics
 import sys
+import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 ROOT = pathlib.Path(__file__).resolve().parent.parent
 
 if TYPE_CHECKING:
-    from quire.report import bench, compare, load, results, roofline
+    from quire.report import bench, compare, load, results, roofline, standing
     from quire.report.document import Block, Chart, Heading, Paragraph, Table, figure, ratio
 else:
     # Importing `quire` itself would load the extension.
     sys.path.append(str(ROOT / "python/quire"))
-    from report import bench, compare, load, results, roofline
+    from report import bench, compare, load, results, roofline, standing
     from report.document import Block, Chart, Heading, Paragraph, Table, figure, ratio
 
 Run = results.Run
@@ -27,43 +29,54 @@ Piece = Block | Run | str
 
 README_MARKER = "<!-- scripts/performance_page.py -->\n"
 
-PREFACE = """\
-# Performance
+WRITTEN_BY = "<!-- Written by scripts/performance_page.py from bench/results/. Change those. -->"
 
-<!-- Written by scripts/performance_page.py from bench/results/. Change those, not this page. -->
-
-Every figure here comes from a file in [bench/results/](../bench/results), and every case in those
-files is shown. **Speed** is the best peer's time over Quire's, so above 1 Quire is faster.
-[Method](#method) says how times are taken, and who the peers are.
+SUMMARY_PREFACE = """\
+**Speed** is the best rival's time over Quire's, so above 1 Quire is faster. A difference of under
+5% is a tie. [results.md](results.md) has every case with its command and machine, and also the
+roofline, request traces, the cache, the service and the bindings.
 """
 
+RESULTS_PREFACE = """\
+Every figure here comes from a file in [bench/results/](../bench/results), and every case in those
+files is shown. **Speed** is the best peer's time over Quire's, so above 1 Quire is faster.
+[performance.md](performance.md) has the summary, the method and the peers.
+"""
+
+RIVALS = {
+    "vllm-flash-attn-3": "vLLM's FlashAttention-3",
+    "vllm-flash-mla": "FlashMLA",
+    "cudnn": "cuDNN",
+}
+
 COLUMNS = """\
-`us` is one layer's call, and `Schedule us` what a step pays once for all its layers. `Kernel` names
-every kernel that the plan launches, including any that finds no work in the batch.
+`us` is one layer's call, and `Schedule us` what a step pays once for all its layers. In the `steps`
+suites `us` includes a thirty-second of that. `Kernel` names every kernel that the plan launches,
+including any that finds no work in the batch.
 [cli.md](cli.md#quire-bench) describes the suites.
 """
 
 METHOD = """\
 ## Method
 
-`quire bench` takes its times the way the peers' were recorded:
+Inputs are standard normal and pages are shuffled. Calls are captured in one CUDA graph, and take
+turns on copies of the cache, 256 MiB in all, so that L2 cannot serve them. A round replays the
+graph once untimed and once between events, and a figure is the median round's time for one call,
+merging of splits included. `quire bench --check` compares 64 rows with float64 before the timing
+and after; its error is the worst row's largest difference over its largest value.
 
-- Inputs are standard normal and pages are shuffled. With `--check`, 64 output rows are compared
-  with float64 before the timing and after it. The error shown is the worst row's largest
-  difference over its largest value.
-- The calls are captured in one CUDA graph. They take turns on copies of the cache, 256 MiB in all
-  or 512 copies, whichever comes first, so that L2 cannot serve them. The graph passes over the
-  copies up to 16 times, to last about 4 ms.
-- Each of 7 rounds, 20 ms apart, replays the graph once untimed and once between events. The figure
-  is the median round's time for one call, merging of splits included.
-- Scheduling happens once a step rather than once a layer, so it is timed apart, as the peers' was.
+- **Back to back**, a call may overlap the one before it. Scheduling happens once a step rather than
+  once a layer, so it is timed apart, as the peers' was. There are at most 512 copies, and the graph
+  passes over them up to 16 times, to last about 4 ms. There are 7 rounds, 20 ms apart.
+- **As a model's steps**, each call follows a pass over 128 MiB of weights, which empties L2, and
+  the time of those passes alone is subtracted. A thirty-second of the step's scheduling is added,
+  except in `one-call`, where every call schedules. There are at most 32 copies, and 9 rounds.
 
 Two H200s differ by 0.6% on the median case and by 5% at the 90th percentile, most of all in
-prefill, which runs at the power limit. Read smaller differences as ties.
+prefill, which runs at the power limit.
 
-The peers' times in [bench/peers/](../bench/peers) were **recorded** earlier, on an H200 and on an
-H100 80GB HBM3, and not in the runs above. Only the comparisons made by `python -m quire.compare`
-time Quire and its rivals in the same run.
+[`python -m quire.compare`](compare.md) times Quire and its rivals in the same run. The peers' times
+in [bench/peers/](../bench/peers) were **recorded** earlier, on an H200 and an H100 80GB HBM3:
 
 | Peer | What it is | Caveat |
 |---|---|---|
@@ -97,7 +110,7 @@ def contents(pieces: Sequence[Piece]) -> str:
     return "\n".join(f"- [{escape(t)}](#{a})" for t, a in zip(titles, anchors, strict=True))
 
 
-def render(pieces: Iterable[Piece]) -> dict[str, str]:
+def render(page: str, pieces: Iterable[Piece]) -> dict[str, str]:
     """The page and its charts, by their paths within docs/."""
     files: dict[str, str] = {}
     parts = []
@@ -117,7 +130,7 @@ def render(pieces: Iterable[Piece]) -> dict[str, str]:
                 parts.append(f"![{escape(title)}]({path})")
             case _:
                 parts.append(piece.strip())
-    return files | {"performance.md": "\n\n".join(parts) + "\n"}
+    return files | {page: "\n\n".join(parts) + "\n"}
 
 
 def chart_paths(run: Run) -> Iterator[str]:
@@ -153,7 +166,7 @@ def full_run(run: Run) -> Iterator[Piece]:
     yield Heading(f"Kernels on {run.data['device']}")
     yield from source(run, "quire bench --check")
     if summary := bench.summary(run):
-        yield from summary
+        yield summary[0]
     yield COLUMNS
     for suite, cases in bench.suites(run).items():
         yield Heading(suite, 3)
@@ -236,23 +249,121 @@ def sections(runs: Sequence[Run]) -> Iterator[Piece]:
         yield Heading("Cache, service and bindings")
     for run in of("table"):
         yield from measurement(run)
+
+
+def steps_runs(runs: Sequence[Run]) -> list[Run]:
+    """The comparisons of steps that have a result, the largest first."""
+    found = [
+        run
+        for run in runs
+        if run.data.get("study") == "steps" and standing.speeds(compare.scores(run, "quire"))
+    ]
+    return sorted(found, key=lambda run: -len(run.data["results"]))
+
+
+def bench_runs(runs: Sequence[Run]) -> list[list[Run]]:
+    return by_device([run for run in runs if run.kind == "bench"])
+
+
+def rivals_of(run: Run) -> str:
+    *others, last = (RIVALS.get(name, name) for name in compare.timed_rows(run, ours=False))
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def label(run: Run) -> str:
+    return pathlib.Path(run.name).stem.removeprefix("compare-")
+
+
+def comparisons(runs: Sequence[Run]) -> dict[str, list[standing.Score]]:
+    """The scores of each of Quire's rows in each comparison."""
+    return {
+        label(run) if name == "quire" else f"{label(run)}, {name}": compare.scores(run, name)
+        for run in runs
+        if run.kind == "compare"
+        for name in compare.timed_rows(run, ours=True)
+    }
+
+
+def cost_table(plain: Run, variants: Sequence[Run]) -> Table:
+    """What each suite without peers, and each setting, takes over the plain cases."""
+    times = bench.times(plain)
+    groups = {
+        suite: [(case, times.get(case.get("baseline", ""))) for case in cases]
+        for suite, cases in bench.suites(plain).items()
+        if not any("recorded_peer" in case or case.get("as_step") for case in cases)
+    }
+    for run in filter(flags, variants):
+        groups[" ".join(flags(run))] = [(c, times.get(c["name"])) for c in run.data["results"]]
+    rows = []
+    for name, pairs in groups.items():
+        timed = [(case, us) for case, us in pairs if not results.fault(case)]
+        costs = [case["us"] / us for case, us in timed if us]
+        spread = (statistics.geometric_mean(costs), max(costs)) if costs else (None, None)
+        peaks = (
+            max((c[key] for c, _ in timed), default=None) for key in ("gb_per_s", "tflop_per_s")
+        )
+        rows.append([name, f"{len(timed)}/{len(pairs)}", *map(ratio, spread), *map(figure, peaks)])
+    columns = ["Measured", "Mean time over plain", "Most", "Most GB/s", "Most TFLOP/s"]
+    return Table(["Suite or setting", *columns], rows)
+
+
+def loss_table(groups: dict[str, list[standing.Score]]) -> Table:
+    rows = []
+    for name, scores in groups.items():
+        lost = [s for s in scores if not s.speed or results.outcome(s.speed) == "loss"]
+        lost.sort(key=lambda score: score.speed or 0)
+        words = (f"{s.case} {ratio(s.speed) if s.speed else s.fault} ({s.rival})" for s in lost)
+        if lost:
+            rows.append([name, ", ".join(words)])
+    return Table(["Run", "Cases, slowest first, and who is faster"], rows)
+
+
+def summary(runs: Sequence[Run]) -> Iterator[Piece]:
+    for run in steps_runs(runs):
+        yield Heading(f"A model's steps on {run.data['device']}")
+        yield Paragraph(f"Timed in one run with {rivals_of(run)}, between matrix products.")
+        yield standing.table("Suite", standing.by_suite(compare.scores(run, "quire")))
+    for plain, *variants in bench_runs(runs):
+        yield Heading(f"Kernels back to back on {plain.data['device']}")
+        if overview := bench.summary(plain):
+            yield "Against the peers' recorded times. [cli.md](cli.md#quire-bench) has the suites."
+            yield overview[1]
+        if (costs := cost_table(plain, variants)).rows:
+            yield costs
+    if others := comparisons([run for run in runs if run not in steps_runs(runs)]):
+        yield Heading("Against frameworks, in the same run")
+        yield standing.table("Study and machine", others)
+    recorded = {label(run): bench.scores(run) for device in bench_runs(runs) for run in device}
+    losses = loss_table(comparisons(steps_runs(runs)) | recorded | others)
+    yield Heading("Every loss")
+    yield losses if losses.rows else "No case is lost."
     yield METHOD
 
 
-def update_readme(path: pathlib.Path, runs: Sequence[Run]) -> None:
-    """Puts the page's first chart, and what it leaves out, between the README's two markers."""
-    text = ""
-    if runs and bench.summary(run := by_device(runs)[0][0]):
-        cases = [case for case in run.data["results"] if "recorded_peer" in case]
-        speeds = [speed for case in cases if (speed := bench.speed(case))]
-        text = (
-            f"![Speed against the best peer, by suite](docs/{next(chart_paths(run))})\n\n"
-            f"On an {escape(run.data['device'])}, Quire matches or beats the best recorded time"
-            " of cuDNN, FlashAttention-3,\nFlashInfer, FlashMLA and PyTorch on"
-            f" {sum(speed >= 1 for speed in speeds)} of {len(cases)} cases."
-            " [Performance](docs/performance.md) has\n"
-            "every case, the losses too, and the method.\n"
+def headline(runs: Sequence[Run]) -> str:
+    """A chart and its sentence: from the same run as the rivals' times, if there is such a run."""
+    if steps := steps_runs(runs):
+        run, scores = steps[0], compare.scores(steps[0], "quire")
+        against = f"timed between a model's matrix products in one run with {rivals_of(run)}"
+    elif (devices := bench_runs(runs)) and bench.summary(run := devices[0][0]):
+        scores = bench.scores(run)
+        against = (
+            "against recorded times of cuDNN, FlashAttention-3, FlashInfer, FlashMLA and PyTorch"
         )
+    else:
+        return ""
+    wins, ties, _ = standing.counts(scores)
+    sentence = (
+        f"On an {escape(run.data['device'])}, {against}, Quire beats the best of them on {wins} of"
+        f" {len(scores)} cases, is within 5% on {ties} and loses {len(scores) - wins - ties}."
+        " [Performance](docs/performance.md) has the method and every loss, and"
+        " [Results](docs/results.md) every case."
+    )
+    chart = f"![Speed against the best rival, by suite](docs/{next(chart_paths(run))})"
+    return f"{chart}\n\n{textwrap.fill(sentence, 100, break_on_hyphens=False)}\n"
+
+
+def update_readme(path: pathlib.Path, text: str) -> None:
     before, _, after = path.read_text(encoding="utf-8").split(README_MARKER)
     path.write_text(README_MARKER.join([before, text, after]), encoding="utf-8")
 
@@ -268,15 +379,20 @@ def main() -> None:
     except results.ReportError as error:
         sys.exit(str(error))
     pieces = list(sections(runs))
-    files = render([PREFACE, contents(pieces), *pieces])
+    files = render(
+        "results.md", ["# Results", WRITTEN_BY, RESULTS_PREFACE, contents(pieces), *pieces]
+    )
+    files |= render(
+        "performance.md", ["# Performance", WRITTEN_BY, SUMMARY_PREFACE, *summary(runs)]
+    )
     charts = arguments.root / "docs/charts"
     charts.mkdir(parents=True, exist_ok=True)
     for stale in charts.glob("*.svg"):
         stale.unlink()
     for path, text in files.items():
         (arguments.root / "docs" / path).write_text(text, encoding="utf-8")
-    update_readme(arguments.root / "README.md", [run for run in runs if run.kind == "bench"])
-    print(f"wrote performance.md and {len(files) - 1} charts from {len(runs)} results")
+    update_readme(arguments.root / "README.md", headline(runs))
+    print(f"wrote 2 pages and {len(files) - 2} charts from {len(runs)} results")
 
 
 if __name__ == "__main__":

@@ -61,7 +61,8 @@ def test_every_flag_of_the_comparisons_is_documented():
 
 def test_the_performance_page_and_its_charts_are_current(tmp_path):
     def written(root):
-        paths = [root / "README.md", root / "docs/performance.md", *root.glob("docs/charts/*")]
+        pages = [root / name for name in ("README.md", "docs/performance.md", "docs/results.md")]
+        paths = [*pages, *root.glob("docs/charts/*")]
         return {str(path.relative_to(root)): path.read_text() for path in paths}
 
     shutil.copy(ROOT / "README.md", tmp_path)
@@ -70,9 +71,39 @@ def test_the_performance_page_and_its_charts_are_current(tmp_path):
     assert stale == set(), "run scripts/performance_page.py"
 
 
-def test_the_performance_page_shows_every_measured_case():
-    page = (ROOT / "docs/performance.md").read_text()
-    assert "## Method" in page
+def test_the_performance_page_is_short_and_has_the_method():
+    lines = (ROOT / "docs/performance.md").read_text().splitlines()
+    assert "## Method" in lines
+    assert len(lines) <= 150
+
+
+def test_the_headline_comes_from_the_steps_and_counts_a_small_difference_as_a_tie(tmp_path):
+    ours = {"won": {"us": 94}, "ahead": {"us": 96}, "behind": {"us": 104}, "lost": {"us": 106}}
+    ours["broken"] = {"us": 1, "ok": False}
+    rivals = [{"name": "cudnn", "us": 100}, {"name": "vllm-flash-attn-3", "us": 120}]
+    cases = [
+        {"name": name, "suite": "short", "rows": [{"name": "quire", **row}, *rivals]}
+        for name, row in ours.items()
+    ]
+    results = tmp_path / "results"
+    results.mkdir()
+    shutil.copy(ROOT / "README.md", tmp_path)
+    run = {"schema": "quire.compare/1", "study": "steps", "device": "A100", "results": cases}
+    (results / "steps.json").write_text(json.dumps(run))
+    script = ROOT / "scripts/performance_page.py"
+    output(sys.executable, script, "--root", tmp_path, "--results", results)
+
+    readme = " ".join((tmp_path / "README.md").read_text().split())
+    assert "in one run with cuDNN and vLLM's FlashAttention-3" in readme
+    assert "on 1 of 5 cases, is within 5% on 2 and loses 2." in readme
+    assert "(docs/charts/steps.svg)" in readme
+    assert (tmp_path / "docs/charts/steps.svg").exists()
+    losses = "| steps | broken wrong result (cudnn), lost 0.94x (cudnn) |"
+    assert losses in (tmp_path / "docs/performance.md").read_text()
+
+
+def test_the_results_page_shows_every_measured_case():
+    page = (ROOT / "docs/results.md").read_text()
     for path in ROOT.glob("bench/results/*.json"):
         run = json.loads(path.read_text())
         assert path.name in page

@@ -1,11 +1,11 @@
 """The report of a `quire bench` run."""
 
-import statistics
 from collections.abc import Iterator, Sequence
 
-from . import charts
+from . import charts, standing
 from .document import Block, Chart, Heading, Paragraph, Table, figure, ratio
 from .results import Json, Run, fault
+from .standing import Score, speed_bar
 
 _SPEED_TITLE = "Best peer's recorded time over Quire's (longer is better)"
 
@@ -28,34 +28,21 @@ def speed(case: Json) -> float | None:
     return case["recorded_peer_us"] / case["us"]
 
 
-def speed_bar(label: str, value: float, note: str) -> charts.Bar:
-    colour = charts.BLUE if value >= 1 else charts.ORANGE
-    return charts.Bar(label, value, f"{ratio(value)} {note}", colour)
-
-
-def mean_speed_bar(label: str, speeds: Sequence[float], cases: int) -> charts.Bar:
-    """The geometric mean of those of a group's `cases` that have a speed."""
-    unknown = f"; {cases - len(speeds)} not compared" if len(speeds) < cases else ""
-    note = f"({min(speeds):.2f} to {max(speeds):.2f}, n = {len(speeds)}{unknown})"
-    return speed_bar(label, statistics.geometric_mean(speeds), note)
+def scores(run: Run) -> list[Score]:
+    return [
+        Score(case["name"], case["suite"], case["recorded_peer"], speed(case), fault(case))
+        for case in run.data["results"]
+        if "recorded_peer" in case
+    ]
 
 
 def summary(run: Run) -> tuple[Chart, Table] | None:
     """Each suite's speed against the recorded peers, if the run has them."""
-    bars, rows = [], []
-    for suite, cases in suites(run).items():
-        speeds = [value for case in cases if (value := speed(case))]
-        if not speeds:
-            continue
-        bars.append(bar := mean_speed_bar(suite, speeds, len(cases)))
-        counts = f"{len(speeds)}/{len(cases)}", str(sum(value >= 1 for value in speeds))
-        rows.append([suite, *counts, *map(ratio, (bar.value, min(speeds), max(speeds)))])
-    if not rows:
+    if not standing.speeds(scores(run)):
         return None
-    columns = ["Suite", "Measured", "Not slower", "Geometric mean", "Slowest", "Fastest"]
-    title = f"{run.data['device']}: speed against the best recorded peer (geometric mean)"
-    chart = charts.bar_chart(title, bars, reference=1)
-    return chart, Table(columns, rows)
+    groups = standing.by_suite(scores(run))
+    title = f"{run.data['device']}: speed against the best recorded peer"
+    return standing.chart(title, groups), standing.table("Suite", groups)
 
 
 def case_table(cases: Sequence[Json], all_times: dict[str, float]) -> Table:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from . import bench, charts
+from . import charts, standing
 from .document import Block, Chart, Heading, Paragraph, Table, figure, ratio
 from .results import Json, Run, fault
 
@@ -26,6 +26,22 @@ def _speed(case: Json, name: str) -> float | None:
     """The fastest rival's time over that of the row `name`."""
     times, rival = _times(case), _best_rival(case)
     return times[rival] / times[name] if rival and name in times else None
+
+
+def timed_rows(run: Run, *, ours: bool) -> list[str]:
+    """The names of Quire's rows, or of its rivals', that have a time in some case."""
+    names = dict.fromkeys(name for case in run.data["results"] for name in _times(case))
+    return [name for name in names if _is_ours(name) == ours]
+
+
+def scores(run: Run, name: str) -> list[standing.Score]:
+    """Those of the row `name`."""
+    return [
+        standing.Score(case["name"], case.get("suite", ""), rival, _speed(case, name), fault(row))
+        for case in run.data["results"]
+        for row in case["rows"]
+        if row["name"] == name and (rival := _best_rival(case))
+    ]
 
 
 def _megabytes(count: int | None) -> str:
@@ -63,9 +79,9 @@ def _speed_chart(study: str, cases: Sequence[Json], name: str) -> Chart | None:
     for label, members in groups.items():
         speeds = [speed for case in members if (speed := _speed(case, name))]
         if speeds and len(members) == 1:
-            bars.append(bench.speed_bar(label, speeds[0], str(_best_rival(members[0]))))
+            bars.append(standing.speed_bar(label, speeds[0], str(_best_rival(members[0]))))
         elif speeds:
-            bars.append(bench.mean_speed_bar(label, speeds, len(members)))
+            bars.append(standing.mean_speed_bar(label, speeds, len(members)))
     measure = "geometric mean" if len(groups) < len(cases) else "longer is better"
     title = f"{study}: best rival's time over that of {name} ({measure})"
     return charts.bar_chart(title, bars, reference=1) if bars else None

@@ -10,6 +10,8 @@ Json = dict[str, Any]
 
 KINDS = ("bench", "roofline", "compare", "load")
 MAX_BYTES = 64 << 20
+OUTCOMES = ("win", "tie", "loss")
+_TIE = 1.05  # Two cards of one kind differ by up to this much.
 
 
 class ReportError(Exception):
@@ -71,9 +73,14 @@ def read_run(path: pathlib.Path, kinds: Sequence[str] = KINDS) -> Run:
     return Run(path.name, schemas[str(schema)], data)
 
 
+def outcome(speed: float) -> str:
+    """One of OUTCOMES, for a rival's time over Quire's."""
+    return "win" if speed >= _TIE else "loss" if speed <= 1 / _TIE else "tie"
+
+
 def fault(result: Json) -> str:
     """Why a case or a row has no time worth showing; empty if it has one."""
-    for outcome in ("skipped", "failed"):
-        if result.get(outcome):
-            return f"{outcome}: {result[outcome]}"
+    for key in ("skipped", "failed"):
+        if result.get(key):
+            return f"{key}: {result[key]}"
     return "wrong result" if result.get("ok") is False else ""
