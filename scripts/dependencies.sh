@@ -8,13 +8,13 @@ declare -A apt_packages=(
            libspdlog-dev libssl-dev nlohmann-json3-dev prometheus-cpp-dev protobuf-compiler
            protobuf-compiler-grpc zlib1g-dev"
   [test]="golang-go openssl patchelf python3-dev python3-venv qemu-user"
-  [lint]="clang-format-19 clang-tidy-19 shellcheck"
+  [lint]="clang-format-19 clang-tidy shellcheck"
 )
 declare -A conda_packages=(
   [build]="gxx=13 cmake ninja pkg-config ccache cli11 gmock gtest icu libabseil libgrpc libhwy
            libprotobuf nlohmann_json prometheus-cpp re2 spdlog zlib"
   [test]="go openssl patchelf pip python=3.12"
-  [lint]="clang-format=19 clang-tools=19 shellcheck"
+  [lint]="clang-format-19 clang-tools=22 shellcheck"
 )
 
 as_root() {
@@ -29,19 +29,25 @@ apt_is_recent() {
   [[ ! $release =~ ^(debian:(9|10|11)|ubuntu:(1[0-9]|2[0-3])\..*)$ ]]
 }
 
+# From release 21 on, clang-tidy skips system headers and is several times as fast.
+apt_tidy() {
+  if apt-cache show clang-tidy-22 &>/dev/null; then echo clang-tidy-22; else echo clang-tidy-19; fi
+}
+
 missing_from_apt() {
   local package
   for package in ${apt_packages[$1]}; do
+    [[ $package != clang-tidy ]] || package=$(apt_tidy)
     dpkg-query -Wf '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' || echo "$package"
   done
 }
 
 install_from_apt() {
   local missing
-  mapfile -t missing < <(missing_from_apt "$1")
-  ((${#missing[@]})) || return 0
-  say "Installing from apt: ${missing[*]}"
+  [[ $(missing_from_apt "$1") ]] || return 0
   as_root apt-get update -qq
+  mapfile -t missing < <(missing_from_apt "$1")
+  say "Installing from apt: ${missing[*]}"
   as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
     -o DPkg::Lock::Timeout=300 "${missing[@]}" >/dev/null
 }
@@ -104,6 +110,7 @@ require_python() {
   cmp -s scripts/requirements.txt .deps/venv/requirements.txt && return
   say "Installing Python packages into .deps/venv. With PyTorch they take about 6 GB."
   [[ -x .deps/venv/bin/pip ]] || python3 -m venv .deps/venv
-  "$QUIRE_PYTHON" -m pip install --quiet --disable-pip-version-check -r scripts/requirements.txt
+  "$QUIRE_PYTHON" -m pip install --quiet --disable-pip-version-check --no-compile \
+    -r scripts/requirements.txt
   cp scripts/requirements.txt .deps/venv/
 }

@@ -1,0 +1,78 @@
+# QUIRE_PRECOMPILE: parses the standard library, abseil, protobuf and GoogleTest once for each kind
+# of target, where every source would otherwise spend a second or two on them. That hides a missing
+# #include, so `./dev lint` reads the sources without it.
+
+set(common_headers
+    algorithm array atomic chrono cmath condition_variable functional map memory mutex optional
+    random span string thread vector absl/container/flat_hash_map.h absl/status/statusor.h
+    absl/strings/str_cat.h absl/strings/str_format.h absl/time/time.h)
+set(protobuf_headers google/protobuf/generated_message_reflection.h google/protobuf/message.h)
+set(gtest_headers gmock/gmock.h)
+set(common_library absl::flat_hash_map absl::statusor)
+set(protobuf_library protobuf::libprotobuf)
+set(gtest_library GTest::gmock)
+if(QUIRE_SERVICE)
+  find_package(Protobuf CONFIG QUIET)
+  if(NOT Protobuf_FOUND)
+    find_package(Protobuf REQUIRED)
+  endif()
+endif()
+
+# The compiler takes a precompiled header only if these, and whether it optimises, are as they were.
+set(shared_options "$<$<COMPILE_LANGUAGE:CXX>:-fPIC;-pthread>")
+
+# A target that holds only the precompiled headers of `parts`.
+function(quire_add_precompiled name parts unoptimised)
+  set(source ${PROJECT_BINARY_DIR}/precompiled.cc)
+  file(CONFIGURE OUTPUT ${source} CONTENT "")
+  add_library(${name} OBJECT EXCLUDE_FROM_ALL ${source})
+  target_compile_options(${name} PRIVATE ${shared_options} $<${unoptimised}:-O0>)
+  foreach(part IN LISTS parts)
+    foreach(header IN LISTS ${part}_headers)
+      target_precompile_headers(${name} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:<${header}$<ANGLE-R>>")
+    endforeach()
+    target_link_libraries(${name} PRIVATE ${${part}_library})
+  endforeach()
+endfunction()
+
+function(quire_precompile_target target folder)
+  get_target_property(sources ${target} SOURCES)
+  get_target_property(options ${target} COMPILE_OPTIONS)
+  get_target_property(libraries ${target} LINK_LIBRARIES)
+  if(NOT sources MATCHES "\\.cc(;|$)")
+    return()
+  endif()
+  set(parts common)
+  if(folder MATCHES "(^|/)(client|proto|server)$")
+    list(APPEND parts protobuf)
+  endif()
+  set(unoptimised 0)
+  if(options MATCHES "-O0")
+    set(unoptimised 1)
+    if(libraries MATCHES "GTest::")
+      list(APPEND parts gtest)
+    endif()
+  endif()
+  string(JOIN _ name precompiled ${parts} ${unoptimised})
+  if(NOT TARGET ${name})
+    quire_add_precompiled(${name} "${parts}" ${unoptimised})
+  endif()
+  target_compile_options(${target} PRIVATE ${shared_options})
+  target_precompile_headers(${target} REUSE_FROM ${name})
+  foreach(source IN LISTS sources)
+    cmake_path(ABSOLUTE_PATH source BASE_DIRECTORY ${PROJECT_SOURCE_DIR}/${folder})
+    get_source_file_property(own ${source} DIRECTORY ${folder} COMPILE_OPTIONS)
+    if(source MATCHES "\\.cu?$" OR (own MATCHES "-O0" AND NOT unoptimised))
+      set_source_files_properties(${source} DIRECTORY ${folder} PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+    endif()
+  endforeach()
+endfunction()
+
+# The kernels and the extension include little of this, and have options of their own.
+list(FILTER folders EXCLUDE REGEX "^(kernels/|python$)")
+foreach(folder IN LISTS folders)
+  get_directory_property(targets DIRECTORY ${folder} BUILDSYSTEM_TARGETS)
+  foreach(target IN LISTS targets)
+    quire_precompile_target(${target} ${folder})
+  endforeach()
+endforeach()
