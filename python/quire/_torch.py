@@ -99,7 +99,8 @@ def trace(
         numbers = {**numbers, **{_OF_BATCH + name: value for name, value in batch[1].items()}}
     read = {name: array for name, array in inputs.items() if array is not None}
     written = {name: array for name, array in outputs.items() if array is not None}
-    integers, reals = {}, {}
+    integers: dict[str, Any] = {}
+    reals: dict[str, float] = {}
     for name, value in numbers.items():
         if isinstance(value, torch.Tensor):  # As sizes are under torch.jit.trace.
             read[_IN_TENSOR + name] = value

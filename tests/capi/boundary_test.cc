@@ -1,3 +1,4 @@
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <string>
@@ -55,6 +56,28 @@ TEST(CBoundaryTest, AnUnsetSizeIsNamed) {
     EXPECT_TRUE(
         Fails(QUIRE_INVALID_ARGUMENT, "config.struct_size", quire_supports, "cpu", &config));
   }
+}
+
+TEST(CBoundaryTest, AnArrayWhoseSizesDifferIsNamed) {
+  quire_backend* backend = nullptr;
+  ASSERT_TRUE(Succeeds(quire_backend_create, "cpu", nullptr, &backend));
+  const quire_cache_options options = {
+      .struct_size = sizeof(options), .num_layers = 2, .num_groups = 2, .max_bytes = 1 << 20};
+  std::array<quire_config, 2> configs = {OneHead(), OneHead()};
+  configs[1].struct_size = 0;
+  quire_cache* cache = nullptr;
+  EXPECT_TRUE(Fails(QUIRE_INVALID_ARGUMENT, "configs[1].struct_size is 0", quire_cache_create,
+                    backend, &options, configs.data(), nullptr, nullptr, &cache));
+  quire_backend_destroy(backend);
+}
+
+TEST(CBoundaryTest, InterruptibleWorkGivesItsOwnStatus) {
+  const quire_work work = [](void* config, quire_error* error) {
+    return quire_supports("tpu", static_cast<const quire_config*>(config), error);
+  };
+  const quire_poll never = [](void*) { return 0; };
+  quire_config config = OneHead();
+  EXPECT_TRUE(Fails(QUIRE_NOT_FOUND, "tpu", quire_run_interruptibly, work, never, &config));
 }
 
 TEST(CBoundaryTest, NoExceptionCrosses) {

@@ -3,3 +3,5 @@
 They take torch tensors, on a GPU or the CPU, and keep the originals' argument order, shapes and
 conventions. Dropout, gradients and sparse attention raise NotImplementedError.
 """
+
+import quire._torch  # noqa: F401  Defines the operator that a saved graph calls.

@@ -40,7 +40,7 @@ def split_sequences(q: Tensor, k: Tensor, chunk: int, options: dict[str, Any]) -
         options["kv_offsets"] = _offsets(kv_offsets, key_edges)
         options["kv_lens"] = (key_edges.diff() + refused).flatten()
         return
-    rows = _first_given(options.get("table_rows"), torch.arange(len(q_lens), device=q.device))
+    rows = _first_given(options.get("table_rows"), torch.arange(q_lens.shape[0], device=q.device))
     options["table_rows"] = rows.repeat_interleave(pieces)
     options["kv_starts"] = (padding + key_edges[:, :-1]).flatten()
     options["kv_lens"] = torch.where(refused < 0, refused, padding + key_edges[:, 1:]).flatten()
