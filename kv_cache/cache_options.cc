@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
+#include "backend/kv_format.h"
 #include "quire/paged_kv_cache.h"
 #include "util/errors.h"
 #include "util/status_macros.h"
@@ -15,6 +16,7 @@ namespace quire {
 namespace {
 
 constexpr int64_t kMaxInt32 = std::numeric_limits<int32_t>::max();
+constexpr int32_t kMaxLayers = 16384;
 
 absl::Status RequirePositive(std::string_view field, int64_t value) {
   if (value > 0) return absl::OkStatus();
@@ -48,15 +50,13 @@ absl::Status ValidateShape(const LayerGroup& group, size_t index, int32_t page_s
 }
 
 absl::Status ValidateLayerNumbers(const std::vector<LayerGroup>& groups) {
-  int64_t total = 0;
-  for (const LayerGroup& group : groups) total += std::ssize(group.layers);
-  std::vector<bool> seen(total);
+  std::vector<bool> seen(kMaxLayers);
   for (size_t index = 0; index < groups.size(); ++index) {
     for (const int32_t layer : groups[index].layers) {
-      if (layer < 0 || layer >= total || seen[layer]) {
+      if (layer < 0 || layer >= kMaxLayers || seen[layer]) {
         return InvalidArgument(
-            "groups[%d].layers has %d, but the groups must name layers 0 to %d, each once", index,
-            layer, total - 1);
+            "groups[%d].layers has %d, but layers must be from 0 to %d, and each in one group",
+            index, layer, kMaxLayers - 1);
       }
       seen[layer] = true;
     }
@@ -95,6 +95,27 @@ int64_t MostWindowPages(const LayerGroup& group, const CacheOptions& options) {
   return per_sequence * options.max_sequences + PagesFor(options.max_step_tokens, page_size);
 }
 
+size_t PageBytesOfAllLayers(const CacheOptions& options) {
+  size_t bytes = 0;
+  for (const LayerGroup& group : options.groups) bytes += PageBytes(group);
+  return bytes;
+}
+
+absl::Status ValidateHostTier(const CacheOptions& options) {
+  if (options.host_bytes == 0) return absl::OkStatus();
+  if (!options.share_prefixes) {
+    return InvalidArgument(
+        "host_bytes is %d, but share_prefixes is off, so nothing there would be found; set it",
+        options.host_bytes);
+  }
+  if (HostPages(options) < 2) {
+    return InvalidArgument(
+        "host_bytes is %d, but the tier needs two pages of every layer, %d bytes; raise it",
+        options.host_bytes, 2 * PageBytesOfAllLayers(options));
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::Status ValidateCacheOptions(const CacheOptions& options) {
@@ -103,33 +124,33 @@ absl::Status ValidateCacheOptions(const CacheOptions& options) {
     QUIRE_RETURN_IF_ERROR(RequirePositive(absl::StrFormat("groups[%d].num_pages", index),
                                           options.groups[index].num_pages));
   }
-  return absl::OkStatus();
+  return ValidateHostTier(options);
 }
 
 int32_t TableWidth(const CacheOptions& options) {
   return PagesFor(options.max_sequence_length, options.groups[0].config.page_size);
 }
 
-size_t KeyPageBytes(const AttentionConfig& config) {
-  return static_cast<size_t>(config.page_size) * config.kv_heads * config.key_dim *
-         SizeOf(config.kv_type);
-}
-
-size_t ValuePageBytes(const AttentionConfig& config) {
-  if (config.latent) return 0;
-  return static_cast<size_t>(config.page_size) * config.kv_heads * config.value_dim *
-         SizeOf(config.kv_type);
+size_t RowBytes(const AttentionConfig& config) {
+  return static_cast<size_t>(config.kv_heads) * FormatOf(config).head_bytes();
 }
 
 size_t PageBytes(const LayerGroup& group) {
-  return group.layers.size() * (KeyPageBytes(group.config) + ValuePageBytes(group.config));
+  return group.layers.size() * group.config.page_size * RowBytes(group.config);
+}
+
+int32_t HostPages(const CacheOptions& options) {
+  const size_t each = std::max<size_t>(PageBytesOfAllLayers(options), 1);
+  return static_cast<int32_t>(std::min<size_t>(options.host_bytes / each, kMaxInt32));
 }
 
 absl::Status FitPages(size_t bytes, CacheOptions& options) {
   QUIRE_RETURN_IF_ERROR(ValidateShapesAndLimits(options));
-  const bool has_full_group = !std::ranges::all_of(options.groups, IsWindowed);
+  // Pages behind a window are of use only as a prefix.
+  const bool caps_windows =
+      !options.share_prefixes && !std::ranges::all_of(options.groups, IsWindowed);
   const auto share = [&](const LayerGroup& group, int64_t pages) {
-    const bool capped = has_full_group && IsWindowed(group);
+    const bool capped = caps_windows && IsWindowed(group);
     return capped ? std::min(pages, 2 * MostWindowPages(group, options)) : pages;
   };
   const auto fits = [&](int64_t pages) {
@@ -146,11 +167,9 @@ absl::Status FitPages(size_t bytes, CacheOptions& options) {
     if (fits(pages + bit)) pages += bit;
   }
   if (pages == 0) {
-    size_t needed = 0;
-    for (const LayerGroup& group : options.groups) needed += PageBytes(group);
     return InvalidArgument(
         "the cache size is %d bytes, but one page of every layer takes %d; raise it", bytes,
-        needed);
+        PageBytesOfAllLayers(options));
   }
   for (LayerGroup& group : options.groups) {
     group.num_pages = static_cast<int32_t>(share(group, pages));

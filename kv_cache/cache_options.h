@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -21,8 +22,15 @@ absl::Status ValidateCacheOptions(const CacheOptions& options);
 // Entries in one sequence's row of a page table.
 int32_t TableWidth(const CacheOptions& options);
 
-// One layer's share of a page.
-size_t KeyPageBytes(const AttentionConfig& config);
-size_t ValuePageBytes(const AttentionConfig& config);
+// One token's keys and values in one layer.
+size_t RowBytes(const AttentionConfig& config);
+
+// The pages that each group has in the host tier.
+int32_t HostPages(const CacheOptions& options);
+
+// The first position that a query at `position` or later can see.
+inline int32_t FirstVisible(const AttentionConfig& config, int32_t position) {
+  return config.window.left < 0 ? 0 : std::max(position - config.window.left, 0);
+}
 
 }  // namespace quire

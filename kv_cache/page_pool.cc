@@ -1,14 +1,21 @@
 #include "kv_cache/page_pool.h"
 
 #include <iterator>
+#include <utility>
 
 namespace quire {
 
 PageCounts PagePool::counts() const {
-  return {.total = capacity_,
-          .in_use = in_use_,
-          .cached = cached_,
-          .free = capacity_ - std::ssize(pages_) + std::ssize(free_)};
+  return {.total = capacity_, .in_use = in_use_, .cached = cached_, .free = free_pages()};
+}
+
+PageId PagePool::NextInLine(int32_t lead) {
+  const PageId page = unannounced_;
+  if (page == kNoPage || free_pages() + announced_ >= lead) return kNoPage;
+  pages_[page].announced = true;
+  ++announced_;
+  unannounced_ = pages_[page].newer;
+  return page;
 }
 
 PageId PagePool::Allocate() {
@@ -73,16 +80,28 @@ void PagePool::Unpublish(PageId page) {
   pages_[page].published = false;
 }
 
+void PagePool::UnpublishAll() {
+  while (oldest_ != kNoPage) {
+    free_.push_back(oldest_);
+    Unlink(oldest_);
+  }
+  for (Page& page : pages_) page.named = page.published = false;
+  index_.clear();
+}
+
 void PagePool::LinkAsNewest(PageId page) {
   pages_[page].older = newest_;
   pages_[page].newer = kNoPage;
   (newest_ == kNoPage ? oldest_ : pages_[newest_].newer) = page;
   newest_ = page;
+  if (unannounced_ == kNoPage) unannounced_ = page;
   ++cached_;
 }
 
 void PagePool::Unlink(PageId page) {
-  const Page& node = pages_[page];
+  Page& node = pages_[page];
+  if (std::exchange(node.announced, false)) --announced_;
+  if (unannounced_ == page) unannounced_ = node.newer;
   (node.older == kNoPage ? oldest_ : pages_[node.older].newer) = node.newer;
   (node.newer == kNoPage ? newest_ : pages_[node.newer].older) = node.older;
   --cached_;

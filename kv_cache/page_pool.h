@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "kv_cache/prefix_hash.h"
+#include "kv_cache/hashes.h"
 #include "quire/kv_cache_types.h"
 
 namespace quire {
@@ -15,17 +15,28 @@ using PageId = int32_t;
 inline constexpr PageId kNoPage = -1;
 
 // The pages of one layer group. It never touches their contents. A page is in use (it has
-// references), cached (it has none but is published) or free. Every call takes constant time, and
+// references), cached (it has none but is published) or free. Calls take constant time, and
 // memory grows with the pages ever used, not with the capacity. Not thread-safe.
 class PagePool {
  public:
   explicit PagePool(int32_t capacity) : capacity_(capacity) {}
 
   PageCounts counts() const;
+  int32_t capacity() const { return capacity_; }
   int32_t in_use() const { return in_use_; }
   int32_t available() const { return capacity_ - in_use_; }
   int64_t evictions() const { return evictions_; }
   bool IsShared(PageId page) const { return pages_[page].references > 1; }
+  bool IsIdle(PageId page) const { return pages_[page].references == 0; }
+  bool IsPublished(PageId page) const { return pages_[page].published; }
+  // REQUIRES: `page` is published.
+  const Digest& NameOf(PageId page) const { return pages_[page].digest; }
+
+  // The cached page that Allocate would evict, or kNoPage if it would take a free one.
+  PageId NextVictim() const { return free_pages() > 0 ? kNoPage : oldest_; }
+  // Returns each cached page once, in the order of eviction, when it is among the next `lead` pages
+  // that Allocate will give. Otherwise kNoPage.
+  PageId NextInLine(int32_t lead);
 
   // Returns an unpublished page with one reference: a free one, or else the longest idle.
   // REQUIRES: available() > 0.
@@ -50,6 +61,8 @@ class PagePool {
   }
   // Undoes Publish, so that `page` can be written. REQUIRES: `page` is in use.
   void Unpublish(PageId page);
+  // Frees the cached pages, and takes their names from those in use. Its time follows the pages.
+  void UnpublishAll();
 
  private:
   struct Page {
@@ -57,11 +70,13 @@ class PagePool {
     int32_t references = 0;
     bool named = false;      // `digest` stands for its contents.
     bool published = false;  // It is named, and is the one that the index finds.
+    bool announced = false;  // It is cached, and NextInLine has returned it.
     // Neighbours in the list of cached pages.
     PageId older = kNoPage;
     PageId newer = kNoPage;
   };
 
+  int32_t free_pages() const { return capacity_ - in_use_ - cached_; }
   void LinkAsNewest(PageId page);
   void Unlink(PageId page);
 
@@ -73,6 +88,8 @@ class PagePool {
   std::vector<PageId> free_;
   PageId oldest_ = kNoPage;
   PageId newest_ = kNoPage;
+  PageId unannounced_ = kNoPage;  // The oldest such page. All that are newer are too.
+  int32_t announced_ = 0;
   absl::flat_hash_map<Digest, PageId, Digest::Hash> index_;
 };
 

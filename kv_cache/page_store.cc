@@ -3,13 +3,12 @@
 #include <algorithm>
 #include <bit>
 #include <cstddef>
-#include <limits>
+#include <iterator>
 #include <utility>
 
 #include "absl/memory/memory.h"
-#include "absl/strings/str_format.h"
 #include "kv_cache/cache_options.h"
-#include "quire/paged_kv_cache.h"
+#include "kv_cache/hashes.h"
 #include "util/status_macros.h"
 
 namespace quire {
@@ -18,18 +17,14 @@ namespace {
 // Enough for the table entries of a 128K-token prefix hit at page size 16, with their indices.
 constexpr size_t kMinStagingValues = 16384;
 
+// Three values for each sequence, and a tree mask of two for each token.
 size_t MostBatchValues(const CacheOptions& options) {
-  return 3 * static_cast<size_t>(options.max_sequences) + 1;
+  const auto sequences = static_cast<size_t>(options.max_sequences);
+  const size_t drafts = std::min<size_t>(options.max_step_tokens, sequences * kMaxTreeTokens);
+  return 3 * sequences + 1 + 2 * drafts;
 }
 
 int32_t* Int32s(const Buffer& buffer) { return reinterpret_cast<int32_t*>(buffer.get()); }
-
-CacheTensor DenseCache(std::byte* data, const AttentionConfig& config, int64_t dim) {
-  return {.data = data,
-          .page_stride = dim * config.kv_heads * config.page_size,
-          .token_stride = dim * config.kv_heads,
-          .head_stride = dim};
-}
 
 // Backends choose kernels from the limits, so they are as tight as the batch. The KV limit is
 // rounded up so that one plan serves a long run of decode steps.
@@ -48,17 +43,15 @@ BatchLimits LimitsOf(const StepBatch& batch, int32_t max_sequence_length) {
 
 }  // namespace
 
-PageStore::PageStore(AttentionBackend& backend, const CacheOptions& options, StagingRing staging)
+PageStore::PageStore(AttentionBackend& backend, const CacheOptions& options, PageMemory memory,
+                     StagingRing staging)
     : backend_(backend),
       device_(backend.device()),
       options_(options),
       table_width_(TableWidth(options)),
+      memory_(std::move(memory)),
       staging_(std::move(staging)),
-      groups_(options.groups.size()) {
-  for (const LayerGroup& group : options.groups) {
-    layers_.resize(layers_.size() + group.layers.size());
-  }
-}
+      groups_(options.groups.size()) {}
 
 // A device that cannot synchronise has failed, and runs nothing that could use the memory.
 PageStore::~PageStore() { device_.Synchronize(stream_).IgnoreError(); }
@@ -72,7 +65,10 @@ absl::StatusOr<std::unique_ptr<PageStore>> PageStore::Create(AttentionBackend& b
   QUIRE_ASSIGN_OR_RETURN(
       StagingRing staging,
       StagingRing::Create(device, std::max(kMinStagingValues, MostBatchValues(options))));
-  auto store = absl::WrapUnique(new PageStore(backend, options, std::move(staging)));
+  QUIRE_ASSIGN_OR_RETURN(PageMemory memory, PageMemory::Create(device, options));
+  auto store =
+      absl::WrapUnique(new PageStore(backend, options, std::move(memory), std::move(staging)));
+  QUIRE_ASSIGN_OR_RETURN(store->copier_, PageCopier::Create(device, store->memory_));
   const auto num_groups = static_cast<int32_t>(options.groups.size());
   QUIRE_ASSIGN_OR_RETURN(store->handover_, device.CreateEvent());
   QUIRE_ASSIGN_OR_RETURN(store->tables_,
@@ -87,34 +83,8 @@ absl::StatusOr<std::unique_ptr<PageStore>> PageStore::Create(AttentionBackend& b
       .max_kv_len = options.max_sequence_length};
   for (int32_t group = 0; group < num_groups; ++group) {
     QUIRE_RETURN_IF_ERROR(store->ReserveWorkspace(group, largest));
-    QUIRE_RETURN_IF_ERROR(store->AllocatePages(group));
   }
   return store;
-}
-
-absl::Status PageStore::AllocatePages(int32_t group) {
-  const LayerGroup& spec = options_.groups[group];
-  const AttentionConfig& config = spec.config;
-  const auto pages = static_cast<size_t>(spec.num_pages);
-  absl::StatusOr<Buffer> memory = absl::ResourceExhaustedError("no address space is that large");
-  if (PageBytes(spec) <= std::numeric_limits<size_t>::max() / pages) {
-    memory = device_.Allocate(pages * PageBytes(spec));
-  }
-  if (!memory.ok()) {
-    return {memory.status().code(),
-            absl::StrFormat("groups[%d].num_pages is %d, at %d bytes each; lower it (%s)", group,
-                            pages, PageBytes(spec), memory.status().message())};
-  }
-  groups_[group].pages = *std::move(memory);
-  std::byte* next = groups_[group].pages.get();
-  for (const int32_t layer : spec.layers) {
-    KvCache cache = {.keys = DenseCache(next, config, config.key_dim), .num_pages = spec.num_pages};
-    next += pages * KeyPageBytes(config);
-    if (!config.latent) cache.values = DenseCache(next, config, config.value_dim);
-    next += pages * ValuePageBytes(config);
-    layers_[layer] = {.group = group, .cache = cache};
-  }
-  return absl::OkStatus();
 }
 
 absl::Status PageStore::ReserveWorkspace(int32_t group, const BatchLimits& limits) {
@@ -143,12 +113,13 @@ absl::Status PageStore::OrderAfterEarlierWork(Stream stream) {
   return absl::OkStatus();
 }
 
-absl::Status PageStore::Upload(absl::Span<const absl::Span<const int32_t>> arrays) {
+absl::Status PageStore::Upload(absl::Span<const absl::Span<const std::byte>> arrays) {
   scheduled_ = {};
   return staging_.Use(stream_, [&](absl::Span<int32_t> slot) {
-    int32_t* end = slot.data();
-    for (const absl::Span<const int32_t> array : arrays) end = std::ranges::copy(array, end).out;
-    return device_.Copy(arrays_.get(), slot.data(), (end - slot.data()) * sizeof(int32_t), stream_);
+    auto* const begin = reinterpret_cast<std::byte*>(slot.data());
+    std::byte* end = begin;
+    for (const absl::Span<const std::byte> array : arrays) end = std::ranges::copy(array, end).out;
+    return device_.Copy(arrays_.get(), begin, end - begin, stream_);
   });
 }
 
@@ -175,7 +146,24 @@ absl::Status PageStore::UpdateTables(absl::Span<const TableRun> runs) {
   return absl::OkStatus();
 }
 
-absl::Status PageStore::CopyPages(absl::Span<const PageCopy> copies, int32_t group) {
+absl::Status PageStore::CopyPages(int32_t group, int32_t page_size,
+                                  absl::Span<const int32_t> sources,
+                                  absl::Span<const int32_t> destinations) {
+  QUIRE_RETURN_IF_ERROR(Upload({AsBytes(sources), AsBytes(destinations)}));
+  const auto count = static_cast<int32_t>(sources.size());
+  CopyPagesArgs args = {.config = options_.groups[group].config,
+                        .sources = Int32s(arrays_),
+                        .destinations = Int32s(arrays_) + count,
+                        .count = count};
+  args.config.page_size = page_size;
+  for (const int32_t layer : memory_.LayersOf(group)) {
+    args.cache = memory_.View(layer, page_size);
+    QUIRE_RETURN_IF_ERROR(backend_.CopyPages(args, stream_));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status PageStore::CopyOnWrite(absl::Span<const PageCopy> copies, int32_t group) {
   std::vector<PageId> sources;
   std::vector<PageId> destinations;
   for (const PageCopy& copy : copies) {
@@ -184,23 +172,42 @@ absl::Status PageStore::CopyPages(absl::Span<const PageCopy> copies, int32_t gro
     destinations.push_back(copy.destination);
   }
   if (sources.empty()) return absl::OkStatus();
-  QUIRE_RETURN_IF_ERROR(Upload({sources, destinations}));
-  const auto count = static_cast<int32_t>(sources.size());
-  for (const int32_t layer : options_.groups[group].layers) {
-    QUIRE_RETURN_IF_ERROR(backend_.CopyPages({.config = config(layer),
-                                              .cache = layers_[layer].cache,
-                                              .sources = Int32s(arrays_),
-                                              .destinations = Int32s(arrays_) + count,
-                                              .count = count},
-                                             stream_));
+  return CopyPages(group, options_.groups[group].config.page_size, sources, destinations);
+}
+
+absl::Status PageStore::MoveSlots(std::vector<SlotMove> moves) {
+  const auto turn = [](const SlotMove& move) { return std::pair(move.round, move.group); };
+  std::ranges::sort(moves, {}, turn);
+  std::vector<int32_t> sources;
+  std::vector<int32_t> destinations;
+  for (auto move = moves.begin(); move != moves.end(); ++move) {
+    sources.push_back(move->source);
+    destinations.push_back(move->destination);
+    const bool more_fit = sources.size() < MostBatchValues(options_) / 2;
+    if (more_fit && move + 1 != moves.end() && turn(move[1]) == turn(*move)) continue;
+    QUIRE_RETURN_IF_ERROR(CopyPages(move->group, /*page_size=*/1, sources, destinations));
+    sources.clear();
+    destinations.clear();
   }
   return absl::OkStatus();
 }
 
+absl::Status PageStore::Run(Chores chores) {
+  if (failed_chore_.ok()) failed_chore_ = MoveSlots(std::move(chores.moves));
+  if (failed_chore_.ok() && options_.host_bytes > 0) {
+    failed_chore_ = copier_->Submit(std::move(chores.tier), stream_);
+  }
+  return failed_chore_;
+}
+
 absl::Status PageStore::Schedule(StepId step, const StepBatch& batch) {
-  QUIRE_RETURN_IF_ERROR(Upload({batch.kv_lens, batch.rows, batch.q_offsets}));
+  // The mask comes first, where its words are aligned.
+  QUIRE_RETURN_IF_ERROR(Upload({AsBytes(batch.tree_mask), AsBytes(batch.kv_lens),
+                                AsBytes(batch.rows), AsBytes(batch.q_offsets)}));
   const BatchLimits limits = LimitsOf(batch, options_.max_sequence_length);
-  const int32_t* kv_lens = Int32s(arrays_);
+  const auto* tree_mask =
+      batch.tree_mask.empty() ? nullptr : reinterpret_cast<const uint64_t*>(arrays_.get());
+  const int32_t* kv_lens = Int32s(arrays_) + 2 * batch.tree_mask.size();
   const int32_t* rows = kv_lens + limits.max_sequences;
   const int32_t* q_offsets = rows + limits.max_sequences;
   for (int32_t group = 0; group < std::ssize(groups_); ++group) {
@@ -222,7 +229,8 @@ absl::Status PageStore::Schedule(StepId step, const StepBatch& batch) {
                                                 .num_tokens = limits.max_tokens,
                                                 .q_offsets = q_offsets,
                                                 .kv_lens = kv_lens,
-                                                .pages = table},
+                                                .pages = table,
+                                                .tree_mask = tree_mask},
                                                stream_));
   }
   scheduled_ = step;
@@ -231,22 +239,35 @@ absl::Status PageStore::Schedule(StepId step, const StepBatch& batch) {
 
 absl::Status PageStore::Begin(const Reservation& reservation, Stream stream) {
   QUIRE_RETURN_IF_ERROR(OrderAfterEarlierWork(stream));
+  QUIRE_RETURN_IF_ERROR(copier_->SendLayer(memory_.FirstLayerFrom(0)));
   QUIRE_RETURN_IF_ERROR(UpdateTables(reservation.table_runs));
-  for (int32_t group = 0; group < std::ssize(groups_); ++group) {
-    QUIRE_RETURN_IF_ERROR(CopyPages(reservation.copies, group));
+  if (reservation.awaits_loads && !reservation.copies.empty()) {
+    QUIRE_RETURN_IF_ERROR(copier_->AwaitAllLayers(stream_));
   }
-  return Schedule(reservation.step, reservation.batch);
+  for (int32_t group = 0; group < std::ssize(groups_); ++group) {
+    QUIRE_RETURN_IF_ERROR(CopyOnWrite(reservation.copies, group));
+  }
+  return Schedule(reservation.step, *reservation.batch);
 }
 
-absl::Status PageStore::Attend(StepId step, const StepBatch& batch, int32_t layer, AttendArgs args,
+absl::Status PageStore::Attend(const StoredStep& step, int32_t layer, AttendArgs args,
                                Stream stream) {
+  QUIRE_RETURN_IF_ERROR(failed_chore_);
   QUIRE_RETURN_IF_ERROR(OrderAfterEarlierWork(stream));
-  if (scheduled_ != step) QUIRE_RETURN_IF_ERROR(Schedule(step, batch));
-  KvCache cache = layers_[layer].cache;
+  if (scheduled_ != step.id) QUIRE_RETURN_IF_ERROR(Schedule(step.id, *step.batch));
+  QUIRE_RETURN_IF_ERROR(step.awaits_loads ? copier_->AwaitLayer(layer, stream_)
+                                          : copier_->SendLayer(layer));
+  KvCache cache = memory_.View(layer, memory_.config(layer).page_size);
   cache.key_scales = args.cache.key_scales;
   cache.value_scales = args.cache.value_scales;
   args.cache = cache;
-  return groups_[layers_[layer].group].plan->Attend(args, stream_);
+  QUIRE_RETURN_IF_ERROR(groups_[memory_.GroupOf(layer)].plan->Attend(args, stream_));
+  return copier_->SendLayer(memory_.FirstLayerFrom(layer + 1));
+}
+
+absl::Status PageStore::Synchronize() {
+  QUIRE_RETURN_IF_ERROR(device_.Synchronize(stream_));
+  return copier_->Synchronize();
 }
 
 }  // namespace quire

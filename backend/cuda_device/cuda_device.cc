@@ -4,8 +4,10 @@
 #include <cstring>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "absl/strings/str_format.h"
 #include "backend/cuda_device/driver.h"
@@ -162,6 +164,31 @@ class GpuDevice final : public Device {
     return CudaStatus(cudaMemsetAsync(destination, byte, bytes, CudaStream(stream)),
                       "filling memory");
   }
+
+#if CUDART_VERSION >= 13000
+  // One call for the whole list, on the copy engines, which leaves every SM to attention.
+  absl::Status CopyMany(std::span<const Transfer> transfers, Stream stream) override {
+    std::vector<void*> destinations;
+    std::vector<const void*> sources;
+    std::vector<size_t> sizes;
+    for (const Transfer& each : transfers) {
+      if (each.bytes == 0) continue;
+      destinations.push_back(each.destination);
+      sources.push_back(each.source);
+      sizes.push_back(each.bytes);
+    }
+    if (sizes.empty()) return absl::OkStatus();
+    cudaMemcpyAttributes attributes = {};
+    attributes.srcAccessOrder = cudaMemcpySrcAccessOrderStream;
+    attributes.flags = cudaMemcpyFlagPreferOverlapWithCompute;
+    size_t first_with_attributes = 0;
+    const ScopedDevice scope(info_.index);
+    return CudaStatus(
+        cudaMemcpyBatchAsync(destinations.data(), sources.data(), sizes.data(), sizes.size(),
+                             &attributes, &first_with_attributes, 1, CudaStream(stream)),
+        "copying a batch of memory");
+  }
+#endif
 
   absl::Status Scatter(int32_t* destination, const int32_t* indices, const int32_t* values,
                        int32_t count, Stream stream) override {

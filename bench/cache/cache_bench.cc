@@ -78,7 +78,8 @@ absl::StatusOr<double> TimeDecode(Device& device, int32_t sequences) {
   QUIRE_ASSIGN_OR_RETURN(
       const std::unique_ptr<PagedKvCache> cache,
       PagedKvCache::Create(backend, {.groups = {{smallest, {0}, sequences * kLongest / kPageSize}},
-                                     .max_sequences = sequences}));
+                                     .max_sequences = sequences,
+                                     .share_prefixes = true}));
   std::mt19937 random(0);
   std::vector<TokenId> newest(sequences);
   std::vector<StepEntry> entries;
@@ -110,9 +111,10 @@ absl::Status AddReplay(const std::string& path, Json& rows) {
   QUIRE_ASSIGN_OR_RETURN(const std::vector<load::Request> requests, load::ReadTrace(path));
   QUIRE_ASSIGN_OR_RETURN(const ModelShape model, LoadModel("tiny", {.page_size = kPageSize}));
   const ModelGroup& group = model.groups[0];
-  QUIRE_ASSIGN_OR_RETURN(
-      const load::Summary summary,
-      load::ReplayCache(requests, model, {.groups = {{group.config, group.layers, kReplayPages}}}));
+  QUIRE_ASSIGN_OR_RETURN(const load::Summary summary,
+                         load::ReplayCache(requests, model,
+                                           {.groups = {{group.config, group.layers, kReplayPages}},
+                                            .share_prefixes = true}));
   rusage usage = {};
   getrusage(RUSAGE_SELF, &usage);
   const std::string replay = absl::StrFormat("Replay of %d requests", summary.succeeded);

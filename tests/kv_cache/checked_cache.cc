@@ -55,7 +55,8 @@ CacheOptions TestOptions(std::vector<LayerGroup> groups) {
           .max_sequences = 8,
           .max_sequence_length = 1024,
           .max_step_tokens = 1024,
-          .max_open_steps = 3};
+          .max_open_steps = 3,
+          .share_prefixes = true};
 }
 
 CheckedCache::CheckedCache(AttentionBackend& backend, CacheOptions options, Stream stream)

@@ -8,7 +8,7 @@
 #include <string>
 #include <thread>
 
-#include "kv_cache/prefix_hash.h"
+#include "kv_cache/hashes.h"
 #include "quire/registry.h"
 #include "tests/kv_cache/checked_cache.h"
 #include "tests/kv_cache/test_backend.h"
@@ -282,6 +282,7 @@ TEST(CacheFailureTest, BadOptionsNameTheirField) {
 
 TEST(FitPagesTest, GivesWhatAWindowCannotUseToTheFullGroup) {
   CacheOptions options = TestOptions({TestGroup({0}, 0), TestGroup({1, 2}, 0, 7)});
+  options.share_prefixes = false;
   EXPECT_EQ(PageBytes(options.groups[1]), 2048);
   ASSERT_EQ(FitPages(10 * 3072 + 100, options), kOk);
   EXPECT_EQ(options.groups[0].num_pages, 10);

@@ -10,12 +10,15 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
+#include <string_view>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "quire/backend.h"
 #include "quire/kv_cache_types.h"
+#include "quire/sequence_stream.h"
 #include "quire/types.h"
 
 namespace quire {
@@ -23,14 +26,15 @@ namespace quire {
 // Device memory that one page of `group` takes, over all its layers.
 size_t PageBytes(const LayerGroup& group);
 
-// Sets every group's num_pages so that the pages take at most `bytes`. Groups get equal counts,
-// except that beside a full group a windowed one gets no more than twice what the other options
-// let it hold at once. InvalidArgument if that leaves a group without a page.
+// Sets every group's num_pages so that the pages take at most `bytes`; set the other options first.
+// Groups get equal counts, since a prefix is found only where all of them still have it. Without
+// share_prefixes, a windowed group beside a full one gets at most twice what it can hold.
+// InvalidArgument if that leaves a group without a page.
 absl::Status FitPages(size_t bytes, CacheOptions& options);
 
-// Thread-safe. While an Attend runs on the host, only BeginStep, Attend, Commit and Abort wait for
-// it. A call that fails changes nothing, unless the device itself fails. Host arrays are copied
-// before a call returns.
+// Thread-safe. While an Attend runs on the host, only BeginStep, Attend, Synchronize and the bytes
+// of exports and imports wait for it. A call that fails changes nothing, unless the device itself
+// fails. Host arrays are copied before a call returns.
 //
 //   InvalidArgument     a bad value or one past a limit of CacheOptions; the message names it
 //   NotFound            a handle that has ended, or never was
@@ -42,7 +46,8 @@ absl::Status FitPages(size_t bytes, CacheOptions& options);
 // the cache is destroyed. Calls cannot be captured in a graph.
 class PagedKvCache {
  public:
-  // Allocates the pages on the backend's device. `backend` must outlive the cache.
+  // Allocates the pages on the backend's device, and pins the host tier. `backend` must outlive
+  // the cache.
   static absl::StatusOr<std::unique_ptr<PagedKvCache>> Create(AttentionBackend& backend,
                                                               CacheOptions options);
 
@@ -51,18 +56,25 @@ class PagedKvCache {
   ~PagedKvCache();  // Waits for the work that the cache enqueued.
 
   const CacheOptions& options() const;
-  int32_t num_layers() const;
-  // REQUIRES: 0 <= layer < num_layers().
+  int32_t num_layers() const;  // One more than the highest layer of any group.
+  // REQUIRES: `layer` is in a group.
   const AttentionConfig& layer_config(int32_t layer) const;
 
   // Starts a sequence that holds the longest cached prefix of `prompt`, which may be empty. Only
   // whole pages are found, and never the last token, whose output the caller needs. The rest of
-  // the prompt is not remembered: pass it to BeginStep, whole or in chunks.
+  // the prompt is not remembered: pass it to BeginStep, whole or in chunks. Pages found in
+  // the host tier take device pages now, or it is ResourceExhausted, and arrive during the step.
   absl::StatusOr<Admission> Admit(absl::Span<const TokenId> prompt,
                                   const AdmitOptions& options = {});
 
   // How many tokens Admit would find now. Holds and refreshes nothing.
-  int32_t Lookup(absl::Span<const TokenId> prompt, const PrefixScope& scope = {}) const;
+  int32_t Lookup(absl::Span<const TokenId> prompt, const PrefixScope& scope = {},
+                 absl::Span<const Content> content = {}) const;
+
+  // For when weights change: nothing computed so far is found again, nor anything that a sequence
+  // now alive goes on to compute. With `tenant`, only that tenant's prefixes, whose pages then
+  // count as cached until they are evicted.
+  void DropPrefixes(std::optional<std::string_view> tenant = {});
 
   // Reserves pages for all of `entries` or none, evicting idle prefixes (least recently used and
   // tail first), and schedules the batch. There is at least one entry, each with at least one
@@ -70,13 +82,23 @@ class PagedKvCache {
   absl::StatusOr<StepId> BeginStep(absl::Span<const StepEntry> entries, Stream stream = {});
 
   // Stores args.append in `layer` and attends. Tensors have one row per token, in the order of the
-  // step's entries. Layers come in any order; one already written in this step may omit `append`.
-  // Of args.cache only the FP8 scales are read. Sequences that share a prefix need equal scales.
+  // step's entries. Layers come in any order; one already written in this step may omit `append`,
+  // which is also how a layer that borrows its keys attends.
+  // Of args.cache only the FP8 scales are read.
   absl::Status Attend(StepId step, int32_t layer, const AttendArgs& args, Stream stream = {});
 
   // Ends a step whose layers have all been written. Entry i keeps its first keep_counts[i] tokens,
   // or all if keep_counts is empty. Only then do full pages become findable.
+  //
+  // The settings given to Attend (scale, soft cap, sinks, slopes and FP8 scales) enter the names of
+  // those pages. FailedPrecondition if a sequence's first step continues found or imported tokens
+  // under other settings than theirs: its outputs are wrong. Abort, and admit the prompt again.
+  // To see such arrays on a GPU, the Commit of a sequence's first step waits for that step.
   absl::Status Commit(StepId step, absl::Span<const int32_t> keep_counts = {});
+
+  // Commit for a step with tree masks. Entry i keeps the tokens whose indices are paths[i]: a root
+  // and then a child of each in turn, or none. The path of an entry without a mask is 0, 1, 2, ...
+  absl::Status CommitPaths(StepId step, absl::Span<const absl::Span<const int32_t>> paths);
 
   // Ends a step and leaves its sequences as they were before it.
   absl::Status Abort(StepId step);
@@ -94,6 +116,17 @@ class PagedKvCache {
 
   // Committed tokens: those of an open step do not count.
   absl::StatusOr<int32_t> Length(SequenceId sequence) const;
+
+  // The sequence as it is now, as a stream of bytes. Not during a step on `sequence`, but it may go
+  // on, or be freed, while the stream is read. The result must not outlive the cache.
+  absl::StatusOr<std::unique_ptr<SequenceExport>> Export(SequenceId sequence);
+
+  // Starts to make a sequence from the bytes of an export, from a cache of the same layers and any
+  // page size. The result must not outlive the cache.
+  std::unique_ptr<SequenceImport> Import(const ImportOptions& options = {});
+
+  // Waits for all the work that the cache has enqueued, the host tier's copies included.
+  absl::Status Synchronize();
 
   CacheStats Stats() const;
 

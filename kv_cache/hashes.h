@@ -1,4 +1,4 @@
-// Names a page by everything that its contents depend on.
+// The two hash functions of the cache: one names pages, and the other guards stored bytes.
 
 #pragma once
 
@@ -6,7 +6,6 @@
 #include <cstdint>
 
 #include "absl/types/span.h"
-#include "quire/kv_cache_types.h"
 
 namespace quire {
 
@@ -25,19 +24,14 @@ struct Digest {
 // a cryptographic function: without the key, nobody can construct two inputs with one digest.
 Digest SipHash128(const Digest& key, const Digest& head, absl::Span<const std::byte> body);
 
-// Chains digests along a sequence, under a random key that never leaves the process.
-class PrefixHasher {
- public:
-  PrefixHasher();
+// XXH64 (Collet), for what is stored: it needs no key, and catches accidents but not forgery.
+uint64_t Checksum(absl::Span<const std::byte> bytes, uint64_t seed = 0);
 
-  // Stands for the empty prefix within `scope`.
-  Digest Root(const PrefixScope& scope) const;
-
-  // Stands for the prefix `parent` followed by `tokens`.
-  Digest Extend(const Digest& parent, absl::Span<const TokenId> tokens) const;
-
- private:
-  Digest key_;
-};
+// The bytes of a contiguous container.
+template <typename Values>
+absl::Span<const std::byte> AsBytes(const Values& values) {
+  return {reinterpret_cast<const std::byte*>(values.data()),
+          values.size() * sizeof(*values.data())};
+}
 
 }  // namespace quire
