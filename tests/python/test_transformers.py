@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers as hf
+from transformers.masking_utils import create_causal_mask
 
 import quire
 import quire.transformers
@@ -27,6 +28,11 @@ CONFIGS = {
     # Every expert is chosen, so that rounding cannot change a token's route.
     "gpt_oss": lambda: hf.GptOssConfig(
         **GQA, sliding_window=8, num_local_experts=2, num_experts_per_tok=2
+    ),
+    # Its layers learn of their window only from the mask.
+    "phimoe": lambda: hf.PhimoeConfig(**GQA, sliding_window=8, num_local_experts=2),
+    "llama4": lambda: hf.Llama4TextConfig(
+        **GQA, attention_chunk_size=8, intermediate_size_mlp=64, moe_layers=[]
     ),
     "deepseek": lambda: hf.DeepseekV3Config(
         **SIZES, num_key_value_heads=4, q_lora_rank=64, kv_lora_rank=64, first_k_dense_replace=2
@@ -67,7 +73,7 @@ def assert_matches_eager(model, compute):
 
 
 @pytest.mark.parametrize("cache_kind", ["dynamic", "static"])
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss", "llama4", "deepseek"])
 def test_logits_of_a_left_padded_prefill_and_its_continuation(device, name, cache_kind):
     model, batch = build(CONFIGS[name](), device), padded(device)
     tokens, mask = batch.values()
@@ -80,27 +86,78 @@ def test_logits_of_a_left_padded_prefill_and_its_continuation(device, name, cach
             model(tokens[:, start:end], attention_mask=mask[:, :end], past_key_values=cache).logits
             for start, end in [(0, 6), (6, 26), (26, 29), (29, 30)]
         ]
-        return torch.cat(pieces, 1)[mask.bool()]
+        return torch.cat(pieces, 1)
 
     assert_matches_eager(model, in_pieces)
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma2"])
-def test_right_padding_and_no_padding(device, name):
+@pytest.mark.parametrize("name", ["llama", "gemma2", "llama4"])
+def test_every_row_under_any_padding(device, name):
     model, batch = build(CONFIGS[name](), device), padded(device, "right")
-    real = batch["attention_mask"].bool()
+    tokens, right = batch.values()
+    masks = [right, right.roll(4, 1), (torch.rand(tokens.shape) < 0.6).to(right), None]
     assert_matches_eager(
-        model,
-        lambda: torch.cat([model(**batch).logits[real], model(batch["input_ids"][:1]).logits[0]]),
+        model, lambda: torch.cat([model(tokens, attention_mask=mask).logits for mask in masks])
     )
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+@pytest.mark.parametrize(
+    "marks", ["position_ids", "cu_seq_lens_q cu_seq_lens_k", "seq_idx", "position_ids use_cache"]
+)
+def test_a_packed_document_sees_only_itself(device, name, marks):
+    model = build(CONFIGS[name](), device)
+    documents = [torch.randint(2, 256, (1, length), device=device) for length in LENGTHS]
+    collate = hf.DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)
+    batch = collate([{"input_ids": document[0].tolist()} for document in documents])
+    given = {key: batch[key].to(device) if key in batch else False for key in marks.split()}
+    with torch.no_grad():  # Rotary embedding is relative, so a document may start anywhere.
+        packed = model(torch.cat(documents, 1), **given).logits
+        model.set_attn_implementation("eager")
+        alone = torch.cat([model(document).logits for document in documents], 1)
+    assert (packed - alone).abs().max() / alone.abs().max() < (2e-2 if packed.is_cuda else 1e-4)
+
+
+def test_a_layer_without_a_mask_parts_documents_too():
+    attend, layer = hf.AttentionInterface()["quire"], torch.nn.Identity()
+    q, k, v = torch.randn(3, 1, 2, 10, 16)
+    out, _ = attend(layer, q, k, v, None, is_causal=False, cu_seq_lens_q=torch.tensor([0, 4, 10]))
+    alone = torch.nn.functional.scaled_dot_product_attention(q[:, :, 4:], k[:, :, 4:], v[:, :, 4:])
+    torch.testing.assert_close(out[:, 4:], alone.transpose(1, 2), atol=1e-5, rtol=0)
+    with pytest.raises(NotImplementedError, match="cover all tokens"):
+        attend(layer, q, k, v, None, cu_seq_lens_q=torch.tensor([0, 4]))
+
+
+@pytest.mark.parametrize("images", [0, 2])
+def test_gemma_3_with_and_without_images(images):
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    config = hf.Gemma3Config(
+        text_config=GQA
+        | {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]},
+        vision_config=vision | {"num_attention_heads": 2, "image_size": 16, "patch_size": 8},
+        mm_tokens_per_image=4,
+        image_token_index=1,
+    )
+    model, tokens = build(config), torch.randint(2, 256, (1, 24))
+    for start in (3, 15)[:images]:
+        tokens[0, start : start + 4] = 1
+    pixels = {"pixel_values": torch.randn(images, 3, 16, 16)} if images else {}
+    assert_matches_eager(
+        model, lambda: model(tokens, token_type_ids=(tokens == 1).long(), **pixels).logits
+    )
+
+
+def test_a_window_that_no_layer_uses_is_no_obstacle():
+    experts = {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}
+    model = build(hf.Qwen2MoeConfig(**GQA, **experts, num_experts=2, num_experts_per_tok=2))
+    batch = padded("cpu")
+    assert_matches_eager(model, lambda: model(**batch).logits)
 
 
 @pytest.mark.parametrize(("side", "cache_kind"), [("right", "dynamic"), ("left", "static")])
 def test_generate(side, cache_kind):
-    model, batch = build(CONFIGS["llama"]()), padded("cpu", side)
+    model, batch = build(CONFIGS["gemma2"]()), padded("cpu", side)
     options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
-    if side == "right":  # The next token follows padding, whose output is unspecified.
-        batch["attention_mask"][:, -1] = 1
     assert_matches_eager(
         model,
         lambda: torch.cat(
@@ -116,19 +173,42 @@ def test_generate(side, cache_kind):
 )
 def test_encoders(config):
     model, batch = build(config, kind=hf.AutoModel), padded("cpu", "right")
-    real = batch["attention_mask"].bool()
-    assert_matches_eager(model, lambda: model(**batch).last_hidden_state[real])
+    tokens, right = batch.values()
+    masks = [right, right.flip(1), (torch.rand(tokens.shape) < 0.6).long(), None]
+    assert_matches_eager(
+        model, lambda: torch.cat([model(tokens, mask).last_hidden_state for mask in masks])
+    )
 
 
-def test_a_compiled_forward_pass():
-    model, batch = build(CONFIGS["gemma2"]()), padded("cpu")
-    compiled = torch.compile(model, fullgraph=True, backend="eager")
+def test_generate_compiles_its_decode_steps_once():
+    model, batch = build(CONFIGS["llama"]()), padded("cpu", "right")
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    config = hf.CompileConfig(backend=backend, mode=None, fullgraph=True)
+    config._compile_all_devices = True
+    options = {"max_new_tokens": 5, "cache_implementation": "static"}
+    tokens = model.generate(**batch, **options, compile_config=config)
+    assert len(graphs) == 1
+    model.set_attn_implementation("eager")
+    assert torch.equal(tokens, model.generate(**batch, **options))
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_compiled_forward_pass(packed):
+    model, batch = build(CONFIGS["gemma2"]()), padded("cpu", "right")
+    if packed:
+        batch = {"input_ids": batch["input_ids"], "position_ids": torch.arange(30)[None] % 19}
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     with torch.no_grad():
         difference = compiled(**batch, use_cache=False).logits - model(**batch).logits
-    assert difference[batch["attention_mask"].bool()].abs().max() < 1e-4
+    assert difference.abs().max() < 1e-4
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss"])
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss", "phimoe"])
 def test_continuous_batching_chooses_tokens_that_eager_ranks_first(device, name):
     model = build(CONFIGS[name](), device)
     prompts = [torch.randint(2, 256, (length,)).tolist() for length in LENGTHS]
@@ -159,7 +239,22 @@ def test_what_cannot_be_computed_is_refused():
         model(tokens).logits.sum().backward()
     with pytest.raises(NotImplementedError, match="ready-made mask"):
         model(tokens, attention_mask=torch.zeros(1, 1, 12, 12))
-    with pytest.raises(NotImplementedError, match="packed sequences"):
-        model(tokens, position_ids=torch.arange(12)[None] % 6, use_cache=False)
-    with pytest.raises(NotImplementedError, match="padding between tokens"):
-        model(tokens, attention_mask=torch.arange(12)[None] != 5)
+    for name in "block_indices", "indices", "some_new_bias":
+        with pytest.raises(NotImplementedError, match=name):
+            model(tokens, **{name: torch.zeros(1)})
+    with pytest.raises(NotImplementedError, match="cover all tokens"):
+        model(tokens, cu_seq_lens_q=torch.tensor([0, 4, 9]))
+    embeds = torch.zeros(1, 12, 128)
+    with pytest.raises(NotImplementedError, match="hides keys between"):
+        create_causal_mask(
+            model.config, embeds, None, None, and_mask_function=lambda b, h, q, k: k % 2 == 0
+        )
+
+
+def test_a_model_with_attention_of_its_own_is_refused():
+    with pytest.raises(NotImplementedError, match=r"Bloom\w+ computes attention itself"):
+        build(hf.BloomConfig(vocab_size=256, hidden_size=64, n_layer=1, n_head=4))
+    mask = create_causal_mask(build(CONFIGS["llama"]()).config, torch.zeros(1, 4, 128), None, None)
+    for use in lambda: torch.ones(4) + mask, lambda: mask[:, 0], lambda: mask.shape:
+        with pytest.raises(NotImplementedError, match="its attention mask itself"):
+            use()

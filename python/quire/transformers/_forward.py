@@ -1,4 +1,4 @@
-"""The functions that a model's attention layers call, on [batch, heads, tokens, dim] tensors."""
+"""The function that a model's attention layers call, on [batch, heads, tokens, dim] tensors."""
 
 from typing import Any
 
@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 import quire
-from quire.transformers._mask import KeyRanges
+from quire.transformers._keywords import scoring
+from quire.transformers._mask import Mask
+from quire.transformers._pieces import UNBOUNDED, require
 
 
 def padded_forward(
@@ -14,18 +16,20 @@ def padded_forward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: KeyRanges | Tensor | None,
+    attention_mask: Mask | Tensor | None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """attn_implementation="quire"."""
     with torch.no_grad():
+        options = scoring(kwargs)
         # Under autocast, rotary embedding leaves queries and keys in float32.
-        q, k, v = (x.transpose(1, 2).to(value.dtype) for x in (query, key, value))
-        options = _scoring(kwargs)
+        q, k, v = (_tokens_first(x.to(value.dtype)) for x in (query, key, value))
+        if len(q) == 1:  # Learned queries serve a whole batch.
+            q = q.expand(len(k), -1, -1, -1)
         if attention_mask is None:
-            out = quire.attention(q, k, v, **options, **_own_mask(module, kwargs))
-        elif isinstance(attention_mask, KeyRanges):
-            out = _attend_to_ranges(q, k, v, attention_mask, options)
+            out = _attend_unmasked(module, q, k, v, kwargs, options)
+        elif isinstance(attention_mask, Mask):
+            out = _attend_masked(q, k, v, _between_documents(attention_mask, kwargs), options)
         else:
             raise NotImplementedError(
                 f"attention_mask has shape {tuple(attention_mask.shape)}, but Quire takes no "
@@ -34,134 +38,102 @@ def padded_forward(
     return _without_backward(out, query, key, value), None
 
 
-def paged_forward(
+def _tokens_first(heads_first: Tensor) -> Tensor:
+    rows = heads_first.transpose(1, 2)
+    return rows if rows.stride(-1) == 1 else rows.contiguous()
+
+
+def _attend_unmasked(
     module: torch.nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: None,
-    **kwargs: Any,
-) -> tuple[Tensor, None]:
-    """Continuous batching in Transformers 5.17. The one row of the batch packs all requests."""
-    cache = kwargs.get("cache")
-    if cache is None:
-        raise ValueError(
-            "attn_implementation='paged|quire' is only for continuous batching; use 'quire' for "
-            "generate and for plain forward passes"
-        )
-    group, index = cache.layer_index_to_group_indices[module.layer_idx]
-    reads, writes = kwargs["read_index"], kwargs["write_index"]
-    window = cache.sliding_windows[module.layer_idx]
-    slides = window != 1  # The cache's mark for a layer without a window.
-    kv_offsets = kwargs["cu_seq_lens_k"]
-    if isinstance(kv_offsets, dict):
-        kv_offsets = kv_offsets["sliding_attention" if slides else "full_attention"]
-
-    layout = {"kv_offsets": kv_offsets, "max_query_len": kwargs["max_seqlen_q"]}
-    if slides or reads[group].numel() == 0:
-        # A window's new tokens overwrite slots that are still needed, so its keys are gathered.
-        k, v = cache.update(key, value, module.layer_idx, reads, writes)
-    else:
-        # The slots to read are a CSR table of one-token pages, so nothing is gathered.
-        k, v = cache.key_cache[index][:, None], cache.value_cache[index][:, None]
-        quire.write_kv(_tokens_first(key), _tokens_first(value), k, v, writes[group])
-        layout["page_table"] = reads[group]
-    return _attend_packed(query, k, v, window if slides else None, layout, kwargs), None
-
-
-def gathered_forward(
-    module: torch.nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: None,
-    **kwargs: Any,
-) -> tuple[Tensor, None]:
-    """Continuous batching in later releases, whose cache gathers keys and narrows `kwargs`."""
-    if "cu_seq_lens_k" not in kwargs:
-        if len(query) > 1:  # Its padding would go unseen, since this name has no mask.
-            raise ValueError("the model is batching continuously; stop its manager to call it")
-        # The manager learns the cache's shapes from a plain pass over one sequence.
-        return padded_forward(module, query, key, value, None, **kwargs)
-    if kwargs.get("cache") is not None:  # Else the layer has asked it already.
-        key, value = kwargs["cache"].update(key, value, module.layer_idx, kwargs)
-    layout = {"kv_offsets": kwargs["cu_seq_lens_k"], "max_query_len": kwargs["max_length_q"]}
-    k, v = _tokens_first(key), _tokens_first(value)
-    return _attend_packed(query, k, v, kwargs.get("sliding_window"), layout, kwargs)[None], None
-
-
-def _attend_packed(
-    query: Tensor,
+    q: Tensor,
     k: Tensor,
     v: Tensor,
-    window: int | None,
-    layout: dict[str, Any],
     kwargs: dict[str, Any],
+    options: dict[str, Any],
 ) -> Tensor:
-    q = _tokens_first(query)
-    return quire.attention(
-        q,
-        k,
-        v,
-        q_offsets=kwargs["cu_seq_lens_q"],
-        causal=True,
-        window=(window - 1, 0) if window else (-1, -1),
-        out=q.new_zeros((*q.shape[:-1], v.shape[-1])),  # A graph's padding rows are not written.
-        **layout,
-        **_scoring(kwargs),
-    )
-
-
-def _tokens_first(packed: Tensor) -> Tensor:
-    return packed[0].transpose(0, 1)
-
-
-def _scoring(kwargs: dict[str, Any]) -> dict[str, Any]:
-    for name in ("dropout", "position_bias", "head_mask", "output_attentions"):
-        value = kwargs.get(name)
-        if isinstance(value, Tensor) or value:
-            raise NotImplementedError(
-                f"the model uses {name}, which Quire lacks; "
-                + ("call model.eval()" if name == "dropout" else "use attn_implementation='eager'")
-            )
-    sinks = kwargs.get("s_aux")
-    return {
-        "scale": kwargs.get("scaling"),
-        "soft_cap": kwargs.get("softcap") or 0.0,
-        "sinks": None if sinks is None else sinks.detach().float(),
-    }
-
-
-def _own_mask(module: torch.nn.Module, kwargs: dict[str, Any]) -> dict[str, Any]:
     """For a layer whose model makes no mask, such as a vision encoder's."""
-    causal = kwargs.get("is_causal")
-    size = kwargs.get("sliding_window")
-    return {
-        "causal": getattr(module, "is_causal", True) if causal is None else causal,
-        "window": (size - 1, size - 1) if size else (-1, -1),
-    }
-
-
-def _attend_to_ranges(
-    q: Tensor, k: Tensor, v: Tensor, ranges: KeyRanges, options: dict[str, Any]
-) -> Tensor:
-    rows = ranges.rows[:, None]
-    if ranges.key_order is not None:
-        k, v = k[rows, ranges.key_order], v[rows, ranges.key_order]
-    if ranges.query_order is not None:
-        q = q[rows, ranges.query_order]
+    causal, size = kwargs.get("is_causal"), kwargs.get("sliding_window")
+    options["causal"] = getattr(module, "is_causal", True) if causal is None else causal
+    options["window"] = (size - 1, size - 1) if size else UNBOUNDED
+    offsets = kwargs.get("cu_seq_lens_q")
+    if offsets is None:
+        return quire.attention(q, k, v, **options)
+    require(
+        offsets[-1] == q.shape[0] * q.shape[1],
+        "cu_seq_lens_q must cover all tokens of the layer for Quire to part packed documents",
+    )
+    kv_offsets = kwargs.get("cu_seq_lens_k")
     out = quire.attention(
-        q,
-        k,
-        v,
-        table_rows=ranges.rows,
-        kv_lens=ranges.lengths,
-        kv_starts=ranges.starts,
-        causal=ranges.causal,
-        window=ranges.window,
+        q.flatten(0, 1),
+        k.flatten(0, 1),
+        v.flatten(0, 1),
+        q_offsets=offsets,
+        kv_offsets=offsets if kv_offsets is None else kv_offsets,
         **options,
     )
-    return out if ranges.query_order is None else out[rows, ranges.query_order.argsort(dim=1)]
+    return out.unflatten(0, q.shape[:2])
+
+
+def _between_documents(mask: Mask, kwargs: dict[str, Any]) -> Mask:
+    """Transformers' masks part packed documents only if there is no cache. Keywords always do."""
+    shape = mask.spans.end.shape
+    if (offsets := kwargs.get("cu_seq_lens_q")) is not None:
+        return mask.divided(offsets, lambda: _marked(mask, offsets, kwargs.get("cu_seq_lens_k")))
+    if shape[1] == 1:
+        return mask
+    if (ids := kwargs.get("seq_idx")) is not None:
+        return mask.divided(ids, lambda: ids != ids.roll(1, 1))
+    positions = kwargs.get("position_ids")
+    if positions is None or positions.shape[1:] != shape[1:]:
+        return mask
+    if mask.has_padding_mask or not mask.causal:
+        return mask
+    return mask.divided(positions, lambda: positions == 0)
+
+
+def _marked(mask: Mask, q_offsets: Tensor, kv_offsets: Tensor | None) -> Tensor:
+    """Marks the queries at these offsets."""
+    total = mask.spans.end.numel()
+    q_offsets = q_offsets.to(mask.positions.device, torch.int64)
+    whole = (mask.positions[0] == 0) & (q_offsets[-1] == total)
+    if kv_offsets is not None:
+        whole &= (
+            kv_offsets.shape == q_offsets.shape and (kv_offsets.to(q_offsets) == q_offsets).all()
+        )
+    require(
+        whole,
+        "cu_seq_lens_q must cover all tokens and equal cu_seq_lens_k, with nothing cached, for "
+        "Quire to part packed documents",
+    )
+    marks = q_offsets.new_zeros(total + 1, dtype=torch.bool).index_fill(0, q_offsets, True)
+    return marks[:-1].view(mask.spans.end.shape)
+
+
+def _attend_masked(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: dict[str, Any]) -> Tensor:
+    made, needed = (*mask.spans.end.shape, mask.keys), (*q.shape[:2], k.shape[1])
+    if made != needed:
+        if mask.hides_nothing:
+            return quire.attention(q, k, v, **options)
+        raise NotImplementedError(
+            f"the model made a mask for (batch, queries, keys) = {made} and applies it to "
+            f"{needed}, which Quire cannot do; use attn_implementation='sdpa'"
+        )
+    keys, values = k, v
+    if mask.key_order is not None:
+        order = torch.arange(len(k), device=k.device)[:, None], mask.key_order.to(k.device)
+        keys, values = k[order], v[order]
+    pieces: dict[str, Any] = {
+        name: x.to(q.device) if isinstance(x, Tensor) else x
+        for name, x in mask.pieces._asdict().items()
+    }
+    out = quire.attention(
+        q.flatten(0, 1), keys, values, max_query_len=q.shape[1], **pieces, **options
+    ).unflatten(0, q.shape[:2])
+    if mask.blind is None or options["sinks"] is not None:
+        return out
+    # Eager attention hides a key with a finite number, so where it hides all it weighs them alike.
+    mean = v.mean(1, keepdim=True).repeat_interleave(q.shape[2] // v.shape[2], 2)
+    return torch.where(mask.blind.to(q.device)[:, :, None, None], mean, out)
 
 
 class _NoBackward(torch.autograd.Function):
