@@ -64,10 +64,11 @@ def test_sinks_a_cap_and_a_window_that_excludes_the_query(prompt):
     assert_close(output, attend(*prompt[:3], sinks=sinks.detach(), **options)[0])
 
 
-def test_an_fp8_pool_is_scaled_once(prompt):
+@pytest.mark.parametrize("given_as", [torch.tensor, float])
+def test_an_fp8_pool_is_scaled_once(prompt, given_as):
     q, k, v, slots = prompt
     backend, layer = create_backend(FP8), RadixAttention(8, 64, 0.1, 2, 0)
-    layer.k_scale, layer.v_scale = torch.tensor(0.25), torch.tensor(0.5)
+    layer.k_scale, layer.v_scale = given_as(0.25), given_as(0.5)
     output = run_prompt(backend, layer, *prompt)
     keys, values = (x[slots].float() for x in backend.token_to_kv_pool.get_kv_buffer(0))
     assert torch.equal(keys, (k / 0.25).to(FP8).float())

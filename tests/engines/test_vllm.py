@@ -103,6 +103,16 @@ def test_mla_absorbs_every_prompt_in_a_graph(one_rank, stock):
     assert_agrees(run, stock["deepseek"], workers=1)
 
 
+@pytest.mark.parametrize("model", MODELS)
+def test_the_workspace_is_held_only_until_the_cache_is_sized(model, one_rank):
+    now, after_loading = one_rank[model]["workers"][0]["held_bytes"]
+    assert now == 0 < after_loading
+
+
+def test_quire_mla_chooses_quires_prefill(one_rank):
+    assert one_rank["deepseek"]["workers"][0]["mla_prefill"].endswith("QUIRE")
+
+
 def test_an_fp8_cache_costs_only_its_rounding(one_rank, stock):
     difference = agreement.largest_difference(one_rank["fp8"], stock["llama"])
     print(f"log-probabilities within {difference:.1e}")

@@ -1,21 +1,26 @@
 """What vLLM asks of the plugin only on a GPU, put to it with vLLM's own classes on the CPU."""
 
 import inspect
+import logging
 import pickle
 import subprocess
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
+import vllm
 from plain_attention import assert_close, normal, offsets
-from vllm.config import AttentionConfig
+from vllm.config import AttentionConfig, VllmConfig, set_current_vllm_config
 from vllm.platforms.interface import DeviceCapability
 from vllm.plugins import load_general_plugins
 from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnum
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.attention.selector import AttentionSelectorConfig
+
+import quire.vllm
 
 load_general_plugins()
 GQA, MLA = AttentionBackendEnum.QUIRE.get_class(), AttentionBackendEnum.QUIRE_MLA.get_class()
@@ -34,6 +39,20 @@ def objections(backend, capability=(9, 0), **settings):
 def test_installing_the_plugin_changes_no_default():
     assert not AttentionBackendEnum.CPU_ATTN.get_path().startswith("quire")
     assert not AttentionBackendEnum.CUSTOM.is_overridden()
+
+
+@pytest.mark.parametrize(("asked", "given"), [("QUIRE", "QUIRE"), (None, "FLASH_ATTN_DIFFKV")])
+def test_a_model_that_names_its_own_backend_gets_quire_only_if_asked(asked, given):
+    with set_current_vllm_config(VllmConfig(attention_config=AttentionConfig(backend=asked))):
+        assert AttentionBackendEnum.FLASH_ATTN_DIFFKV.get_class().get_name() == given
+
+
+@pytest.mark.parametrize(("version", "warns"), [("0.33.1+cu130", False), ("0.34.0", True)])
+def test_an_untested_version_is_named(version, warns, monkeypatch):
+    monkeypatch.setattr(vllm, "__version__", version)
+    with mock.patch.object(logging.getLogger("vllm.quire"), "warning") as warning:
+        quire.vllm.register.__wrapped__()
+    assert [call.args[-1] for call in warning.call_args_list] == [version] * warns
 
 
 def test_the_names_parse_and_reach_a_process_that_has_loaded_no_plugin():
@@ -85,7 +104,9 @@ def test_no_signature_has_moved(ours):
         theirs = [cls for cls in owners if cls.__module__.startswith("vllm")]
         if theirs and owners[0] is not theirs[0] and name != "__init__":
             inherited = inspect.signature(getattr(theirs[0], name))
-            assert list(inspect.signature(method).parameters) == list(inherited.parameters), name
+            # Ours may end with a parameter that only a later release passes.
+            taken = list(inspect.signature(method).parameters)
+            assert taken[: len(inherited.parameters)] == list(inherited.parameters), name
             compared += 1
     assert compared > 0
 

@@ -66,6 +66,8 @@ MODELS = {
         },
     ),
 }
+# Mistral Large 3's kind of MLA, whose queries grow with their position.
+LLAMA_4_SCALING = {"beta": 0.5, "original_max_position_embeddings": 16}
 
 
 def save(name, folder):

@@ -33,6 +33,8 @@ class Probe:
         self._quire_patches.close()
         return {
             "calls": quire.call_count() - self._quire_calls_before,
+            "held_bytes": _held_bytes(self.vllm_config),
+            "mla_prefill": str(self.vllm_config.attention_config.mla_prefill_backend),
             "layers": list(self._quire_layers.values()),
         }
 
@@ -42,6 +44,19 @@ class Probe:
             return method(layer, *arguments)
 
         return recorded
+
+
+def _held_bytes(vllm_config):
+    """What Quire's layers hold for the memory profile now, and what they held after loading."""
+    layers = vllm_config.compilation_config.static_forward_context.values()
+    impls = [x.impl for x in layers if hasattr(getattr(x, "impl", None), "is_profiled")]
+    totals = []
+    for _ in range(2):
+        totals.append(sum(impl.held.nbytes for impl in impls if impl.held is not None))
+        for impl in impls:
+            impl.is_profiled = False
+            impl.process_weights_after_loading(None)
+    return totals
 
 
 def _build_as_captured(group, common_attn_metadata, *arguments, **keywords):

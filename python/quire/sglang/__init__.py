@@ -25,9 +25,7 @@ def _create_backend(runner: Any) -> Any:
 
     backend = QuireAttnBackend(runner)
     if runner.use_mla_backend:
-        from sglang.srt.models.deepseek_common import utils
+        from quire.sglang._mla import choose_forms
 
-        # Backends on this list get the latent and rotary parts apart, which spares two copies.
-        if _NAME not in utils.FORWARD_ABSORB_CORE_ATTENTION_BACKENDS:
-            utils.FORWARD_ABSORB_CORE_ATTENTION_BACKENDS.append(_NAME)
+        choose_forms(_NAME, runner.model_config.hf_text_config)
     return backend

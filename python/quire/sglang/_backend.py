@@ -1,5 +1,6 @@
 """SGLang's attention backend class."""
 
+import functools
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +12,7 @@ from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
 
 from quire._config import Config
-from quire._engine_step import holds_fp8
+from quire._engine_step import KeptPlans, holds_fp8
 from quire._operations import write_kv
 from quire.sglang._batch import Batch
 
@@ -29,6 +30,7 @@ class QuireAttnBackend(AttentionBackend):
         self.page_size = runner.page_size
         self._latent = runner.use_mla_backend
         self._configs: dict[object, Config] = {}
+        self._plans = KeptPlans()
 
     def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
         if in_capture and not forward_batch.forward_mode.is_decode_or_idle():
@@ -45,6 +47,7 @@ class QuireAttnBackend(AttentionBackend):
             self.req_to_token_pool.req_to_token,
             self.page_size,
             lambda slots: self.token_to_kv_pool.translate_loc_from_full_to_swa(slots),
+            self._plans,
         )
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
@@ -88,12 +91,14 @@ class QuireAttnBackend(AttentionBackend):
         batch = self.forward_metadata
         own_pool = self._has_window_pool(layer)
         keys, values = self._as_pages(keys), None
-        scales = {}
+        scales: dict[str, Any] = {}
         if not self._latent:
             values = self._as_pages(self.token_to_kv_pool.get_value_buffer(layer.layer_id))
             # SGLang also writes an MLA cache itself, and never scales that.
             if holds_fp8(keys):
-                scales = {"k_scale": layer.k_scale, "v_scale": layer.v_scale}
+                scales = {
+                    x: _on_device(getattr(layer, x), q.device) for x in ("k_scale", "v_scale")
+                }
         if save_kv_cache and k is not None:
             write_kv(
                 k,
@@ -148,6 +153,16 @@ class QuireAttnBackend(AttentionBackend):
                 window=(reach, -1 if causal else reach),
             )
         return self._configs[layer]
+
+
+def _on_device(scale: Tensor | float | None, device: torch.device) -> Tensor | None:
+    """A checkpoint's scales are tensors, and those of --quantization-param-path floats."""
+    return scale if scale is None or isinstance(scale, Tensor) else _constant(scale, device)
+
+
+@functools.cache
+def _constant(value: float, device: torch.device) -> Tensor:
+    return torch.tensor(value, dtype=torch.float32, device=device)
 
 
 def _by_head(rows: Tensor, heads: int) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from quire._config import Limits
-from quire._engine_step import EngineStep
+from quire._engine_step import EngineStep, KeptPlans
 
 
 class Batch:
@@ -19,6 +19,7 @@ class Batch:
         req_to_token: [requests, context]: the cache slot of each token.
         page_size: A page's tokens have consecutive slots.
         to_window_pool: Translates slots for layers whose window has a pool of its own.
+        kept: The plans of earlier batches.
     """
 
     def __init__(
@@ -27,7 +28,9 @@ class Batch:
         req_to_token: Tensor,
         page_size: int,
         to_window_pool: Callable[[Tensor], Tensor],
+        kept: KeptPlans | None = None,
     ) -> None:
+        self._kept = kept
         self.slots: Tensor = forward_batch.out_cache_loc
         self._rows: Tensor = forward_batch.req_pool_indices
         self._kv_lens: Tensor = forward_batch.seq_lens
@@ -87,4 +90,6 @@ class Batch:
             max_query_len=self._max_query_len,
             max_kv_len=max_kv_len,
         )
-        return EngineStep(limits, q_offsets=self._q_offsets, num_tokens=self._num_tokens, **keys)
+        return EngineStep(
+            limits, self._kept, q_offsets=self._q_offsets, num_tokens=self._num_tokens, **keys
+        )

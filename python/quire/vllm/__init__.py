@@ -4,6 +4,8 @@ vLLM finds this plugin by itself once the package is installed. Its CPU platform
 of backend, so there set QUIRE_VLLM_CPU=1 instead. docs/engines.md has the details.
 """
 
+import functools
+import logging
 import os
 from collections.abc import Callable
 from enum import Enum
@@ -13,10 +15,40 @@ __all__ = ["register"]
 _GQA = "quire.vllm._gqa.QuireBackend"
 _MLA = "quire.vllm._mla.QuireMlaBackend"
 _MLA_PREFILL = "quire.vllm._mla.QuireMlaPrefillBackend"
+_UNEQUAL_DIMS = "quire.vllm._unequal_dims.Backend"
+_TESTED = "0.32", "0.33"
 
 
+@functools.cache
 def register() -> None:
-    """Adds Quire's names to vLLM's registries. vLLM calls this in each of its processes."""
+    """Adds Quire's names to vLLM's registries. vLLM calls this in each of its processes.
+
+    Call it yourself before LLM(attention_config=...), which reads the names before that.
+    """
+    import vllm
+
+    is_tested = ".".join(vllm.__version__.split(".")[:2]) in _TESTED
+    if not is_tested:
+        logging.getLogger("vllm.quire").warning(
+            "Quire's plugin is tested with vLLM %s, but this is %s, and attention backends change "
+            "between releases. If QUIRE is unknown or fails, install a tested vLLM.",
+            " and ".join(_TESTED),
+            vllm.__version__,
+        )
+    try:
+        _register()
+    except (ImportError, AttributeError, ValueError):
+        if is_tested:  # Otherwise vLLM must still start with its own backends.
+            raise
+
+
+def replaces_cpu_backends() -> bool:
+    from vllm.platforms import current_platform
+
+    return os.environ.get("QUIRE_VLLM_CPU") == "1" and bool(current_platform.is_cpu())
+
+
+def _register() -> None:
     from vllm.v1.attention.backends import registry
     from vllm.v1.attention.backends.mla.prefill import registry as prefill_registry
 
@@ -26,6 +58,8 @@ def register() -> None:
     _add_member(backends, register_backend, "QUIRE", _GQA)
     _add_member(backends, register_backend, "QUIRE_MLA", _MLA)
     _add_member(prefills, register_prefill, "QUIRE", _MLA_PREFILL)
+    if not backends.FLASH_ATTN_DIFFKV.is_overridden():
+        register_backend(backends.FLASH_ATTN_DIFFKV, _UNEQUAL_DIMS)
 
     if os.environ.get("QUIRE_VLLM_CPU") == "1":
         register_backend(backends.CPU_ATTN, _GQA)

@@ -5,9 +5,11 @@ from typing import Any, ClassVar
 import torch
 from vllm.distributed import get_dcp_group
 from vllm.platforms import current_platform
-from vllm.v1.attention.backend import AttentionBackend, AttentionType
+from vllm.v1.attention.backend import AttentionBackend, AttentionCGSupport, AttentionType
 
 from quire._config import Shard
+from quire._engine_step import KeptPlans
+from quire.vllm._memory import release_workspaces
 
 DTYPES = [torch.float16, torch.bfloat16] + ([torch.float32] if current_platform.is_cpu() else [])
 KV_CACHE_DTYPES = ["auto", "float16", "bfloat16", "fp8", "fp8_e4m3"]
@@ -53,7 +55,27 @@ def check_layer(attn_type: str, kv_cache_dtype: str) -> None:
         )
 
 
-def shard_of_this_rank(vllm_config: Any) -> Shard | None:
+def cache_dtype(kv_cache_dtype: str, dtype: torch.dtype) -> torch.dtype:
+    return torch.float8_e4m3fn if kv_cache_dtype.startswith("fp8") else dtype
+
+
+class Building:
+    """Comes before vLLM's class among a metadata builder's bases."""
+
+    _cudagraph_support: ClassVar[AttentionCGSupport] = AttentionCGSupport.ALWAYS
+
+    def _start(self, vllm_config: Any) -> None:
+        release_workspaces(vllm_config)
+        self._plans = KeptPlans()
+        self._shard = _shard_of_this_rank(vllm_config)
+        # vLLM does not advance a rank's own lengths between all drafts.
+        self.supports_draft_decode_metadata_update = self._shard is None
+
+    def update_draft_decode_metadata(self, metadata: Any) -> None:
+        """Every forward pass schedules itself anew, from the lengths that vLLM has advanced."""
+
+
+def _shard_of_this_rank(vllm_config: Any) -> Shard | None:
     parallel = vllm_config.parallel_config
     if parallel.decode_context_parallel_size == 1:
         return None

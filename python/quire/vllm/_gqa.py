@@ -1,7 +1,7 @@
 """vLLM's backend, metadata builder and layer for multi-head and grouped-query attention."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +9,6 @@ from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.distributed import get_dcp_group
 from vllm.v1.attention.backend import (
-    AttentionCGSupport,
     AttentionImpl,
     AttentionMetadata,
     AttentionMetadataBuilder,
@@ -18,8 +17,9 @@ from vllm.v1.attention.backend import (
 )
 
 from quire._config import Config, why_unsupported
-from quire.vllm._common import Capabilities, check_layer, shard_of_this_rank
+from quire.vllm._common import Building, Capabilities, cache_dtype, check_layer
 from quire.vllm._layers import GqaLayer, Ranks, Step
+from quire.vllm._memory import HoldsWorkspace
 
 
 class QuireBackend(Capabilities):
@@ -58,6 +58,16 @@ class QuireBackend(Capabilities):
     def supports_per_head_quant_scales(cls) -> bool:
         return True
 
+    # MiMo asks these two of the backend for its values, which are narrower than its keys.
+
+    @classmethod
+    def is_supported_on_current_device(cls, **shape: Any) -> bool:
+        return True  # A shape that Quire lacks is then refused, and not passed to another backend.
+
+    @classmethod
+    def set_head_size_v(cls, head_size_v: int) -> None:
+        """Each layer reads the size from its own cache."""
+
 
 @dataclass
 class QuireMetadata(AttentionMetadata):
@@ -66,14 +76,12 @@ class QuireMetadata(AttentionMetadata):
     slot_mapping: Tensor
 
 
-class QuireBuilder(AttentionMetadataBuilder[QuireMetadata]):
-    _cudagraph_support: ClassVar[AttentionCGSupport] = AttentionCGSupport.ALWAYS
-
+class QuireBuilder(Building, AttentionMetadataBuilder[QuireMetadata]):
     def __init__(
         self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        self._shard = shard_of_this_rank(vllm_config)
+        self._start(vllm_config)
 
     def build(
         self,
@@ -96,11 +104,12 @@ class QuireBuilder(AttentionMetadataBuilder[QuireMetadata]):
             causal=common.causal,
             shard=self._shard,
             local_seq_lens=common.dcp_local_seq_lens,
+            kept=self._plans,
         )
         return QuireMetadata(step, common.num_actual_tokens, common.slot_mapping)
 
 
-class QuireImpl(AttentionImpl[QuireMetadata]):
+class QuireImpl(HoldsWorkspace, AttentionImpl[QuireMetadata]):
     can_return_lse_for_decode = True
     supports_dcp = True
     supports_mtp_with_cp_non_trivial_interleave_size = True
@@ -134,12 +143,23 @@ class QuireImpl(AttentionImpl[QuireMetadata]):
             soft_cap=logits_soft_cap,
             batch_invariant=envs.VLLM_BATCH_INVARIANT,
             ranks=_context_parallel_ranks() if self.dcp_world_size > 1 else None,
+            sinks=sinks,
+            slopes=self.alibi_slopes,
         )
-        self._has_head_parameters = False
+        self._vllm_config = get_current_vllm_config()
 
-    def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
-        self._layer.set_head_parameters(self.sinks, self.alibi_slopes)
-        self._has_head_parameters = True
+    def largest_config(self, layer: Any) -> Config:
+        return Config(
+            query_heads=self.num_heads * self.dcp_world_size,
+            kv_heads=self.num_kv_heads,
+            key_dim=self.head_size,
+            value_dim=layer.head_size_v,
+            dtype=layer.dtype,
+            kv_dtype=cache_dtype(self.kv_cache_dtype, layer.dtype),
+            causal=True,
+            window=((layer.sliding_window or 0) - 1, -1),
+            batch_invariant=envs.VLLM_BATCH_INVARIANT,
+        )
 
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
@@ -161,8 +181,6 @@ class QuireImpl(AttentionImpl[QuireMetadata]):
     ) -> Tensor:
         if output_scale is not None or output_block_scale is not None:
             raise NotImplementedError("output_scale is given, but Quire does not quantize outputs")
-        if not self._has_head_parameters:  # Not every loader finishes with the call above.
-            self.process_weights_after_loading(query.dtype)
         if attn_metadata is None:  # vLLM is measuring its memory.
             return output.zero_()
         scales = layer._k_scale, layer._v_scale

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from quire._config import Config, Limits, Shard
-from quire._engine_step import EngineStep, holds_fp8
+from quire._engine_step import EngineStep, KeptPlans, holds_fp8
 from quire._operations import write_kv
 
 # An FP8 cache's key and value scales. vLLM has them for every cache, and others ignore them.
@@ -34,6 +34,7 @@ class Step(EngineStep):
         causal: bool = True,
         shard: Shard | None = None,
         local_seq_lens: Tensor | None = None,
+        kept: KeptPlans | None = None,
     ) -> None:
         super().__init__(
             Limits(
@@ -42,6 +43,7 @@ class Step(EngineStep):
                 max_query_len=max_query_len,
                 max_kv_len=block_table.shape[1] * block_size,
             ),
+            kept,
             page_table=block_table,
             q_offsets=query_start_loc,
             num_tokens=num_tokens,
@@ -76,18 +78,10 @@ class GqaLayer:
     soft_cap: float | None = None
     batch_invariant: bool = False
     ranks: Ranks | None = None
-    sinks: Tensor | None = field(default=None, init=False)
-    slopes: Tensor | None = field(default=None, init=False)
+    # Of this rank's heads. They are read in every call, since weights may be reloaded in place.
+    sinks: Tensor | None = None
+    slopes: Tensor | None = None
     _configs: dict[tuple[int, bool], Config] = field(default_factory=dict, init=False)
-
-    def set_head_parameters(self, sinks: Tensor | None, slopes: Tensor | None) -> None:
-        """Takes the sinks and ALiBi slopes of this rank's heads. Every rank must call it."""
-        if self.ranks is not None:
-            sinks, slopes = (x if x is None else self.ranks.gather(x, 0) for x in (sinks, slopes))
-            # A sink counts once, however many ranks share its row.
-            sinks = sinks if self.ranks.rank == 0 else None
-        self.sinks = _refreshed(self.sinks, sinks)
-        self.slopes = _refreshed(self.slopes, slopes)
 
     def write(
         self, key: Tensor, value: Tensor, cache: Tensor, slots: Tensor, scales: Scales
@@ -99,15 +93,25 @@ class GqaLayer:
     def attend(
         self, step: Step, query: Tensor, cache: Tensor, output: Tensor, scales: Scales
     ) -> None:
-        if self.ranks is None:
-            self._attend(step, query, cache, scales, out=output)
+        sinks = None if self.sinks is None else self.sinks.detach().float()
+        slopes, ranks = self.slopes, self.ranks
+        if ranks is None:
+            self._attend(step, query, cache, scales, sinks=sinks, alibi_slopes=slopes, out=output)
             return
-        all_heads = self.ranks.gather(query.contiguous(), 1)
-        partial, lse = self._attend(step, all_heads, cache, scales, return_lse=True)
-        output.copy_(self.ranks.combine(partial, lse))
+        sinks, slopes = (x if x is None else ranks.gather(x, 0) for x in (sinks, slopes))
+        partial, lse = self._attend(
+            step,
+            ranks.gather(query.contiguous(), 1),
+            cache,
+            scales,
+            sinks=sinks if ranks.rank == 0 else None,  # One counts once, among all the ranks.
+            alibi_slopes=slopes,
+            return_lse=True,
+        )
+        output.copy_(ranks.combine(partial, lse))
 
     def _attend(
-        self, step: Step, query: Tensor, cache: Tensor, scales: Scales, **outputs: Any
+        self, step: Step, query: Tensor, cache: Tensor, scales: Scales, **options: Any
     ) -> Any:
         keys, values = _split_cache(cache, query.shape[-1])
         kind = step.block_size, step.causal
@@ -120,11 +124,9 @@ class GqaLayer:
             values,
             scale=self.scale,
             soft_cap=self.soft_cap,
-            sinks=self.sinks,
-            alibi_slopes=self.slopes,
             k_scale=k_scale,
             v_scale=v_scale,
-            **outputs,
+            **options,
         )
 
     def _configure(self, step: Step, query: Tensor, values: Tensor) -> Config:
@@ -196,11 +198,3 @@ class LatentLayer:
 
 def _split_cache(cache: Tensor, key_dim: int) -> tuple[Tensor, ...]:
     return cache.transpose(1, 2).tensor_split((key_dim,), -1)
-
-
-def _refreshed(kept: Tensor | None, values: Tensor | None) -> Tensor | None:
-    """`values` as float32, at the address that captured graphs know if there is one."""
-    if values is None:
-        return None
-    values = values.detach()
-    return values.to(torch.float32, copy=True) if kept is None else kept.copy_(values)

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 from vllm import envs
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.attention.mla_attention import (
     MLACommonBackend,
     MLACommonDecodeMetadata,
@@ -14,12 +15,15 @@ from vllm.model_executor.layers.attention.mla_attention import (
     MLACommonMetadataBuilder,
     QueryLenSupport,
 )
-from vllm.v1.attention.backend import AttentionCGSupport, CommonAttentionMetadata
+from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
+from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnum
 
 from quire._attention import attention
-from quire.vllm._common import DTYPES, Capabilities, check_layer, shard_of_this_rank
+from quire._config import Config
+from quire.vllm._common import DTYPES, Building, Capabilities, cache_dtype, check_layer
 from quire.vllm._layers import LatentLayer, Step
+from quire.vllm._memory import HoldsWorkspace
 
 # An absorbed query takes 3.4 times the arithmetic of an expanded one, but spares expanding the
 # cache. At DeepSeek's sizes the two cost the same at about 170 queries.
@@ -49,8 +53,7 @@ class QuireDecodeMetadata(MLACommonDecodeMetadata):
     step: Step
 
 
-class QuireMlaBuilder(MLACommonMetadataBuilder[MLACommonMetadata]):
-    _cudagraph_support: ClassVar[AttentionCGSupport] = AttentionCGSupport.ALWAYS
+class QuireMlaBuilder(Building, MLACommonMetadataBuilder[MLACommonMetadata]):
     query_len_support: ClassVar[QueryLenSupport] = QueryLenSupport.VARLEN
     reorder_batch_threshold: int = _MOST_ABSORBED_QUERIES
 
@@ -60,7 +63,9 @@ class QuireMlaBuilder(MLACommonMetadataBuilder[MLACommonMetadata]):
         super().__init__(
             kv_cache_spec, layer_names, vllm_config, device, supports_dcp_with_varlen=True
         )
-        self._shard = shard_of_this_rank(vllm_config)
+        self._start(vllm_config)
+        if envs.VLLM_BATCH_INVARIANT:  # The two forms round differently, so only one may be used.
+            self.reorder_batch_threshold = vllm_config.scheduler_config.max_num_batched_tokens
 
     def build_for_cudagraph_capture(
         self, common_attn_metadata: CommonAttentionMetadata
@@ -94,11 +99,12 @@ class QuireMlaBuilder(MLACommonMetadataBuilder[MLACommonMetadata]):
             max_query_len=max_query_len,
             shard=self._shard,
             local_seq_lens=seq_lens_device,
+            kept=self._plans,
         )
         return QuireDecodeMetadata(block_table_tensor, seq_lens_device, totals, step)
 
 
-class QuireMlaImpl(MLACommonImpl[MLACommonMetadata]):
+class QuireMlaImpl(HoldsWorkspace, MLACommonImpl[MLACommonMetadata]):
     can_return_lse_for_decode = True
     supports_dcp = True
     supports_mtp_with_cp_non_trivial_interleave_size = True
@@ -116,6 +122,24 @@ class QuireMlaImpl(MLACommonImpl[MLACommonMetadata]):
             latent_dim=self.kv_lora_rank,
             batch_invariant=envs.VLLM_BATCH_INVARIANT,
         )
+        self._vllm_config = get_current_vllm_config()
+        choices = self._vllm_config.attention_config
+        if choices.mla_prefill_backend is None:  # The layer reads this next.
+            choices.mla_prefill_backend = MLAPrefillBackendEnum["QUIRE"]
+
+    def largest_config(self, layer: Any) -> Config:
+        dtype = self._vllm_config.model_config.dtype
+        return Config(
+            query_heads=self.num_heads * self.dcp_world_size,
+            kv_heads=1,
+            key_dim=self.head_size,
+            value_dim=self.kv_lora_rank,
+            latent=True,
+            dtype=dtype,
+            kv_dtype=cache_dtype(self.kv_cache_dtype, dtype),
+            causal=True,
+            batch_invariant=envs.VLLM_BATCH_INVARIANT,
+        )
 
     def do_kv_cache_update(
         self,
@@ -125,6 +149,7 @@ class QuireMlaImpl(MLACommonImpl[MLACommonMetadata]):
         slot_mapping: Tensor,
         kv_cache_dtype: str,
         k_scale: Tensor,
+        skip_scale: bool = False,  # From 0.33 on: the scale is 1, so applying it changes nothing.
     ) -> None:
         if kv_cache.numel() > 0:
             self._layer.write(kv_c_normed, k_pe, kv_cache, slot_mapping.flatten(), k_scale)

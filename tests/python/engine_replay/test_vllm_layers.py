@@ -1,12 +1,14 @@
 """The vLLM plugin's layers on their own: conventions, and context parallelism."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
 from plain_attention import assert_close, attend_each, integers, normal, offsets
 
 import quire
+from quire._engine_step import KeptPlans
 from quire.vllm._layers import GqaLayer, LatentLayer, Ranks, Step
 
 BLOCK = 16
@@ -18,7 +20,7 @@ def unit_scales(device):
     return torch.ones((), device=device), torch.ones((), device=device)
 
 
-def rank_batch(shard, device, q_lens=Q_LENS, kv_lens=KV_LENS):
+def rank_batch(shard, device, q_lens=Q_LENS, kv_lens=KV_LENS, kept=None):
     """The step that one rank sees, and its slot for each token of every sequence, or -1."""
     rank, world_size, interleave = shard or quire.Shard()
     width = max(kv_lens) // BLOCK + 1
@@ -38,6 +40,7 @@ def rank_batch(shard, device, q_lens=Q_LENS, kv_lens=KV_LENS):
         max_query_len=max(q_lens),
         shard=shard,
         local_seq_lens=integers(local_lens, device),
+        kept=kept,
     )
     return step, torch.cat(slots).to(device), table.numel()
 
@@ -66,6 +69,34 @@ def test_a_window_counts_the_query_itself(window, mean, device):
     assert output.unique().tolist() == [mean]
 
 
+def mean_of_values(layer, step, slots, blocks, values, device):
+    """What a query of zeros gives, where keys are 192 wide and values 128, as in MiMo."""
+    cache = poisoned(blocks, 1, BLOCK, 192 + 128, device=device)
+    rows = torch.tensor(values).to(cache)[:, None, None].repeat(1, 1, 192)
+    layer.write(rows, rows[..., :128], cache, slots, unit_scales(device))
+    output = poisoned(1, 2, 128, device=device)
+    layer.attend(step, output.new_zeros(1, 2, 192), cache, output, unit_scales(device))
+    return output.unique().item()
+
+
+def test_sinks_that_are_reloaded_in_place_take_effect(device):
+    sinks = torch.zeros(2, dtype=torch.bfloat16, device=device)
+    layer, batch = GqaLayer(scale=1, sinks=sinks), rank_batch(None, device, [1], [1])
+    assert mean_of_values(layer, *batch, [8], device) == 4
+    sinks.fill_(-100)
+    assert mean_of_values(layer, *batch, [8], device) == 8
+
+
+def test_steps_of_like_size_share_a_plan_and_keep_their_own_batches(device):
+    kept, layers = KeptPlans(), [GqaLayer(scale=1) for _ in range(2)]
+    short, long = (rank_batch(None, device, [1], [length], kept) for length in (2, 4))
+    with mock.patch("quire._engine_step.Plan", wraps=quire.Plan) as plans_made:
+        for layer in layers:
+            assert mean_of_values(layer, *short, [1, 3], device) == 2
+            assert mean_of_values(layer, *long, [1, 3, 5, 7], device) == 4
+    assert plans_made.call_count == 1
+
+
 @pytest.mark.parametrize("interleave", [1, 16, 64], ids=["by-token", "by-block", "one-rank-empty"])
 def test_two_gqa_ranks_match_one(interleave, device):
     query = 2 * normal(sum(Q_LENS), 8, 64, device=device)
@@ -80,8 +111,10 @@ def test_two_gqa_ranks_match_one(interleave, device):
 
         def gather(tensor, axis):
             for whole in query, sinks, slopes:
-                if whole.ndim == tensor.ndim and torch.equal(whole.chunk(2, axis)[rank], tensor):
-                    return whole
+                if whole.ndim == tensor.ndim and whole.chunk(2, axis)[rank].to(tensor).equal(
+                    tensor
+                ):
+                    return whole.to(tensor)
             raise AssertionError("gathered something other than this rank's heads")
 
         def combine(output, lse):
@@ -92,7 +125,7 @@ def test_two_gqa_ranks_match_one(interleave, device):
         step, slots, blocks = rank_batch(quire.Shard(rank, 2, interleave), device)
         cache = poisoned(blocks, 1, BLOCK, 128, device=device)
         layer = GqaLayer(scale=0.125, ranks=Ranks(rank, gather, combine))
-        layer.set_head_parameters(sinks[own], slopes[own])
+        layer.sinks, layer.slopes = sinks[own], slopes[own]
         layer.write(keys, values, cache, slots, unit_scales(device))
         output = poisoned(sum(Q_LENS), 4, 64, device=device)
         layer.attend(step, query[:, own], cache, output, unit_scales(device))

@@ -61,7 +61,7 @@ class Replay:
         self.layer = GqaLayer(scale=recording["scale"], sliding_window=recording["sliding_window"])
         if recording["has_sinks"]:
             self.sinks = normal(self.query[0].shape[1], device=device) + 3
-        self.layer.set_head_parameters(self.sinks, None)
+        self.layer.sinks = self.sinks
 
     def _empty_cache(self, device, head_major):
         blocks = max(max(step["slots"]) for step in self.recording["steps"]) // self.block_size + 1
