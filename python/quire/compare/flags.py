@@ -1,8 +1,10 @@
 """The command line. It imports no framework, so that --help and mistakes are answered at once."""
 
 import argparse
+import json
 import re
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 
@@ -30,6 +32,22 @@ def _pattern(text: str) -> str:
         ) from error
 
 
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object")
+    return value
+
+
+def _folder(text: str) -> str:
+    if not Path(text).is_dir():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a folder that exists")
+    return text
+
+
 _MAX_LENGTH = 1 << 20
 _MAX_COUNT = 4096
 
@@ -44,6 +62,8 @@ class _StudyFlags:
         add = self.parser.add_argument
         add("--quick", action="store_true", help="small sizes, to try the study; not for figures")
         add("--json", metavar="FILE", help="also write the results here; - is standard output")
+        if name == "vllm":
+            return
         if name == "cpu":
             self.parser.set_defaults(device="cpu")
         else:
@@ -125,13 +145,34 @@ def _declare(studies: Any) -> None:
     _StudyFlags(studies, "cpu", "decode and prefill on the CPU, in bf16 and fp32")
 
 
+def _declare_vllm(studies: Any) -> None:
+    study = _StudyFlags(studies, "vllm", "tokens a second in vLLM, against its own backends")
+    add = study.parser.add_argument
+    add("--model", help="a name, a folder, or a config.json, which gets seeded weights")
+    add("--rivals", default="auto", metavar="A,B", help="vLLM's backends (default: its own choice)")
+    add("--filter", type=_pattern, default="", metavar="REGEX", help="only matching loads")
+    add("--trace", metavar="FILE", help="adds the load `trace`, from Mooncake's JSON lines")
+    study.size("--limit", _number(1, 100_000), "100", "100", "requests read from the trace")
+    study.size("--rounds", _number(1, 1000), "3", "1", "timed rounds of each load")
+    add(
+        "--together",
+        type=_number(1, 1 << 20),
+        metavar="GIB",
+        help="run the engines side by side, with caches of this size, and alternate their rounds",
+    )
+    add("--engine-args", type=_json_object, default={}, metavar="JSON", help="for vllm.LLM")
+    add("--logs", type=_folder, metavar="FOLDER", help="keep each engine's log here")
+
+
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m quire.compare",
         description="Checks and times Quire beside other implementations, in one run.",
         epilog="The exit status is 1 if Quire failed a case, and 2 for a bad argument.",
     )
-    _declare(parser.add_subparsers(dest="study", required=True, metavar="STUDY"))
+    studies = parser.add_subparsers(dest="study", required=True, metavar="STUDY")
+    _declare(studies)
+    _declare_vllm(studies)
     flags = parser.parse_args(arguments)
     vars(flags).pop("study_flags").fill_defaults(flags)
     return flags

@@ -12,6 +12,7 @@ from quire.compare.entry import Contender
 from quire.compare.machine import open_machine
 from quire.compare.measure import Method
 from quire.compare.studies import STUDIES
+from quire.compare.text import show_progress
 
 _LIBRARIES = ("torch", "jax", "flash_attn", "flash_mla", "flashinfer", "vllm")
 
@@ -52,13 +53,13 @@ class StudyRun:
         cases, results = self._study.cases, []
         try:
             for index, case in enumerate(cases):
-                _show_progress(f"[{index + 1}/{len(cases)}] {case.name}")
+                show_progress(f"[{index + 1}/{len(cases)}] {case.name}")
                 results.append(run_case(case, self._contenders, self._machine, rules))
         except KeyboardInterrupt:
             if not results:
                 raise
             self.interrupted = True
-        _show_progress("")
+        show_progress("")
         left = cases[len(results) :]
         return results + [skip_case(c, self._contenders, "the run was interrupted") for c in left]
 
@@ -81,10 +82,3 @@ def _choose(contenders: dict[str, Contender], rivals: str | None) -> dict[str, C
         if name not in contenders:
             raise ValueError(f"--rivals has {name!r}, but this study's are {', '.join(optional)}")
     return {name: run for name, run in contenders.items() if name in chosen or name not in optional}
-
-
-def _show_progress(line: str) -> None:
-    if sys.stderr.isatty():
-        print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)
-    elif line:
-        print(line, file=sys.stderr, flush=True)

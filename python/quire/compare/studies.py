@@ -168,7 +168,7 @@ def steps(flags: Namespace) -> Study:
     contenders = {"quire": ours.layer, **_VLLM_KERNELS, "cudnn": pytorch.cudnn_unshared}
     note = (
         "In one-call cases everyone schedules in every call. cuDNN reads contiguous keys. Over "
-        "FP8, FlashAttention-3 rounds queries to FP8 too, and for MLA the rivals read a 16-bit copy."
+        "FP8, FlashAttention-3 rounds queries to FP8 too, and for MLA rivals read a 16-bit copy."
     )
     cases = _sized(_selected(step_cases(), flags), flags)
     return Study(cases, contenders, note, weight_bytes=(1 if flags.quick else 128) << 20)

@@ -1,11 +1,13 @@
 """Results as text for a terminal."""
 
 import statistics
+import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from quire.compare.outcome import TIE_MARGIN, outcome
+from quire.report import engine
+from quire.report.results import outcome
 
 Json = dict[str, Any]
 
@@ -27,7 +29,7 @@ def _cells(case: Json, row: Json) -> list[str]:
     ]
 
 
-def table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
+def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
     """Two columns of names and then figures. A column with no cell is left out."""
     columns = [column for column in zip(headings, *rows, strict=True) if any(column[1:])]
     widths = [max(map(len, column)) for column in columns]
@@ -68,7 +70,7 @@ def _scores(results: Sequence[Json]) -> Iterator[str]:
         counts = Counter(map(outcome, speeds))
         yield (
             f"{name}: {statistics.geometric_mean(speeds):.2f}x the best rival, {min(speeds):.2f}x "
-            f"at worst; won {counts['win']}, tied {counts['tie']} (within {TIE_MARGIN:.0%}), "
+            f"at worst; won {counts['win']}, tied {counts['tie']} (within 5%), "
             f"lost {counts['loss']}"
         )
 
@@ -78,9 +80,42 @@ def format_run(run: Json) -> str:
     threads = f", {run['settings']['threads']} threads" if run["backend"] == "cpu" else ""
     lines = [
         f"{run['study']} on {run['device']}{threads}",
-        *table(_HEADINGS, rows),
+        *_table(_HEADINGS, rows),
         *_scores(run["results"]),
         *_omissions(run["results"]),
         f"Speed-up is that row's time over that of Quire's first. {run['method']}",
     ]
     return "\n".join(lines)
+
+
+def format_engine_run(run: Json) -> str:
+    rows, notes = [], []
+    for load in run["results"]:
+        speed = engine.speed(load)
+        for row in load["rows"]:
+            if "tokens_per_s" in row:
+                figures = [f"{row[key]:.2f}" if key in row else "" for key in engine.FIGURES]
+                is_ours = row is load["rows"][0]
+                verdict = f"{speed[0]:.2f}x {outcome(speed[0]):4}" if speed and is_ours else ""
+                rows.append([load["name"], "+".join(row["backends"]), *figures, verdict])
+            if "agrees" in row:
+                notes.append(
+                    f"{load['setup']}: Quire {'agrees' if row['agrees'] else 'DISAGREES'} with "
+                    f"{row['name']}: log-probabilities differ by {row['logprob_difference']:.2g}, "
+                    f"and by {row['logprob_misreading']:.2g} if half of a prompt is changed"
+                )
+    lines = [
+        f"vLLM {run['versions']['vllm']} on {run['device']}",
+        *_table(["load", "backend", *engine.FIGURES.values(), "speed"], rows),
+        *dict.fromkeys(notes),
+        *_omissions(run["results"]),
+        f"Speed is Quire's tokens/s over the best rival's. {run['method']}",
+    ]
+    return "\n".join(lines)
+
+
+def show_progress(line: str) -> None:
+    if sys.stderr.isatty():
+        print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)
+    elif line:
+        print(line, file=sys.stderr, flush=True)

@@ -7,11 +7,16 @@ import pathlib
 import sys
 from collections.abc import Iterator, Sequence
 
-from . import bench, compare, load, regressions, roofline
+from . import bench, compare, engine, load, regressions, roofline
 from .document import Block, to_html
 from .results import ReportError, Run, read_run
 
-_SECTIONS = {"bench": bench.blocks, "roofline": roofline.blocks, "compare": compare.blocks}
+_SECTIONS = {
+    "bench": bench.blocks,
+    "roofline": roofline.blocks,
+    "compare": compare.blocks,
+    "engine": engine.blocks,
+}
 
 
 def _percent(text: str) -> float:

@@ -8,7 +8,7 @@ from typing import Any
 
 Json = dict[str, Any]
 
-KINDS = ("bench", "roofline", "compare", "load")
+KINDS = ("bench", "roofline", "compare", "engine", "load")
 MAX_BYTES = 64 << 20
 OUTCOMES = ("win", "tie", "loss")
 _TIE = 1.05  # Two cards of one kind differ by up to this much.

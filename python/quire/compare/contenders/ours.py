@@ -81,14 +81,20 @@ def layer(problem: Problem, *, schedule_each_call: bool = False) -> Entry:
 def _one_call(problem: Problem) -> Entry:
     case = problem.case
     cache, batch, options = _arguments(problem)
-    options |= {
+    arguments: dict[str, Any] = {
+        **batch,
+        **options,
         "causal": case.causal,
         "window": case.window or (-1, -1),
         "batch_invariant": case.batch_invariant,
         "value_dim": case.dim_v if case.latent else None,
         "max_query_len": max(case.q_lens),
     }
-    return Entry(lambda *inputs: quire.attention(*inputs, **batch, **options), problem.q, cache)
+
+    def call(q: Tensor, k: Tensor, v: Tensor | None = None) -> Tensor:
+        return quire.attention(q, k, v, **arguments)
+
+    return Entry(call, problem.q, cache)
 
 
 def step(problem: Problem) -> Entry:

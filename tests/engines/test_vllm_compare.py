@@ -1,0 +1,61 @@
+"""`python -m quire.compare vllm`, on real engines."""
+
+import json
+
+import pytest
+
+from quire.compare.__main__ import main
+from quire.report.__main__ import main as report
+
+SIZES = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2}
+HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 192, "v_head_dim": 128}
+MIMO = {
+    "architectures": ["MiMoV2FlashForCausalLM"],
+    "model_type": "llama",  # Any config class that keeps these keys.
+    "dtype": "bfloat16",
+    **SIZES,
+    **HEADS,
+    **{f"swa_{key}": value for key, value in HEADS.items()},
+    "hybrid_layer_pattern": [0, 1],
+    "moe_layer_freq": [0, 0],
+    "sliding_window_size": 16,
+    "add_swa_attention_sink_bias": True,
+    "layernorm_epsilon": 1e-5,
+}
+
+
+@pytest.fixture
+def compare(tmp_path):
+    def run(*arguments):
+        path = tmp_path / "run.json"
+        status = main(["vllm", "--quick", f"--json={path}", f"--logs={tmp_path}", *arguments])
+        loads = {load["name"]: load["rows"] for load in json.loads(path.read_text())["results"]}
+        assert status == 0, loads
+        assert report([str(path), "--out", str(tmp_path / "run.html")]) == 0
+        return loads
+
+    return run
+
+
+@pytest.mark.parametrize("loads", ["^(decode|prompt|mixed|doc|samples)", "^spec", "^fp8"])
+def test_every_load_is_served_and_agrees_with_vllms_own_backend(compare, loads):
+    for ours, theirs in compare("--filter", loads).values():
+        assert ours["backends"] == ["QUIRE"] != theirs["backends"]
+        assert ours["ok"] and ours["tokens_per_s"] > 0 and theirs["tokens_per_s"] > 0
+
+
+def test_batch_invariance_is_skipped_on_a_cpu(compare):
+    [(ours,)] = compare("--filter=^invariant", "--rivals=").values()
+    assert "needs a GPU" in ours["skipped"]
+
+
+def test_an_mla_config_gets_weights_that_both_forms_agree_on(compare, saved_model):
+    config = f"{saved_model('deepseek')}/config.json"
+    [(ours, _)] = compare("--model", config, "--filter=^mixed").values()
+    assert ours["backends"] == ["QUIRE_MLA"] and ours["ok"]
+
+
+def test_mimo_is_served_by_quire(compare, tmp_path):
+    (tmp_path / "mimo.json").write_text(json.dumps(MIMO))
+    [(ours,)] = compare(f"--model={tmp_path}/mimo.json", "--filter=^mixed", "--rivals=").values()
+    assert ours["backends"] == ["QUIRE"] and ours["tokens_per_s"] > 0
