@@ -15,12 +15,12 @@ from typing import TYPE_CHECKING
 ROOT = pathlib.Path(__file__).resolve().parent.parent
 
 if TYPE_CHECKING:
-    from quire.report import bench, compare, load, results, roofline, standing
+    from quire.report import bench, compare, engine, load, results, roofline, standing
     from quire.report.document import Block, Chart, Heading, Paragraph, Table, figure, ratio
 else:
     # Importing `quire` itself would load the extension.
     sys.path.append(str(ROOT / "python/quire"))
-    from report import bench, compare, load, results, roofline, standing
+    from report import bench, compare, engine, load, results, roofline, standing
     from report.document import Block, Chart, Heading, Paragraph, Table, figure, ratio
 
 Run = results.Run
@@ -240,6 +240,10 @@ def sections(runs: Sequence[Run]) -> Iterator[Piece]:
             yield Heading(title, 3)
         yield from source(run, "python -m quire.compare", run.data["study"])
         yield from compare.body(run)
+    for run in of("engine"):
+        yield Heading(f"Inside vLLM: {label(run)}")
+        yield from source(run, "python -m quire.compare vllm")
+        yield from engine.body(run)
     if of("load"):
         yield Heading("Request traces")
         yield "Each run is [`quire load`](load.md) with these settings."
@@ -282,6 +286,14 @@ def comparisons(runs: Sequence[Run]) -> dict[str, list[standing.Score]]:
         if run.kind == "compare"
         for name in compare.timed_rows(run, ours=True)
     }
+
+
+def engine_scores(run: Run) -> Iterator[standing.Score]:
+    for case in run.data["results"]:
+        ours, *rivals = case["rows"]
+        if not all(map(results.fault, rivals)):
+            speed, rival = engine.speed(case) or (None, "vLLM")
+            yield standing.Score(case["name"], "", rival, speed, results.fault(ours))
 
 
 def cost_table(plain: Run, variants: Sequence[Run]) -> Table:
@@ -333,8 +345,12 @@ def summary(runs: Sequence[Run]) -> Iterator[Piece]:
     if others := comparisons([run for run in runs if run not in steps_runs(runs)]):
         yield Heading("Against frameworks, in the same run")
         yield standing.table("Study and machine", others)
+    if engines := {label(run): list(engine_scores(run)) for run in runs if run.kind == "engine"}:
+        yield Heading("Inside vLLM")
+        yield "Speed here is tokens a second with Quire over those with vLLM's best own backend."
+        yield standing.table("Model and machine", engines)
     recorded = {label(run): bench.scores(run) for device in bench_runs(runs) for run in device}
-    losses = loss_table(comparisons(steps_runs(runs)) | recorded | others)
+    losses = loss_table(comparisons(steps_runs(runs)) | recorded | others | engines)
     yield Heading("Every loss")
     yield losses if losses.rows else "No case is lost."
     yield METHOD

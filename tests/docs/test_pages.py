@@ -77,6 +77,12 @@ def test_the_performance_page_is_short_and_has_the_method():
     assert len(lines) <= 150
 
 
+def write_pages(root, name, run):
+    shutil.copy(ROOT / "README.md", root)
+    (root / name).write_text(json.dumps(run))
+    output(sys.executable, ROOT / "scripts/performance_page.py", "--root", root, "--results", root)
+
+
 def test_the_headline_comes_from_the_steps_and_counts_a_small_difference_as_a_tie(tmp_path):
     ours = {"won": {"us": 94}, "ahead": {"us": 96}, "behind": {"us": 104}, "lost": {"us": 106}}
     ours["broken"] = {"us": 1, "ok": False}
@@ -85,13 +91,8 @@ def test_the_headline_comes_from_the_steps_and_counts_a_small_difference_as_a_ti
         {"name": name, "suite": "short", "rows": [{"name": "quire", **row}, *rivals]}
         for name, row in ours.items()
     ]
-    results = tmp_path / "results"
-    results.mkdir()
-    shutil.copy(ROOT / "README.md", tmp_path)
     run = {"schema": "quire.compare/1", "study": "steps", "device": "A100", "results": cases}
-    (results / "steps.json").write_text(json.dumps(run))
-    script = ROOT / "scripts/performance_page.py"
-    output(sys.executable, script, "--root", tmp_path, "--results", results)
+    write_pages(tmp_path, "steps.json", run)
 
     readme = " ".join((tmp_path / "README.md").read_text().split())
     assert "in one run with cuDNN and vLLM's FlashAttention-3" in readme
@@ -100,6 +101,17 @@ def test_the_headline_comes_from_the_steps_and_counts_a_small_difference_as_a_ti
     assert (tmp_path / "docs/charts/steps.svg").exists()
     losses = "| steps | broken wrong result (cudnn), lost 0.94x (cudnn) |"
     assert losses in (tmp_path / "docs/performance.md").read_text()
+
+
+def test_a_load_that_is_lost_inside_vllm_is_among_the_losses(tmp_path):
+    rows = [
+        {"name": "quire", "backends": ["QUIRE"], "tokens_per_s": 80},
+        {"name": "default", "backends": ["FLASH_ATTN"], "tokens_per_s": 100},
+    ]
+    run = {"schema": "quire.engine/1", "method": "", "results": [{"name": "chat", "rows": rows}]}
+    write_pages(tmp_path, "vllm.json", run)
+    assert "| vllm | chat 0.80x (FLASH_ATTN) |" in (tmp_path / "docs/performance.md").read_text()
+    assert "| chat | FLASH_ATTN | 100 |" in (tmp_path / "docs/results.md").read_text()
 
 
 def test_the_results_page_shows_every_measured_case():
