@@ -130,7 +130,10 @@ def _read_request(line: str, where: str) -> Request:
         ) from None
     for key, value in ("input_length", left), ("output_length", new_tokens):
         if type(value) is not int or not 1 <= value <= _LONGEST_REQUEST:
-            raise ValueError(f"{where} has {key} {value!r}; use 1 to {_LONGEST_REQUEST}")
+            raise ValueError(
+                f"{where} has {key} {value!r}; write a whole number from 1 to {_LONGEST_REQUEST}, "
+                "without quotes or a point"
+            )
     parts = []
     for name in names[: -(-left // _TRACE_BLOCK)]:
         parts.append((name, min(left, _TRACE_BLOCK)))
