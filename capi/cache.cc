@@ -10,8 +10,10 @@
 #include "capi/boundary.h"
 #include "capi/convert.h"
 #include "capi/structs.h"
+#include "kv_cache/page_namer.h"
 #include "quire.h"
 #include "quire/paged_kv_cache.h"
+#include "util/errors.h"
 #include "util/status_macros.h"
 
 namespace capi = quire::capi;
@@ -22,7 +24,17 @@ using quire::StepId;
 
 struct quire_cache {
   std::shared_ptr<capi::SharedBackend> shared;
-  std::unique_ptr<quire::PagedKvCache> cache;
+  std::shared_ptr<quire::PagedKvCache> cache;
+};
+
+struct quire_export {
+  quire_cache owner;
+  std::unique_ptr<quire::SequenceExport> stream;
+};
+
+struct quire_import {
+  quire_cache owner;
+  std::unique_ptr<quire::SequenceImport> stream;
 };
 
 namespace {
@@ -51,6 +63,7 @@ absl::StatusOr<std::vector<quire::LayerGroup>> ToGroups(const quire_cache_option
   }
   for (int32_t layer = 0; layer < options.num_layers; ++layer) {
     const int32_t group = layer_groups != nullptr ? layer_groups[layer] : 0;
+    if (group == -1) continue;
     if (group < 0 || group >= num_groups) {
       return absl::InvalidArgumentError(absl::StrFormat(
           "layer_groups[%d] is %d, but the groups are 0 to %d", layer, group, num_groups - 1));
@@ -58,6 +71,51 @@ absl::StatusOr<std::vector<quire::LayerGroup>> ToGroups(const quire_cache_option
     groups[group].layers.push_back(layer);
   }
   return groups;
+}
+
+absl::Status SetSharing(const quire_cache_options& given, quire::CacheOptions& options) {
+  if (given.share_prefixes != 0 && given.no_prefix_sharing != 0) {
+    return quire::InvalidArgument("options has both share_prefixes and no_prefix_sharing; set one");
+  }
+  if (given.num_placeholder_ids < 0) {
+    return quire::InvalidArgument("num_placeholder_ids is %d, but must be at least 0",
+                                  given.num_placeholder_ids);
+  }
+  QUIRE_RETURN_IF_ERROR(
+      CheckArray("placeholder_ids", given.placeholder_ids, given.num_placeholder_ids));
+  options.share_prefixes = given.share_prefixes != 0;
+  options.placeholder_ids.assign(given.placeholder_ids,
+                                 given.placeholder_ids + given.num_placeholder_ids);
+  options.host_bytes = given.host_bytes;
+  return absl::OkStatus();
+}
+
+struct Prompt {
+  absl::Span<const quire::TokenId> tokens;
+  quire::PrefixScope scope;
+  std::vector<quire::Content> content = {};
+};
+
+absl::StatusOr<Prompt> ToPrompt(const quire_prompt* prompt) {
+  QUIRE_ASSIGN_OR_RETURN(const auto given, capi::ReadInput("prompt", prompt));
+  QUIRE_RETURN_IF_ERROR(CheckArray("prompt", given.tokens, given.num_tokens));
+  QUIRE_RETURN_IF_ERROR(CheckArray("content", given.content, given.num_content));
+  Prompt result = {.tokens = {given.tokens, given.num_tokens},
+                   .scope = {.salt = given.salt != nullptr ? given.salt : ""}};
+  for (const quire_content& item : absl::MakeSpan(given.content, given.num_content)) {
+    QUIRE_RETURN_IF_ERROR(CheckArray("digest", item.digest, item.digest_bytes));
+    result.content.push_back(
+        {item.position, item.length, {static_cast<const char*>(item.digest), item.digest_bytes}});
+  }
+  return result;
+}
+
+absl::Status Give(const absl::StatusOr<quire::Admission>& admission, quire_sequence* sequence,
+                  int32_t* length) {
+  if (!admission.ok()) return admission.status();
+  *sequence = static_cast<quire_sequence>(admission->sequence);
+  *length = admission->cached_tokens;
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -78,7 +136,7 @@ quire_status quire_cache_create(quire_backend* backend, const quire_cache_option
         OrDefault(given.max_sequence_length, settings.max_sequence_length);
     settings.max_step_tokens = OrDefault(given.max_step_tokens, settings.max_step_tokens);
     settings.max_open_steps = OrDefault(given.max_open_steps, settings.max_open_steps);
-    settings.share_prefixes = given.no_prefix_sharing == 0;
+    QUIRE_RETURN_IF_ERROR(SetSharing(given, settings));
     if (num_pages == nullptr) QUIRE_RETURN_IF_ERROR(quire::FitPages(given.max_bytes, settings));
     return capi::NewHandle(
         backend->shared,
@@ -94,28 +152,58 @@ void quire_cache_destroy(quire_cache* cache) { delete cache; }
 quire_status quire_cache_admit(quire_cache* cache, const int32_t* prompt, size_t prompt_len,
                                const char* salt, quire_sequence* sequence, int32_t* cached_tokens,
                                quire_error* error) {
+  const quire_prompt plain = {
+      .struct_size = sizeof(plain), .tokens = prompt, .num_tokens = prompt_len, .salt = salt};
+  return quire_cache_admit_prompt(cache, &plain, sequence, cached_tokens, error);
+}
+
+quire_status quire_cache_admit_prompt(quire_cache* cache, const quire_prompt* prompt,
+                                      quire_sequence* sequence, int32_t* cached_tokens,
+                                      quire_error* error) {
   const auto body = [&]() -> absl::Status {
-    QUIRE_RETURN_IF_ERROR(CheckArray("prompt", prompt, prompt_len));
-    QUIRE_ASSIGN_OR_RETURN(const quire::Admission admission,
-                           cache->cache->Admit({prompt, prompt_len},
-                                               {.scope = {.salt = salt != nullptr ? salt : ""}}));
-    *sequence = static_cast<quire_sequence>(admission.sequence);
-    *cached_tokens = admission.cached_tokens;
-    return absl::OkStatus();
+    QUIRE_ASSIGN_OR_RETURN(const Prompt given, ToPrompt(prompt));
+    return Give(cache->cache->Admit(given.tokens, {.scope = given.scope, .content = given.content}),
+                sequence, cached_tokens);
   };
   return Call(error, {{"cache", cache}, {"sequence", sequence}, {"cached_tokens", cached_tokens}},
               body);
+}
+
+quire_status quire_cache_lookup(const quire_cache* cache, const quire_prompt* prompt,
+                                int32_t* cached_tokens, quire_error* error) {
+  return Call(error, {{"cache", cache}, {"cached_tokens", cached_tokens}}, [&]() -> absl::Status {
+    QUIRE_ASSIGN_OR_RETURN(const Prompt given, ToPrompt(prompt));
+    QUIRE_RETURN_IF_ERROR(
+        quire::ValidateContent(given.content, cache->cache->options().max_sequence_length));
+    *cached_tokens = cache->cache->Lookup(given.tokens, given.scope, given.content);
+    return absl::OkStatus();
+  });
+}
+
+quire_status quire_cache_drop_prefixes(quire_cache* cache, quire_error* error) {
+  return Call(error, {{"cache", cache}}, [&] {
+    cache->cache->DropPrefixes();
+    return absl::OkStatus();
+  });
 }
 
 quire_status quire_cache_begin_step(quire_cache* cache, const quire_sequence* sequences,
                                     const int32_t* token_counts, size_t num_sequences,
                                     const int32_t* tokens, void* stream, quire_step* step,
                                     quire_error* error) {
+  return quire_cache_begin_tree_step(cache, sequences, token_counts, num_sequences, tokens, nullptr,
+                                     stream, step, error);
+}
+
+quire_status quire_cache_begin_tree_step(quire_cache* cache, const quire_sequence* sequences,
+                                         const int32_t* token_counts, size_t num_sequences,
+                                         const int32_t* tokens, const uint64_t* tree_mask,
+                                         void* stream, quire_step* step, quire_error* error) {
   return Call(error, {{"cache", cache}, {"step", step}}, [&]() -> absl::Status {
     QUIRE_RETURN_IF_ERROR(CheckArray("sequences", sequences, num_sequences));
     QUIRE_RETURN_IF_ERROR(CheckArray("token_counts", token_counts, num_sequences));
     std::vector<quire::StepEntry> entries;
-    const int32_t* next_token = tokens;
+    size_t first = 0;
     for (size_t i = 0; i < num_sequences; ++i) {
       if (token_counts[i] < 1) {
         return absl::InvalidArgumentError(absl::StrFormat(
@@ -124,8 +212,11 @@ quire_status quire_cache_begin_step(quire_cache* cache, const quire_sequence* se
       }
       const auto count = static_cast<size_t>(token_counts[i]);
       QUIRE_RETURN_IF_ERROR(CheckArray("tokens", tokens, count));
-      entries.push_back({.sequence = SequenceId{sequences[i]}, .tokens = {next_token, count}});
-      next_token += count;
+      entries.push_back({.sequence = SequenceId{sequences[i]}, .tokens = {tokens + first, count}});
+      if (tree_mask != nullptr && tree_mask[first] != 0) {
+        entries.back().tree_mask = {tree_mask + first, count};
+      }
+      first += count;
     }
     QUIRE_ASSIGN_OR_RETURN(const StepId id, cache->cache->BeginStep(entries, {stream}));
     *step = static_cast<quire_step>(id);
@@ -149,6 +240,26 @@ quire_status quire_cache_commit(quire_cache* cache, quire_step step, const int32
   return Call(error, {{"cache", cache}}, [&]() -> absl::Status {
     QUIRE_RETURN_IF_ERROR(CheckArray("keep_counts", keep_counts, num_counts));
     return cache->cache->Commit(StepId{step}, {keep_counts, num_counts});
+  });
+}
+
+quire_status quire_cache_commit_paths(quire_cache* cache, quire_step step,
+                                      const int32_t* path_lengths, size_t num_paths,
+                                      const int32_t* paths, quire_error* error) {
+  return Call(error, {{"cache", cache}}, [&]() -> absl::Status {
+    QUIRE_RETURN_IF_ERROR(CheckArray("path_lengths", path_lengths, num_paths));
+    std::vector<absl::Span<const int32_t>> each;
+    const int32_t* next = paths;
+    for (const int32_t length : absl::MakeSpan(path_lengths, num_paths)) {
+      if (length < 0) {
+        return quire::InvalidArgument("path_lengths[%d] is %d, but must be at least 0", each.size(),
+                                      length);
+      }
+      QUIRE_RETURN_IF_ERROR(CheckArray("paths", paths, length));
+      each.emplace_back(next, length);
+      next += length;
+    }
+    return cache->cache->CommitPaths(StepId{step}, each);
   });
 }
 
@@ -198,7 +309,62 @@ quire_status quire_cache_get_stats(const quire_cache* cache, quire_cache_stats* 
                               .admitted_tokens = now.admitted_tokens,
                               .cached_tokens = now.cached_tokens,
                               .evicted_pages = now.evicted_pages,
-                              .copied_pages = now.copied_pages},
+                              .copied_pages = now.copied_pages,
+                              .host_total_pages = now.host_pages.total,
+                              .host_cached_pages = now.host_pages.cached,
+                              .host_tokens = now.host_tokens,
+                              .saved_pages = now.saved_pages,
+                              .loaded_pages = now.loaded_pages,
+                              .host_evicted_pages = now.host_evicted_pages,
+                              .unsaved_pages = now.unsaved_pages},
                              stats);
   });
 }
+
+quire_status quire_cache_export(quire_cache* cache, quire_sequence sequence, quire_export** out,
+                                uint64_t* total_bytes, quire_error* error) {
+  const auto body = [&]() -> absl::Status {
+    QUIRE_ASSIGN_OR_RETURN(auto stream, cache->cache->Export(SequenceId{sequence}));
+    *total_bytes = stream->total_bytes();
+    *out = new quire_export{*cache, std::move(stream)};
+    return absl::OkStatus();
+  };
+  return Call(error, {{"cache", cache}, {"out", out}, {"total_bytes", total_bytes}}, body);
+}
+
+quire_status quire_export_read(quire_export* out, void* buffer, size_t capacity, size_t* count,
+                               quire_error* error) {
+  return Call(error, {{"out", out}, {"count", count}}, [&]() -> absl::Status {
+    QUIRE_RETURN_IF_ERROR(CheckArray("buffer", buffer, capacity));
+    QUIRE_ASSIGN_OR_RETURN(*count, out->stream->Read({static_cast<std::byte*>(buffer), capacity}));
+    return absl::OkStatus();
+  });
+}
+
+void quire_export_destroy(quire_export* out) { delete out; }
+
+quire_status quire_cache_import(quire_cache* cache, uint64_t max_bytes, quire_import** in,
+                                quire_error* error) {
+  return Call(error, {{"cache", cache}, {"in", in}}, [&] {
+    quire::ImportOptions options;
+    if (max_bytes != 0) options.max_bytes = max_bytes;
+    *in = new quire_import{*cache, cache->cache->Import(options)};
+    return absl::OkStatus();
+  });
+}
+
+quire_status quire_import_write(quire_import* in, const void* bytes, size_t count,
+                                quire_error* error) {
+  return Call(error, {{"in", in}}, [&]() -> absl::Status {
+    QUIRE_RETURN_IF_ERROR(CheckArray("bytes", bytes, count));
+    return in->stream->Write({static_cast<const std::byte*>(bytes), count});
+  });
+}
+
+quire_status quire_import_finish(quire_import* in, quire_sequence* sequence, int32_t* length,
+                                 quire_error* error) {
+  return Call(error, {{"in", in}, {"sequence", sequence}, {"length", length}},
+              [&] { return Give(in->stream->Finish(), sequence, length); });
+}
+
+void quire_import_destroy(quire_import* in) { delete in; }

@@ -2,7 +2,6 @@
 
 #pragma once
 
-#include <optional>
 #include <string_view>
 
 #include "nanobind/nanobind.h"
@@ -37,16 +36,5 @@ struct PythonCall {
 BackendChoice ReadBackend(nanobind::handle backend);  // From a quire.Backend.
 quire_config ReadConfig(nanobind::handle config);     // From a quire.Config.
 quire_limits ReadLimits(nanobind::handle limits);     // From a quire.Limits.
-
-// Lets other Python threads run while the CPU computes. A launch on a GPU is too short to gain.
-class ReleaseGilOnHost {
- public:
-  explicit ReleaseGilOnHost(Place place) {
-    if (!place.is_cuda()) release_.emplace();
-  }
-
- private:
-  std::optional<nanobind::gil_scoped_release> release_;
-};
 
 }  // namespace quire::python

@@ -9,7 +9,7 @@ NotImplementedError, and running out of pages or memory raises MemoryError.
 
 from quire import _native
 from quire._attention import attention
-from quire._cache import CacheStats, PagedKvCache, Step
+from quire._cache import CacheStats, Export, PagedKvCache, Step
 from quire._config import Backend, Config, Limits, Shard, why_unsupported
 from quire._model import Layer, Model
 from quire._operations import call_count, merge, write_kv
@@ -21,6 +21,7 @@ __all__ = [
     "Backend",
     "CacheStats",
     "Config",
+    "Export",
     "Layer",
     "Limits",
     "Model",

@@ -37,8 +37,9 @@ TEST(CBoundaryTest, StructsKeepTheLayoutOfTheFirstRelease) {
   EXPECT_LAYOUT(quire_merge_args, lse, 224);
   EXPECT_LAYOUT(quire_backend_options, kv_splits, 16);
   EXPECT_LAYOUT(quire_backend_info, attend_calls, 48);
-  EXPECT_LAYOUT(quire_cache_options, max_bytes, 40);
-  EXPECT_LAYOUT(quire_cache_stats, copied_pages, 96);
+  EXPECT_LAYOUT(quire_cache_options, share_prefixes, 64);
+  EXPECT_LAYOUT(quire_cache_stats, unsaved_pages, 152);
+  EXPECT_LAYOUT(quire_prompt, num_content, 48);
 }
 
 TEST(CBoundaryTest, ALaterHeaderWorksUntilItSetsANewField) {

@@ -1,6 +1,7 @@
 #include <cmath>
 #include <cstdint>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 #include "gtest/gtest.h"
@@ -9,6 +10,8 @@
 
 namespace quire::capi_test {
 namespace {
+
+constexpr int32_t kPlaceholder = 99;
 
 // A full layer and a layer with a window of two keys, each with two pages. A token's value is its
 // id.
@@ -22,7 +25,10 @@ class CCacheTest : public BackendTest {
                                          .num_groups = 2,
                                          .max_sequences = 4,
                                          .max_sequence_length = 64,
-                                         .max_step_tokens = 64};
+                                         .max_step_tokens = 64,
+                                         .placeholder_ids = &kPlaceholder,
+                                         .num_placeholder_ids = 1,
+                                         .share_prefixes = 1};
     std::vector configs = {OneHead(), OneHead()};
     configs[1].has_window = 1;
     configs[1].window_left = 1;
@@ -45,11 +51,13 @@ class CCacheTest : public BackendTest {
   }
 
   // Returns the last token's output in each layer.
-  std::vector<float> Append(quire_sequence sequence, const std::vector<int32_t>& tokens) {
+  std::vector<float> Append(quire_sequence sequence, const std::vector<int32_t>& tokens,
+                            const std::vector<uint64_t>& tree_mask = {},
+                            const std::vector<int32_t>& path = {}) {
     const auto count = static_cast<int32_t>(tokens.size());
     quire_step step = 0;
-    EXPECT_TRUE(Succeeds(quire_cache_begin_step, cache_, &sequence, &count, 1, tokens.data(),
-                         nullptr, &step));
+    EXPECT_TRUE(Succeeds(quire_cache_begin_tree_step, cache_, &sequence, &count, 1, tokens.data(),
+                         tree_mask.empty() ? nullptr : tree_mask.data(), nullptr, &step));
     const quire_rows zeros = Tokens(std::vector<float>(count));
     const quire_attend_args args = {.struct_size = sizeof(args),
                                     .query = zeros,
@@ -61,7 +69,10 @@ class CCacheTest : public BackendTest {
       EXPECT_TRUE(Succeeds(quire_cache_attend, cache_, step, layer, &args, nullptr, nullptr));
       outputs.push_back(ValueOf(args.output, count - 1));
     }
-    EXPECT_TRUE(Succeeds(quire_cache_commit, cache_, step, nullptr, 0));
+    const auto kept = static_cast<int32_t>(path.size());
+    EXPECT_TRUE(tree_mask.empty()
+                    ? Succeeds(quire_cache_commit, cache_, step, nullptr, 0)
+                    : Succeeds(quire_cache_commit_paths, cache_, step, &kept, 1, path.data()));
     return outputs;
   }
 
@@ -98,6 +109,58 @@ TEST_P(CCacheTest, SharesAPrefixUnderTheSameSalt) {
   EXPECT_EQ(stats.total_pages, 4);
   EXPECT_EQ(stats.sequences, 3);
   EXPECT_EQ(stats.cached_tokens, 16);
+}
+
+TEST_P(CCacheTest, PlaceholdersAreSharedByTheirContentUntilPrefixesAreDropped) {
+  const std::vector<int32_t> tokens(17, kPlaceholder);
+  quire_content image = {.position = 0, .length = 17, .digest = "a", .digest_bytes = 1};
+  const quire_prompt prompt = {sizeof(prompt), tokens.data(), tokens.size(), nullptr, &image, 1};
+  const auto lookup = [&] {
+    EXPECT_TRUE(Succeeds(quire_cache_lookup, cache_, &prompt, &cached_tokens_));
+    return cached_tokens_;
+  };
+  quire_sequence sequence = 0;
+  ASSERT_TRUE(Succeeds(quire_cache_admit_prompt, cache_, &prompt, &sequence, &cached_tokens_));
+  Append(sequence, tokens);
+  image.digest = "b";
+  EXPECT_EQ(lookup(), 0);
+  image.digest = "a";
+  EXPECT_EQ(lookup(), 16);
+  ASSERT_TRUE(Succeeds(quire_cache_drop_prefixes, cache_));
+  EXPECT_EQ(lookup(), 0);
+  image.length = 0;
+  EXPECT_TRUE(Fails(QUIRE_INVALID_ARGUMENT, "content[0].length", quire_cache_lookup, cache_,
+                    &prompt, &cached_tokens_));
+}
+
+TEST_P(CCacheTest, KeepsThePathOfATree) {
+  const quire_sequence sequence = Admit();
+  EXPECT_EQ(Append(sequence, {2, 50, 4}, {0b1, 0b11, 0b101}, {0, 2}), (std::vector{3.0F, 3.0F}));
+  EXPECT_EQ(Append(sequence, {6}), (std::vector{4.0F, 5.0F}));
+}
+
+TEST_P(CCacheTest, ImportsWhatItExported) {
+  const quire_sequence sequence = Admit();
+  Append(sequence, {1, 2, 3});
+  quire_export* out = nullptr;
+  uint64_t total_bytes = 0;
+  ASSERT_TRUE(Succeeds(quire_cache_export, cache_, sequence, &out, &total_bytes));
+  quire_import* in = nullptr;
+  ASSERT_TRUE(Succeeds(quire_cache_import, cache_, total_bytes, &in));
+  std::vector<char> piece(100);
+  for (size_t count = piece.size(); count == piece.size();) {
+    ASSERT_TRUE(Succeeds(quire_export_read, out, piece.data(), piece.size(), &count));
+    ASSERT_TRUE(Succeeds(quire_import_write, in, piece.data(), count));
+  }
+  quire_sequence copy = 0;
+  int32_t length = 0;
+  ASSERT_TRUE(Succeeds(quire_import_finish, in, &copy, &length));
+  EXPECT_EQ(length, 3);
+  EXPECT_EQ(Append(copy, {10}), (std::vector{4.0F, 6.5F}));
+
+  quire_cache_destroy(std::exchange(cache_, nullptr));  // Handles go in any order.
+  quire_export_destroy(out);
+  quire_import_destroy(in);
 }
 
 TEST_P(CCacheTest, RunningOutOfPagesIsRecoverable) {

@@ -67,7 +67,8 @@ class PagedKvCache {
   absl::StatusOr<Admission> Admit(absl::Span<const TokenId> prompt,
                                   const AdmitOptions& options = {});
 
-  // How many tokens Admit would find now. Holds and refreshes nothing.
+  // How many tokens Admit would find now, or 0 if it would refuse `content`. Holds and refreshes
+  // nothing.
   int32_t Lookup(absl::Span<const TokenId> prompt, const PrefixScope& scope = {},
                  absl::Span<const Content> content = {}) const;
 
