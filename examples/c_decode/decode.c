@@ -58,7 +58,8 @@ static engine start_engine(const char* backend_name) {
                                        .max_sequences = REQUESTS,
                                        .max_sequence_length = MAX_TOKENS,
                                        .max_step_tokens = MAX_TOKENS,
-                                       .max_bytes = 1 << 20};
+                                       .max_bytes = 1 << 20,
+                                       .share_prefixes = 1};
   engine e;
   check(quire_backend_create(backend_name, NULL, &e.backend, &error));
   check(quire_cache_create(e.backend, &options, &config, NULL, NULL, &e.cache, &error));

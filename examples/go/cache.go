@@ -14,10 +14,14 @@ type Cache struct {
 // Sequence names a sequence of one cache.
 type Sequence uint64
 
-// NewCache allocates so many pages for each layer.
+// NewCache allocates so many pages for each layer. Equal token ids must mean equal keys.
 func (b *Backend) NewCache(shape Shape, layers, pages int) (*Cache, error) {
 	config := shape.config(C.QUIRE_TABLE)
-	options := C.quire_cache_options{struct_size: C.sizeof_quire_cache_options, num_layers: C.int32_t(layers)}
+	options := C.quire_cache_options{
+		struct_size:    C.sizeof_quire_cache_options,
+		num_layers:     C.int32_t(layers),
+		share_prefixes: 1,
+	}
 	numPages := C.int32_t(pages)
 	var handle *C.quire_cache
 	err := call(func(e *C.quire_error) C.quire_status {
