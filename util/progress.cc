@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "util/text_file.h"
+#include "util/printable.h"
 
 namespace quire {
 namespace {
@@ -18,6 +18,12 @@ constexpr char kEraseLine[] = "\r\033[K";
 int Columns(std::FILE* terminal) {
   winsize size = {};
   return ioctl(fileno(terminal), TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
+}
+
+std::string Gauge(int64_t done, int64_t total) {
+  if (total <= 0) return std::to_string(done);
+  const int64_t filled = std::clamp<int64_t>(done, 0, total) * kCells / total;
+  return absl::StrFormat("[%-*s] %d/%d", kCells, std::string(filled, '#'), done, total);
 }
 
 }  // namespace
@@ -32,10 +38,9 @@ void ProgressBar::Update(int64_t done, std::string_view detail) {
   const std::lock_guard lock(mutex_);
   const Clock::time_point now = Clock::now();
   if (visible_ && now - drawn_ < std::chrono::milliseconds(100)) return;
-  const int64_t filled = total_ > 0 ? std::clamp<int64_t>(done, 0, total_) * kCells / total_ : 0;
-  const std::string line = absl::StrFormat(
-      "%s [%-*s] %d/%d %.0fs %s", label_, kCells, std::string(filled, '#'), done, total_,
-      std::chrono::duration<double>(now - started_).count(), Printable(detail));
+  const std::string line =
+      absl::StrFormat("%s %s %.0fs %s", label_, Gauge(done, total_),
+                      std::chrono::duration<double>(now - started_).count(), Printable(detail));
   // A line that wrapped could not be erased.
   absl::FPrintF(terminal_, "%s%.*s", kEraseLine, Columns(terminal_) - 1, line);
   std::fflush(terminal_);

@@ -15,6 +15,7 @@ namespace quire {
 // nothing at all to a file or a pipe. Thread-safe.
 class ProgressBar {
  public:
+  // With a `total` of 0, which is unknown, it only counts.
   ProgressBar(std::string label, int64_t total, std::FILE* terminal = stderr);
   ~ProgressBar() { Clear(); }
 

@@ -1,17 +1,24 @@
 #include "util/text_file.h"
 
+#include <unicode/ucnv.h>
+#include <unicode/ucnv_cb.h>
+#include <unicode/ucsdet.h>
+#include <unicode/unistr.h>
 #include <unistd.h>
 
-#include <array>
 #include <cerrno>
 #include <cstdint>
 #include <cstdio>
 #include <filesystem>
 #include <memory>
+#include <new>
 #include <system_error>
+#include <utility>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "util/status_macros.h"
 
 namespace quire {
 namespace {
@@ -27,57 +34,100 @@ absl::Status FileError(const char* action, const std::string& path, int error) {
   return absl::ErrnoToStatus(error, absl::StrCat("cannot ", action, " ", Printable(path)));
 }
 
-void AppendUtf8(uint32_t code, std::string& text) {
-  if (code < 0x80) {
-    text += static_cast<char>(code);
-    return;
-  }
-  constexpr std::array<uint32_t, 4> kLeadBits = {0, 0xC0, 0xE0, 0xF0};
-  const int trailing = 1 + (code >= 0x800) + (code >= 0x10000);
-  text += static_cast<char>(kLeadBits[trailing] | code >> (6 * trailing));
-  for (int i = trailing - 1; i >= 0; --i) text += static_cast<char>(0x80 | (code >> 6 * i & 0x3F));
+using Converter = icu::LocalUConverterPointer;
+
+void ReadAsLatin1(const void* /*context*/, UConverterToUnicodeArgs* output, const char* bytes,
+                  int32_t count, UConverterCallbackReason reason, UErrorCode* error) {
+  if (reason > UCNV_IRREGULAR) return;  // The converter is being reset or closed.
+  *error = U_ZERO_ERROR;
+  const icu::UnicodeString text(bytes, count, "ISO-8859-1");
+  ucnv_cbToUWriteUChars(output, text.getBuffer(), text.length(), 0, error);
 }
 
-absl::StatusOr<std::string> FromUtf16(std::string_view bytes, bool big_endian) {
-  const auto unit = [&](size_t at) -> uint32_t {
-    if (at + 1 >= bytes.size()) return 0;
-    return static_cast<uint8_t>(bytes[at + !big_endian]) << 8 |
-           static_cast<uint8_t>(bytes[at + big_endian]);
-  };
-  std::string text;
-  for (size_t at = 0; at < bytes.size(); at += 2) {
-    uint32_t code = unit(at);
-    if (code >> 10 == 0xD800 >> 10 && unit(at + 2) >> 10 == 0xDC00 >> 10) {
-      at += 2;
-      code = 0x10000 + ((code & 0x3FF) << 10 | (unit(at) & 0x3FF));
-    } else if (code >> 11 == 0xD800 >> 11 || at + 1 == bytes.size()) {
-      return absl::InvalidArgumentError(
-          absl::StrFormat("its UTF-16 is damaged at byte %d; save it again as UTF-8", at));
+// ICU's detector is asked only about UTF-16. Among 8-bit encodings it goes by the letters, and
+// takes English in UTF-8 for Latin-1; nor could it know from a stream's start what comes later.
+Converter OpenConverter(std::string_view start) {
+  constexpr int32_t kLikely = 30;
+  UErrorCode error = U_ZERO_ERROR;
+  const icu::LocalUCharsetDetectorPointer detector(ucsdet_open(&error));
+  ucsdet_setText(detector.getAlias(), start.data(), static_cast<int32_t>(start.size()), &error);
+  const UCharsetMatch* match = ucsdet_detect(detector.getAlias(), &error);
+  const char* name = match != nullptr ? ucsdet_getName(match, &error) : "";
+  const bool wide =
+      absl::StartsWith(name, "UTF-16") && ucsdet_getConfidence(match, &error) >= kLikely;
+  error = U_ZERO_ERROR;
+  Converter converter(ucnv_open(wide ? name : "UTF-8", &error));
+  ucnv_setToUCallBack(converter.getAlias(), wide ? UCNV_TO_U_CALLBACK_STOP : ReadAsLatin1, nullptr,
+                      nullptr, nullptr, &error);
+  return converter;
+}
+
+class DecodingStream final : public TextStream {
+ public:
+  explicit DecodingStream(File file) : file_(std::move(file)) {}
+
+  absl::StatusOr<std::string> Read() override {
+    std::string text;
+    while (text.empty() && !std::feof(file_.get())) {
+      std::string bytes(kPieceBytes, 0);
+      bytes.resize(std::fread(bytes.data(), 1, bytes.size(), file_.get()));
+      if (std::ferror(file_.get())) return absl::ErrnoToStatus(errno, "it cannot be read");
+      QUIRE_ASSIGN_OR_RETURN(text, Decode(bytes));
+      UnifyLineEnds(text);
     }
-    AppendUtf8(code, text);
+    return text;
   }
-  return text;
-}
 
-bool IsUtf8(std::string_view bytes) {
-  int owed = 0;  // Continuation bytes that the current character still needs.
-  for (const uint8_t byte : bytes) {
-    if ((byte >> 6 == 2) != (owed > 0) || byte > 0xF4) return false;
-    owed = owed > 0 ? owed - 1 : (byte >= 0xC0) + (byte >= 0xE0) + (byte >= 0xF0);
-  }
-  return owed == 0;
-}
+  size_t bytes_read() const override { return bytes_read_; }
 
-absl::StatusOr<std::string> ToUtf8(std::string_view bytes) {
-  // Our formats start with ASCII, so a zero in the first two bytes gives unmarked UTF-16 away.
-  if (bytes.size() >= 2) {
-    if (bytes.starts_with("\xFE\xFF") || bytes[0] == 0) return FromUtf16(bytes, true);
-    if (bytes.starts_with("\xFF\xFE") || bytes[1] == 0) return FromUtf16(bytes, false);
+ private:
+  static constexpr size_t kPieceBytes = 1 << 16;
+
+  absl::StatusOr<std::string> Decode(std::string_view bytes) {
+    const bool first = converter_.isNull();
+    if (first) converter_ = OpenConverter(bytes.substr(0, 1024));
+    std::u16string units(bytes.size() + 4, 0);  // With the rest of a character that was cut.
+    const char* next = bytes.data();
+    char16_t* end = units.data();
+    UErrorCode error = U_ZERO_ERROR;
+    ucnv_toUnicode(converter_.getAlias(), &end, end + units.size(), &next, next + bytes.size(),
+                   nullptr, std::feof(file_.get()) != 0, &error);
+    bytes_read_ += next - bytes.data();
+    if (U_FAILURE(error)) {
+      return absl::InvalidArgumentError(absl::StrFormat(
+          "its UTF-16 is damaged before byte %d; save it again as UTF-8", bytes_read_));
+    }
+    const char16_t* begin = units.data() + (first && units.front() == u'\uFEFF' ? 1 : 0);
+    std::string text;
+    return icu::UnicodeString(begin, static_cast<int32_t>(end - begin)).toUTF8String(text);
   }
-  if (IsUtf8(bytes)) return std::string(bytes);
+
+  void UnifyLineEnds(std::string& text) {
+    size_t length = 0;
+    for (const char letter : text) {
+      if (letter != '\n' || !after_return_) text[length++] = letter == '\r' ? '\n' : letter;
+      after_return_ = letter == '\r';
+    }
+    text.resize(length);
+  }
+
+  const File file_;
+  Converter converter_;
+  size_t bytes_read_ = 0;
+  bool after_return_ = false;
+};
+
+absl::StatusOr<std::string> ReadAll(TextStream& stream, size_t max_bytes) {
   std::string text;
-  for (const uint8_t byte : bytes) AppendUtf8(byte, text);
-  return text;
+  while (true) {
+    QUIRE_ASSIGN_OR_RETURN(const std::string piece, stream.Read());
+    if (stream.bytes_read() > max_bytes) {
+      return absl::ResourceExhaustedError(
+          absl::StrFormat("it is larger than the limit of %d bytes", max_bytes));
+    }
+    if (piece.empty()) return text;
+    text += piece;
+  }
 }
 
 bool WriteAll(std::FILE* file, std::string_view text) {
@@ -94,39 +144,29 @@ bool IsReplaceable(const std::string& path) {
 
 }  // namespace
 
+absl::StatusOr<std::unique_ptr<TextStream>> TextStream::Open(const std::string& path) {
+  File file(std::fopen(path.c_str(), "rb"));
+  if (!file) return FileError("read", path, errno);
+  return std::make_unique<DecodingStream>(std::move(file));
+}
+
+std::unique_ptr<TextStream> TextStream::Over(std::string_view bytes) {
+  // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the size is passed too.
+  File file(fmemopen(const_cast<char*>(bytes.data()), bytes.size(), "rb"));
+  if (!file) throw std::bad_alloc();
+  return std::make_unique<DecodingStream>(std::move(file));
+}
+
 absl::StatusOr<std::string> DecodeText(std::string_view bytes) {
-  absl::StatusOr<std::string> decoded = ToUtf8(bytes);
-  if (!decoded.ok()) return decoded;
-  std::string& text = *decoded;
-  size_t length = 0;
-  for (size_t at = text.starts_with("\xEF\xBB\xBF") ? 3 : 0; at < text.size(); ++at) {
-    if (text[at] == '\r' && text[at + 1] == '\n') continue;
-    text[length++] = text[at] == '\r' ? '\n' : text[at];
-  }
-  text.resize(length);
-  return decoded;
+  return ReadAll(*TextStream::Over(bytes), bytes.size());
 }
 
 absl::StatusOr<std::string> ReadTextFile(const std::string& path, size_t max_bytes) {
-  const File file(std::fopen(path.c_str(), "rb"));
-  if (!file) return FileError("read", path, errno);
-  std::error_code not_regular;
-  const uintmax_t size = fs::file_size(path, not_regular);
-  bool too_large = !not_regular && size > max_bytes;
-  std::string bytes;
-  std::array<char, 1 << 16> chunk;
-  while (!too_large && !std::feof(file.get())) {
-    bytes.append(chunk.data(), std::fread(chunk.data(), 1, chunk.size(), file.get()));
-    if (std::ferror(file.get())) return FileError("read", path, errno);
-    too_large = bytes.size() > max_bytes;
-  }
-  if (too_large) {
-    return absl::ResourceExhaustedError(
-        absl::StrFormat("%s is larger than the limit of %d bytes", Printable(path), max_bytes));
-  }
-  absl::StatusOr<std::string> text = DecodeText(bytes);
+  QUIRE_ASSIGN_OR_RETURN(const std::unique_ptr<TextStream> stream, TextStream::Open(path));
+  absl::StatusOr<std::string> text = ReadAll(*stream, max_bytes);
   if (text.ok()) return text;
-  return absl::InvalidArgumentError(absl::StrCat(Printable(path), ": ", text.status().message()));
+  return absl::Status(text.status().code(),
+                      absl::StrCat(Printable(path), ": ", text.status().message()));
 }
 
 absl::Status CheckWritable(const std::string& path) {
@@ -151,18 +191,6 @@ absl::Status WriteTextFile(const std::string& path, std::string_view text) {
   const int error = errno;
   if (replace) std::remove(draft.c_str());
   return FileError("write", path, error);
-}
-
-std::string Printable(std::string_view text) {
-  std::string printable;
-  for (const uint8_t byte : text) {
-    if (byte < 0x20 || byte == 0x7F) {
-      absl::StrAppendFormat(&printable, "\\x%02x", byte);
-    } else {
-      printable += static_cast<char>(byte);
-    }
-  }
-  return printable;
 }
 
 }  // namespace quire

@@ -17,25 +17,49 @@ namespace fs = std::filesystem;
 using std::string_literals::operator""s;
 using testing::HasSubstr;
 
+std::string Utf16(std::string_view latin1, bool big_endian) {
+  std::string bytes;
+  for (const char letter : latin1) bytes += big_endian ? "\0"s + letter : letter + "\0"s;
+  return bytes;
+}
+
 TEST(DecodeTextTest, EveryWayOfSavingReadsAlike) {
   for (const std::string& saved : {
-           "a\n\xC3\xA9\n"s,
-           "\xEF\xBB\xBF\x61\r\n\xC3\xA9\r\n"s,
-           "a\r\xC3\xA9\r"s,
-           "a\n\xE9\n"s,
-           "\xFF\xFE\x61\0\r\0\n\0\xE9\0\n\0"s,
-           "\xFE\xFF\0a\0\n\0\xE9\0\n"s,
-           "a\0\n\0\xE9\0\n\0"s,
-           "\0a\0\n\0\xE9\0\n"s,
+           "token\n\xC3\xA9\n"s,
+           "\xEF\xBB\xBFtoken\r\n\xC3\xA9\r\n"s,
+           "token\r\xC3\xA9\r"s,
+           "token\n\xE9\n"s,
+           "\xFF\xFE" + Utf16("token\r\n\xE9\n", false),
+           "\xFE\xFF" + Utf16("token\n\xE9\n", true),
+           Utf16("token\n\xE9\n", false),
+           Utf16("token\n\xE9\n", true),
        }) {
-    EXPECT_EQ(DecodeText(saved).value(), "a\n\xC3\xA9\n") << Printable(saved);
+    EXPECT_EQ(DecodeText(saved).value(), "token\né\n") << Printable(saved);
+  }
+  EXPECT_EQ(DecodeText("").value(), "");
+}
+
+TEST(DecodeTextTest, EnglishWithOneAccentStaysUtf8) {
+  const std::string text = "# the tokens of the tenants that are in the building\njosé abc\n";
+  EXPECT_EQ(DecodeText(text).value(), text);
+}
+
+TEST(DecodeTextTest, ALongTextReadsAlikeWhereverItIsCutIntoPieces) {
+  for (const size_t shift : {0, 1, 2, 3, 4, 5}) {
+    const std::string start(65530 + shift, 'a');
+    EXPECT_EQ(DecodeText(start + "😀\r\n\xE9").value(), start + "😀\né") << shift;
   }
 }
 
 TEST(DecodeTextTest, JoinsSurrogatePairsAndRefusesHalves) {
-  EXPECT_EQ(DecodeText("\xFF\xFE\x3D\xD8\x00\xDE"s).value(), "\xF0\x9F\x98\x80");
-  EXPECT_THAT(DecodeText("\xFF\xFE\x3D\xD8"s).status().ToString(), HasSubstr("byte 2"));
-  EXPECT_THAT(DecodeText("\xFF\xFE\x61\0b"s).status().ToString(), HasSubstr("byte 4"));
+  EXPECT_EQ(DecodeText("\xFF\xFE\x3D\xD8\x00\xDE"s).value(), "😀");
+  EXPECT_THAT(DecodeText("\xFF\xFE\x3D\xD8"s).status().ToString(), HasSubstr("before byte 4"));
+  EXPECT_THAT(DecodeText("\xFF\xFE\x61\0b"s).status().ToString(), HasSubstr("before byte 5"));
+}
+
+TEST(QuoteTest, CutsALongValueBetweenCharacters) {
+  const std::string start(47, 'a');
+  EXPECT_EQ(Quote(start + "é"), "\"" + start + "...\"");
 }
 
 class TextFileTest : public testing::Test {
