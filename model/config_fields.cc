@@ -1,20 +1,26 @@
 #include "model/config_fields.h"
 
 #include <cmath>
-#include <nlohmann/json.hpp>
 #include <utility>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "util/text_file.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "util/errors.h"
+#include "util/printable.h"
 
 namespace quire {
 namespace {
 
-constexpr std::string_view kTextModel = "text_config.";
-constexpr size_t kMaxDepth = 16;
+constexpr size_t kMaxFields = 250'000;
 constexpr size_t kMaxNameBytes = 256;
+
+std::vector<std::string> Split(std::string_view text, char separator) {
+  return absl::StrSplit(std::string(text), separator, absl::SkipEmpty());
+}
 
 std::string Normalize(std::string text) {
   absl::StripAsciiWhitespace(&text);
@@ -22,113 +28,86 @@ std::string Normalize(std::string text) {
   return text;
 }
 
-}  // namespace
-
-// Reads events, not a tree, because a tree would hide a field that is given twice.
-class ConfigFields::Reader final : public nlohmann::json::json_sax_t {
- public:
-  explicit Reader(ConfigFields& config) : config_(config) {}
-
-  bool null() override { return Scalar({}); }
-  bool boolean(bool value) override { return Scalar({.items = {value ? "true" : "false"}}); }
-  bool number_integer(number_integer_t value) override { return Item(std::to_string(value)); }
-  bool number_unsigned(number_unsigned_t value) override { return Item(std::to_string(value)); }
-  bool number_float(number_float_t /*value*/, const string_t& text) override { return Item(text); }
-  bool string(string_t& value) override { return Item(Normalize(std::move(value))); }
-  bool binary(binary_t& /*value*/) override { return false; }
-
-  bool key(string_t& name) override {
-    if (list_depth_ == 0) path_.back() = Normalize(name.substr(0, kMaxNameBytes));
-    return true;
+std::string NormalizeName(std::string_view name) {
+  std::vector<std::string> parts = Split(name, '.');
+  for (std::string& part : parts) {
+    // Transformers pads a layer's number, as in "per_layer_config.05".
+    uint32_t number = 0;
+    part = absl::SimpleAtoi(part, &number) ? absl::StrCat(number) : Normalize(part);
   }
-
-  bool start_object(size_t /*size*/) override {
-    if (list_depth_ > 0) return true;
-    path_.emplace_back();
-    return path_.size() <= kMaxDepth || Fail("its objects are nested too deeply for a config.json");
-  }
-
-  bool end_object() override {
-    if (list_depth_ == 0) path_.pop_back();
-    return true;
-  }
-
-  bool start_array(size_t /*size*/) override {
-    if (list_depth_++ == 0) list_ = {.is_list = true};
-    return true;
-  }
-
-  bool end_array() override { return --list_depth_ > 0 || Store(std::move(list_)); }
-
-  bool parse_error(size_t /*position*/, const std::string& /*token*/,
-                   const nlohmann::json::exception& error) override {
-    const std::string_view what = error.what();  // "[json.exception...] parse error at line 3..."
-    return Fail(Printable(what.substr(what.find(']') + 2, 300)));
-  }
-
- private:
-  bool Item(std::string text) { return Scalar({.items = {std::move(text)}}); }
-
-  bool Scalar(Value value) {
-    if (list_depth_ == 0) return Store(std::move(value));
-    list_.items.push_back(value.items.empty() ? "null" : std::move(value.items.front()));
-    return true;
-  }
-
-  bool Store(Value value) {
-    if (path_.empty()) return Fail("a config.json holds one object, {...}, and this file does not");
-    std::string name = path_.front();
-    for (size_t i = 1; i < path_.size(); ++i) name.append(".").append(path_[i]);
-    const auto [field, added] = config_.fields_.try_emplace(name, value);
-    // Label maps can have keys that differ only in case, and nothing reads those.
-    if (added || field->second == value || name.find("label") != std::string::npos) return true;
-    return Fail(absl::StrFormat("%s is given twice with different values; remove one of them",
-                                Printable(name)));
-  }
-
-  bool Fail(const std::string& message) {
-    config_.status_ = absl::InvalidArgumentError(message);
-    return false;
-  }
-
-  ConfigFields& config_;
-  std::vector<std::string> path_;
-  size_t list_depth_ = 0;
-  Value list_;
-};
-
-absl::StatusOr<ConfigFields> ConfigFields::Parse(std::string_view text) {
-  ConfigFields whole;
-  Reader reader(whole);
-  nlohmann::json::sax_parse(text, &reader, nlohmann::json::input_format_t::json, /*strict=*/true,
-                            /*ignore_comments=*/true);
-  if (!whole.status_.ok()) return whole.status_;
-
-  ConfigFields text_model;
-  for (const auto& [name, value] : whole.fields_) {
-    if (name.starts_with(kTextModel)) text_model.fields_[name.substr(kTextModel.size())] = value;
-  }
-  if (text_model.fields_.empty()) return whole;
-  if (const std::optional<std::string> type = whole.Text("model_type")) {
-    text_model.SetDefault("model_type", *type);
-  }
-  return text_model;
+  return absl::StrJoin(parts, ".");
 }
 
-void ConfigFields::SetDefault(const std::string& name, std::string value) {
-  fields_.try_emplace(name, Value{.items = {std::move(value)}});
+}  // namespace
+
+void ConfigFields::Add(std::string_view name, std::optional<std::string_view> value) {
+  if (!status_.ok() || name.size() > kMaxNameBytes) return;  // No name that is read is so long.
+  if (fields_.size() == kMaxFields) {
+    return Complain(
+        InvalidArgument("it has more than %d values, too many for a config.json", kMaxFields));
+  }
+  Field added;
+  if (value) added.value = Normalize(std::string(*value));
+  const auto& [known_name, known] = *fields_.try_emplace(NormalizeName(name), added).first;
+  // Label maps can have keys that differ only in case, and nothing reads those.
+  if (known.value != added.value && known_name.find("label") == std::string::npos) {
+    Complain(InvalidArgument("%s is given twice with different values; remove one of them",
+                             Printable(known_name)));
+  }
+}
+
+void ConfigFields::AddDefaults(std::string_view defaults) {
+  ConfigFields missing;
+  for (const std::string& entry : Split(defaults, ' ')) {
+    const std::string name = entry.substr(0, entry.find('='));
+    // An object that is given replaces the default one whole.
+    const size_t dot = name.find('.');
+    if (dot == std::string::npos ? Mentions(name) : Has(name.substr(0, dot))) continue;
+    const std::string value = entry.substr(name.size() + 1);
+    if (value.find(',') == std::string::npos) {
+      missing.Add(name, value);
+      continue;
+    }
+    int index = 0;
+    for (const std::string& item : Split(value, ',')) {
+      missing.Add(absl::StrCat(name, ".", index++), item);
+    }
+  }
+  fields_.merge(missing.fields_);
+}
+
+void ConfigFields::Remove(std::string_view name) { fields_.erase(std::string(name)); }
+
+ConfigFields ConfigFields::Inside(std::string_view name) const {
+  const std::string prefix = std::string(name) + ".";
+  ConfigFields inner;
+  for (const auto& [whole, field] : fields_) {
+    if (whole.starts_with(prefix)) inner.fields_[whole.substr(prefix.size())] = field;
+  }
+  return inner;
+}
+
+bool ConfigFields::HasParts(std::string_view name) const {
+  const std::string prefix = std::string(name) + ".";
+  const auto part = fields_.lower_bound(prefix);
+  return part != fields_.end() && part->first.starts_with(prefix);
 }
 
 bool ConfigFields::Has(std::string_view name) const {
   const auto field = fields_.find(name);
-  return field != fields_.end() && !field->second.items.empty();
+  return (field != fields_.end() && field->second.value) || HasParts(name);
+}
+
+bool ConfigFields::Mentions(std::string_view name) const {
+  return fields_.contains(name) || HasParts(name);
 }
 
 std::optional<std::string> ConfigFields::Text(std::string_view name) {
-  if (!Has(name)) return std::nullopt;
-  const Value& value = fields_.find(name)->second;
-  if (value.is_list) return Reject(name, "[...]", "a single value");
-  return value.items.front();
+  if (HasParts(name)) return Reject(name, "[...]", "a single value");
+  const auto field = fields_.find(name);
+  if (field == fields_.end()) return std::nullopt;
+  field->second.read = true;
+  return field->second.value;
 }
 
 std::optional<bool> ConfigFields::Flag(std::string_view name) {
@@ -164,19 +143,25 @@ std::optional<int32_t> ConfigFields::Integer(std::string_view name, int32_t min,
   return static_cast<int32_t>(value);
 }
 
-std::vector<std::string> ConfigFields::List(std::string_view name) {
-  if (!Has(name)) return {};
-  const Value& value = fields_.find(name)->second;
-  if (value.is_list) return value.items;
-  Reject(name, value.items.front(), "a list");
-  return {};
+std::vector<std::string> ConfigFields::Items(std::string_view name) {
+  const auto item = [&](size_t index) { return absl::StrCat(std::string(name), ".", index); };
+  std::vector<std::string> items;
+  while (Mentions(item(items.size()))) items.push_back(item(items.size()));
+  if (items.empty() && Has(name)) Reject(name, HasParts(name) ? "{...}" : *Text(name), "a list");
+  return items;
+}
+
+std::optional<std::string> ConfigFields::FirstUnread(std::string_view prefix) const {
+  for (const auto& [name, field] : fields_) {
+    if (name.starts_with(prefix) && field.value && !field.read) return name;
+  }
+  return std::nullopt;
 }
 
 std::nullopt_t ConfigFields::Reject(std::string_view name, std::string_view found,
                                     std::string_view expected) {
-  status_.Update(absl::InvalidArgumentError(
-      absl::StrFormat("%s is \"%s\", but must be %s", std::string(name),
-                      Printable(found.substr(0, 80)), std::string(expected))));
+  Complain(InvalidArgument("%s is %s, but must be %s", std::string(name), Quote(found),
+                           std::string(expected)));
   return std::nullopt;
 }
 

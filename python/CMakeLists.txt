@@ -25,7 +25,7 @@ nanobind_add_module(
   quire_python STABLE_ABI NB_SUPPRESS_WARNINGS NOMINSIZE
   native/arguments.cc native/batch.cc native/calls.cc native/error.cc native/from_python.cc
   native/guarded_plan.cc native/interrupt.cc native/overlap.cc
-  native/module.cc native/paged_cache.cc native/translate.cc native/xla.cc)
+  native/model.cc native/module.cc native/paged_cache.cc native/translate.cc native/xla.cc)
 target_include_directories(quire_python PRIVATE ${PROJECT_SOURCE_DIR})
 target_include_directories(quire_python SYSTEM PRIVATE ${jaxlib_folder}/include)
 target_link_libraries(quire_python PRIVATE quire::c)

@@ -25,5 +25,6 @@
 #include "quire_attention.h"
 #include "quire_cache.h"
 #include "quire_device.h"
+#include "quire_model.h"
 
 #endif  // QUIRE_H_

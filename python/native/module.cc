@@ -11,6 +11,7 @@
 #include "python/native/from_python.h"
 #include "python/native/guarded_plan.h"
 #include "python/native/interrupt.h"
+#include "python/native/model.h"
 #include "python/native/paged_cache.h"
 #include "python/native/xla.h"
 #include "quire.h"
@@ -106,5 +107,6 @@ NB_MODULE(_native, module) {
   quire::python::BindGuardedPlan(module);
   quire::python::BindAttention(module);
   quire::python::BindFunctions(module);
+  quire::python::BindModel(module);
   quire::python::BindPagedCache(module);
 }

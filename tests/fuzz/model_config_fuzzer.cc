@@ -11,8 +11,9 @@ int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   if (!text.ok()) return 0;
   const auto model = quire::ParseModelConfig(*text, "config.json");
   if (!model.ok()) return 0;
-  Require(model->num_layers() > 0, "a model has a layer");
-  for (int32_t layer = 0; layer < model->num_layers(); ++layer) {
+  Require(!model->AttentionLayers().empty(), "a model has a layer that attends");
+  for (const int32_t layer : model->AttentionLayers()) {
+    Require(model->KeysOf(layer) <= layer, "borrowed keys are an earlier layer's");
     const quire::ModelGroup& group = model->GroupOf(layer);
     Require(group.config.query_heads % group.config.kv_heads == 0, "KV heads divide query heads");
     Require(std::isfinite(group.scale) && group.scale > 0, "the scale is usable");

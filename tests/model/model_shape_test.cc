@@ -49,6 +49,47 @@ TEST(ModelShapeTest, HybridModelsHaveAGroupForEachWindow) {
   EXPECT_TRUE(oss.GroupOf(1).has_sinks);
 }
 
+TEST(ModelShapeTest, OnlyLayersThatStoreKeysAreInAGroup) {
+  const ModelShape linear = LoadModel("tiny-linear").value();
+  EXPECT_THAT(linear.groups.at(0).layers, ElementsAre(1, 3));
+  EXPECT_THAT(linear.without_attention, ElementsAre(0, 2));
+  EXPECT_THAT(LoadModel("tiny-linear", {.layers = 1}).status().ToString(),
+              HasSubstr("none of its first 1 layers has attention"));
+
+  const ModelShape shared = LoadModel("tiny-shared").value();
+  EXPECT_THAT(shared.AttentionLayers(), ElementsAre(0, 1, 2, 3));
+  EXPECT_THAT(shared.GroupOf(2).layers, ElementsAre(0));
+  EXPECT_EQ(shared.KeysOf(3), 1);
+}
+
+TEST(ModelShapeTest, AStatedShapeIsDescribedAsItWasStated) {
+  const ModelShape model = ParseModelConfig(R"({
+      "num_hidden_layers": 15, "num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64,
+      "layer_types": ["none", "sliding_attention", "full_attention"], "sliding_window": 32,
+      "scale": 0.5, "placeholder_ids": [9, 7],
+      "per_layer_config": {"02": {"v_head_dim": 32, "sinks": true, "soft_cap": 30},
+                           "14": {"keys_from": 11}}})",
+                                            "mine")
+                               .value();
+  EXPECT_EQ(Describe(model), R"(mine: 15 layers
+  layers 1, 4, ..., 13: 8/2 heads, dim 64, window 32, scale 0.5
+  layer 2: 8/2 heads, dim 64/32, scale 0.5, soft cap 30, sinks
+  layers 5, 8, 11: 8/2 heads, dim 64, scale 0.5
+  layer 14: the keys of layer 11
+  layers 0, 3, ..., 12: no attention
+  placeholder ids: 7, 9)");
+}
+
+TEST(ModelShapeTest, AMultimodalFileMayHaveItsTextModelAtTheTop) {
+  const ModelShape model = ParseModelConfig(R"({"model_type": "qwen2_vl", "num_hidden_layers": 2,
+      "num_attention_heads": 8, "num_key_value_heads": 2, "hidden_size": 1024,
+      "image_token_id": 5})",
+                                            "")
+                               .value();
+  EXPECT_EQ(model.groups, Parse(kClean));
+  EXPECT_THAT(model.placeholder_ids, ElementsAre(5, 151656));
+}
+
 TEST(ModelShapeTest, RanksShareOrCopyKvHeads) {
   const auto config = [](int32_t ranks) {
     return LoadModel("llama-3-8b", {.tensor_parallel = ranks}).value().groups.at(0).config;
@@ -65,8 +106,9 @@ TEST(ModelShapeTest, OtherSpellingsReadLikeTheCleanFile) {
   for (const char* text : {
            R"({"Num_Hidden_Layers": "2", " NUM_ATTENTION_HEADS ": 8.0, "num_key_value_heads": 2,
                /* Edited. */ "hidden_size": 1024, "head_dim": null})",
-           R"({"vision_config": {"num_attention_heads": 3}, "text_config": {"n_layer": 2,
-               "n_head": 8, "num_kv_heads": 2, "head_dim": 128}})",
+           R"({"model_type": "LLaVA", "vision_config": {"num_attention_heads": 3}, "text_config": {
+               "num_hidden_layers": 2, "num_attention_heads": 8, "num_key_value_heads": 2,
+               "head_dim": 128}})",
            R"({"model_type": "qwen2", "sliding_window": 4096, "num_hidden_layers": 2,
                "num_attention_heads": 8, "num_key_value_heads": 2, "hidden_size": 1024})",
        }) {
@@ -92,12 +134,24 @@ TEST(ModelShapeTest, AnErrorNamesItsCause) {
       {"", "line 1"},
       {"[]", "one object"},
       {"{\n\"a\": 1;\n}", "line 2"},
-      {R"({"a": 1})", "num_attention_heads is missing"},
+      {R"({"a": 1})", "num_hidden_layers is missing"},
       {start + R"("hidden_size": "4.096"})", "hidden_size is \"4.096\""},
       {start + R"("head_dim": 64, "HEAD_DIM": 128})", "head_dim is given twice"},
       {start + R"("head_dim": 64, "num_key_value_heads": 3})", "num_key_value_heads, which is 3"},
-      {start + R"("head_dim": 64, "layer_types": ["full_attention", "mamba"]})", "layer_types[1]"},
-      {start + R"("head_dim": 64, "index_topk": 2048})", "sparse attention"},
+      {start + R"("head_dim": [64]})", "must be a single value"},
+      {start + R"("head_dim": 64, "layer_types": "full_attention"})", "must be a list"},
+      {start + R"("head_dim": 64, "layer_types": ["chunked_attention"]})", "layer_types.0 is"},
+      {start + R"("head_dim": 64, "layer_types": ["sliding_attention"]})", "no sliding_window"},
+      {start + R"("head_dim": 64, "window": 5})", "window has no effect in a stated shape"},
+      {start + R"("head_dim": 64, "keys_from": 1})", "layer 0 has keys_from 1"},
+      {R"({"model_type": "zamba"})", "model_type is \"zamba\""},
+      {R"({"model_type": "llava", "text_config": {"model_type": "mpt"}})", "is \"mpt\""},
+      {R"({"model_type": "llava"})", "text_config is missing"},
+      {R"({"model_type": "deepseek_v3", "index_topk": 2048})", "sparse attention"},
+      {R"({"model_type": "falcon", "alibi": true})", "a bias by distance"},
+      {R"({"model_type": "gemma3_text", "use_bidirectional_attention": true})", "bidirectional"},
+      {R"({"model_type": "llama", "per_layer_config": {"1": {"head_dim": 8}}})", "1.head_dim does"},
+      {"{\"a\": " + std::string(20, '['), "nested too deeply"},
   };
   for (const auto& [text, names] : files) {
     EXPECT_THAT(ParseModelConfig(text, "config.json").status().ToString(), HasSubstr(names));
