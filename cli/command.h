@@ -38,6 +38,11 @@ class Flags {
                const std::string& help);
   // A size such as 4096, 64KiB or 8GiB. KB, MB and GB are powers of 1000.
   void Bytes(const std::string& name, uint64_t& value, const std::string& help);
+  // Such sizes, separated by commas. It takes the place of a flag of that name.
+  void ByteList(const std::string& name, std::vector<uint64_t>& values, const std::string& help);
+
+  // Lets a command line repeat `name`, so that its last value overrides a container's entry point.
+  void TakeLast(const std::string& name);
 
   // Refuses a command line that gives more than one of `names`, which have been bound.
   void AtMostOneOf(const std::vector<std::string>& names);

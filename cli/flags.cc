@@ -6,6 +6,7 @@
 #include <iostream>
 #include <limits>
 #include <map>
+#include <new>
 #include <optional>
 
 #include "absl/strings/ascii.h"
@@ -13,7 +14,7 @@
 #include "absl/strings/str_cat.h"
 #include "cli/command.h"
 #include "cli/program.h"
-#include "util/text_file.h"
+#include "util/printable.h"
 
 namespace quire {
 namespace {
@@ -60,6 +61,14 @@ std::optional<uint64_t> ParseBytes(const std::string& text) {
   return number * unit->second;
 }
 
+// Returns the complaint, if there is one.
+std::string RewriteAsBytes(std::string& text) {
+  const std::optional<uint64_t> bytes = ParseBytes(text);
+  if (!bytes) return text + " is not a size such as 4096, 512MiB or 1.5GB";
+  text = absl::StrCat(*bytes);
+  return "";
+}
+
 // An unset shell variable must not pass for a flag that was left out.
 absl::Status RunUnlessAValueIsEmpty(Command& command, CLI::App& app) {
   for (const CLI::Option* option : app.parse_order()) {
@@ -68,7 +77,11 @@ absl::Status RunUnlessAValueIsEmpty(Command& command, CLI::App& app) {
           absl::StrCat(option->get_name(), " is empty; give it a value, or leave it out"));
     }
   }
-  return command.Run(Flags(app));
+  try {
+    return command.Run(Flags(app));
+  } catch (const std::bad_alloc&) {
+    return absl::ResourceExhaustedError("the host is out of memory; ask for less, or allow more");
+  }
 }
 
 }  // namespace
@@ -116,16 +129,18 @@ void Flags::Numbers(const std::string& name, std::vector<int32_t>& values, int32
 
 void Flags::Bytes(const std::string& name, uint64_t& value, const std::string& help) {
   CLI::Option* option = app_.add_option(name, value, help)->type_name("SIZE");
-  option->transform(CLI::Validator(
-      [](std::string& text) -> std::string {
-        const std::optional<uint64_t> bytes = ParseBytes(text);
-        if (!bytes) return text + " is not a size such as 4096, 512MiB or 1.5GB";
-        text = absl::StrCat(*bytes);
-        return "";
-      },
-      ""));
+  option->transform(CLI::Validator(RewriteAsBytes, ""));
   if (value != 0) option->capture_default_str();
 }
+
+void Flags::ByteList(const std::string& name, std::vector<uint64_t>& values,
+                     const std::string& help) {
+  app_.remove_option(app_.get_option_no_throw(name));
+  CLI::Option* option = app_.add_option(name, values, help)->type_name("SIZE")->delimiter(',');
+  option->transform(CLI::Validator(RewriteAsBytes, ""));
+}
+
+void Flags::TakeLast(const std::string& name) { app_.get_option(name)->take_last(); }
 
 void Flags::AtMostOneOf(const std::vector<std::string>& names) {
   for (size_t i = 0; i < names.size(); ++i) {

@@ -7,9 +7,10 @@
 #include <ctime>
 #include <filesystem>
 #include <iostream>
-#include <limits>
+#include <optional>
 #include <utility>
 
+#include "absl/functional/function_ref.h"
 #include "absl/strings/str_cat.h"
 #include "bench/load/cache_replay.h"
 #include "bench/load/child_server.h"
@@ -19,6 +20,7 @@
 #include "cli/version.h"
 #include "client/client.h"
 #include "util/errors.h"
+#include "util/progress.h"
 #include "util/status_macros.h"
 #include "util/text_file.h"
 
@@ -50,28 +52,83 @@ class LoadCommand final : public Command {
   absl::Status Run(const Flags& flags) override {
     QUIRE_RETURN_IF_ERROR(flags_.Resolve(flags));
     if (!flags_.json_path.empty()) QUIRE_RETURN_IF_ERROR(CheckWritable(flags_.json_path));
-    QUIRE_ASSIGN_OR_RETURN(requests_, flags_.Requests());
-    return flags_.cache_only ? ReplayCache(flags) : RunLoad(flags);
+    QUIRE_RETURN_IF_ERROR(flags_.cache_only ? ReplayCaches(flags) : RunLoads(flags));
+    QUIRE_RETURN_IF_ERROR(Report());
+    if (sweep_) return sweep_->Verdict();
+    for (const load::Summary& run : runs_) QUIRE_RETURN_IF_ERROR(run.Verdict());
+    return absl::OkStatus();
   }
 
  private:
-  absl::Status ReplayCache(const Flags& flags) {
-    ServerFlags server = flags_.server;
-    const bool unbounded = server.pages == 0 && server.cache_size == 0;
-    if (unbounded) server.pages = std::numeric_limits<int32_t>::max();
-    QUIRE_ASSIGN_OR_RETURN(const ModelShape model, server.Model());
-    QUIRE_ASSIGN_OR_RETURN(CacheOptions cache, server.Cache(model, *OpenHostDevice()));
-    if (!flags.Given("--max-sequence-length")) cache.max_sequence_length = kLongestReplayed;
-    flags_.Describe(model, unbounded ? 0 : cache.groups[0].num_pages, setup_);
-    QUIRE_ASSIGN_OR_RETURN(const load::Summary summary,
-                           load::ReplayCache(requests_, model, std::move(cache)));
-    QUIRE_RETURN_IF_ERROR(Report(summary, nullptr));
-    return summary.Verdict();
+  // All sizes go through the workload together, since a pipe can be read only once.
+  absl::Status ReplayCaches(const Flags& flags) {
+    std::vector<load::CacheReplay> replays;
+    for (const ServerFlags& server : flags_.Servers()) {
+      QUIRE_ASSIGN_OR_RETURN(load::CacheReplay replay, OpenReplay(server, flags));
+      replays.push_back(std::move(replay));
+    }
+    const load::Clock clock;
+    const double start = clock.Now();
+    QUIRE_RETURN_IF_ERROR(ForEachRequest([&](const load::Request& request) {
+      for (load::CacheReplay& replay : replays) QUIRE_RETURN_IF_ERROR(replay.Add(request));
+      return absl::OkStatus();
+    }));
+    for (const load::CacheReplay& replay : replays) {
+      load::Summary& run = runs_.emplace_back(replay.Summarise());
+      run.seconds = clock.Now() - start;
+      if (!flags.Given("--model")) run.held_bytes = std::nullopt;  // Those of a toy would mislead.
+    }
+    return absl::OkStatus();
   }
 
-  absl::Status RunLoad(const Flags& flags) {
+  absl::StatusOr<load::CacheReplay> OpenReplay(ServerFlags server, const Flags& flags) {
+    const bool unlimited = server.pages == 0 && server.cache_size == 0;
+    if (unlimited) server.pages = load::kUnlimitedPages;
+    QUIRE_ASSIGN_OR_RETURN(ModelShape model, server.Model());
+    QUIRE_ASSIGN_OR_RETURN(CacheOptions cache, server.Cache(model, *OpenHostDevice()));
+    if (!flags.Given("--max-sequence-length")) cache.max_sequence_length = kLongestReplayed;
+    flags_.Describe(model, unlimited ? 0 : cache.groups[0].num_pages, setup_);
+    return load::CacheReplay::Create(std::move(model), std::move(cache));
+  }
+
+  absl::Status ForEachRequest(absl::FunctionRef<absl::Status(const load::Request&)> visit) const {
+    if (flags_.trace.empty()) {
+      QUIRE_ASSIGN_OR_RETURN(const std::vector<load::Request> requests, flags_.Requests());
+      ProgressBar progress("replay", std::ssize(requests));
+      for (const load::Request& request : requests) {
+        progress.Update(&request - requests.data());
+        QUIRE_RETURN_IF_ERROR(visit(request));
+      }
+      return absl::OkStatus();
+    }
+    QUIRE_ASSIGN_OR_RETURN(const load::TraceOptions options, flags_.TraceOptions());
+    QUIRE_ASSIGN_OR_RETURN(std::unique_ptr<TextStream> text, TextStream::Open(flags_.trace));
+    load::Trace trace(std::move(text), options);
+    ProgressBar progress("replay", flags_.limit);
+    for (int64_t done = 0;; progress.Update(++done)) {
+      const absl::StatusOr<std::optional<load::Request>> next = trace.Next();
+      if (!next.ok()) return flags_.BlameTrace(next.status());
+      const std::optional<load::Request>& request = *next;
+      if (!request) return absl::OkStatus();
+      QUIRE_RETURN_IF_ERROR(visit(*request));
+    }
+  }
+
+  absl::Status RunLoads(const Flags& flags) {
+    QUIRE_ASSIGN_OR_RETURN(requests_, flags_.Requests());
+    for (const ServerFlags& server : flags_.Servers()) {
+      if (interrupted) break;
+      const absl::Status status = RunLoad(server, flags);
+      // The sizes that have run are not lost to one that cannot start.
+      if (!status.ok() && !runs_.empty()) QUIRE_RETURN_IF_ERROR(Report());
+      QUIRE_RETURN_IF_ERROR(status);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status RunLoad(const ServerFlags& server, const Flags& flags) {
     std::unique_ptr<load::ChildServer> child;
-    QUIRE_ASSIGN_OR_RETURN(const std::unique_ptr<load::Target> target, OpenTarget(child));
+    QUIRE_ASSIGN_OR_RETURN(const std::unique_ptr<load::Target> target, OpenTarget(server, child));
     const load::TargetInfo& info = target->info();
     if (flags.Given("--token-budget") && flags_.token_budget > info.max_step_tokens) {
       return InvalidArgument(
@@ -91,21 +148,19 @@ class LoadCommand final : public Command {
     options.engine.interrupted = &interrupted;
     for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, OnInterrupt);
     if (!flags_.sweep) {
-      const load::Summary summary = runner.Run(requests_, options);
-      QUIRE_RETURN_IF_ERROR(Report(summary, nullptr));
-      return summary.Verdict();
+      runs_.push_back(runner.Run(requests_, options));
+      return absl::OkStatus();
     }
-    const load::Sweep sweep = load::RunSweep(flags_.objective, [&](double rate) {
+    sweep_ = load::RunSweep(flags_.objective, [&](double rate) {
       load::DrawArrivals(rate, options.seed, requests_);
       return runner.Run(requests_, options);
     });
-    QUIRE_RETURN_IF_ERROR(Report(sweep.Shown(), &sweep));
-    return sweep.Verdict();
+    runs_.push_back(sweep_->Shown());
+    return absl::OkStatus();
   }
 
   absl::StatusOr<std::unique_ptr<load::Target>> OpenTarget(
-      std::unique_ptr<load::ChildServer>& child) const {
-    const ServerFlags& server = flags_.server;
+      const ServerFlags& server, std::unique_ptr<load::ChildServer>& child) const {
     if (flags_.transport == "direct") {
       QUIRE_ASSIGN_OR_RETURN(ModelShape model, server.Model());
       QUIRE_ASSIGN_OR_RETURN(std::unique_ptr<AttentionBackend> backend, server.Backend());
@@ -131,16 +186,23 @@ class LoadCommand final : public Command {
     return load::OpenRemoteTarget({.target = child->address()}, transport);
   }
 
-  absl::Status Report(const load::Summary& summary, const load::Sweep* sweep) const {
+  absl::Status Report() const {
+    const load::Summary& summary = runs_.back();
+    load::Series series = {.sweep = sweep_ ? &*sweep_ : nullptr};
+    if (runs_.size() > 1) series.sizes = runs_;
     if (flags_.json_path != "-") {
-      std::cout << load::ReportText(setup_, summary, sweep) << std::flush;
+      std::cout << load::ReportText(setup_, summary, series) << std::flush;
+    } else if (setup_.from_trace && !summary.has_prefixes) {
+      std::cerr << load::kNoPrefixData << "\n";
     }
     if (flags_.json_path.empty()) return absl::OkStatus();
-    return WriteTextFile(flags_.json_path, load::ReportJson(setup_, summary, sweep));
+    return WriteTextFile(flags_.json_path, load::ReportJson(setup_, summary, series));
   }
 
   LoadFlags flags_;
   std::vector<load::Request> requests_;
+  std::vector<load::Summary> runs_;  // One for each size of cache.
+  std::optional<load::Sweep> sweep_;
   load::Setup setup_ = {.commit = kProgramCommit};
 };
 

@@ -1,14 +1,17 @@
 #include "cli/load_flags.h"
 
 #include <algorithm>
+#include <array>
 #include <filesystem>
+#include <iostream>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "bench/load/trace.h"
 #include "quire/dtype.h"
 #include "util/errors.h"
 #include "util/status_macros.h"
+#include "util/text_file.h"
 
 namespace quire {
 namespace {
@@ -17,7 +20,14 @@ constexpr int32_t kSyntheticConcurrency = 16;
 constexpr int64_t kMaxSyntheticRequests = 10'000'000;
 constexpr int32_t kMaxClients = 1024;
 constexpr int32_t kMaxConcurrency = 1'000'000;
+constexpr int32_t kMaxSizes = 64;
+constexpr double kLongestIdleSeconds = 2;
 constexpr double kSlowest = 1e-6;
+
+std::vector<uint64_t> OrZero(std::vector<uint64_t> sizes) {
+  if (sizes.empty()) sizes.push_back(0);
+  return sizes;
+}
 
 absl::Status AtMost(const char* name, int64_t value, int64_t most) {
   if (value <= most) return absl::OkStatus();
@@ -36,7 +46,13 @@ absl::StatusOr<load::TokenRange> ToRange(const char* name, const std::vector<int
 }  // namespace
 
 void LoadFlags::Declare(Flags& flags) {
-  flags.Text("--trace", "FILE", trace, "Azure CSV or Mooncake JSONL (default: synthetic requests)");
+  flags.Text("--trace", "FILE", trace, "CSV or JSON Lines (default: synthetic requests)");
+  flags.Texts("--columns", "FIELD=NAME", columns,
+              "The trace's names for time, input, output and hash_ids");
+  flags.Choice("--time-unit", time_unit, {"s", "ms", "us", "ns"},
+               "Of the trace's times, if they are numbers");
+  flags.Number("--block-size", block_size, 1,
+               "Tokens for each of hash_ids (default: 512, or Qwen-Bailian's 16)");
   flags.Number("--limit", limit, 1, "Run so many requests (default: the whole trace, or 64)");
   flags.Numbers("--input-tokens", input_tokens, 1, "Synthetic prompts' length, or LEAST,MOST");
   flags.Numbers("--output-tokens", output_tokens, 1, "Synthetic outputs' length, or LEAST,MOST");
@@ -68,13 +84,39 @@ void LoadFlags::Declare(Flags& flags) {
   flags.Text("--json", "FILE", json_path, "Also write JSON; with -, write only that");
   target.Declare(flags);
   server.Declare(flags);
+  flags.ByteList("--cache-size", cache_sizes,
+                 "As in 8GiB, or a list for a run at each (default: as `quire serve`)");
+  flags.AtMostOneOf({"--pages", "--cache-size"});
+}
+
+absl::Status LoadFlags::CheckSizes(const Flags& flags) const {
+  QUIRE_RETURN_IF_ERROR(AtMost("the number of sizes", std::ssize(cache_sizes), kMaxSizes));
+  const std::vector<ServerFlags> servers = Servers();
+  for (const ServerFlags& sized : servers) QUIRE_RETURN_IF_ERROR(sized.Check(flags));
+  if (sweep && servers.size() > 1) {
+    return InvalidArgument("--sweep takes one size of cache, not %d; run it for each",
+                           servers.size());
+  }
+  if (cache_sizes.empty() || flags.Given("--model")) return absl::OkStatus();
+  if (cache_only) {
+    return InvalidArgument(
+        "what a size holds depends on the model; give --model, as in --model llama-3-8b");
+  }
+  std::cerr << "quire load: without --model, the cache is sized for the toy model `tiny`\n";
+  return absl::OkStatus();
+}
+
+std::vector<ServerFlags> LoadFlags::Servers() const {
+  std::vector<ServerFlags> servers;
+  for (const uint64_t size : OrZero(cache_sizes)) servers.emplace_back(server).cache_size = size;
+  return servers;
 }
 
 absl::Status LoadFlags::Resolve(const Flags& flags) {
-  QUIRE_RETURN_IF_ERROR(server.Check(flags));
   QUIRE_RETURN_IF_ERROR(target.Check(flags));
   if (trace.empty()) {
-    QUIRE_RETURN_IF_ERROR(RefuseGiven(flags, {"--speed"}, "without --trace"));
+    QUIRE_RETURN_IF_ERROR(RefuseGiven(
+        flags, {"--speed", "--columns", "--time-unit", "--block-size"}, "without --trace"));
   } else {
     QUIRE_RETURN_IF_ERROR(RefuseGiven(
         flags, {"--input-tokens", "--output-tokens", "--shared-prefix"}, "with --trace"));
@@ -93,6 +135,7 @@ absl::Status LoadFlags::Resolve(const Flags& flags) {
                      "--max-sequence-length", "--max-step-tokens"},
                     "with --target, whose server has its own"));
   }
+  QUIRE_RETURN_IF_ERROR(CheckSizes(flags));
   if (transport == "direct") {
     QUIRE_RETURN_IF_ERROR(RefuseGiven(flags, {"--target"}, "with --transport direct"));
   }
@@ -121,6 +164,30 @@ absl::Status LoadFlags::Resolve(const Flags& flags) {
   return absl::OkStatus();
 }
 
+absl::StatusOr<load::TraceOptions> LoadFlags::TraceOptions() const {
+  constexpr std::array<std::string_view, load::kFieldCount> kFields = {"time", "input", "output",
+                                                                       "hash_ids"};
+  load::TraceOptions options = {
+      .time_unit = load::SecondsIn(time_unit), .block_tokens = block_size, .limit = limit};
+  for (const std::string& column : columns) {
+    const size_t mark = std::min(column.find('='), column.size());
+    const auto field =
+        static_cast<size_t>(std::ranges::find(kFields, column.substr(0, mark)) - kFields.begin());
+    if (field == kFields.size() || mark + 1 >= column.size() || !options.columns[field].empty()) {
+      return InvalidArgument(
+          "--columns has %s; give each of time=NAME, input=NAME, output=NAME and hash_ids=NAME at "
+          "most once",
+          Quote(column));
+    }
+    options.columns[field] = column.substr(mark + 1);
+  }
+  return options;
+}
+
+absl::Status LoadFlags::BlameTrace(const absl::Status& status) const {
+  return {status.code(), absl::StrCat(Printable(trace), ": ", status.message())};
+}
+
 absl::StatusOr<std::vector<load::Request>> LoadFlags::Requests() const {
   std::vector<load::Request> requests;
   if (trace.empty()) {
@@ -132,8 +199,11 @@ absl::StatusOr<std::vector<load::Request>> LoadFlags::Requests() const {
     QUIRE_ASSIGN_OR_RETURN(options.output, ToRange("--output-tokens", output_tokens));
     requests = load::SyntheticRequests(options);
   } else {
-    QUIRE_ASSIGN_OR_RETURN(requests, load::ReadTrace(trace));
-    if (limit > 0 && limit < std::ssize(requests)) requests.resize(limit);
+    QUIRE_ASSIGN_OR_RETURN(const load::TraceOptions options, TraceOptions());
+    QUIRE_ASSIGN_OR_RETURN(std::unique_ptr<TextStream> text, TextStream::Open(trace));
+    absl::StatusOr<std::vector<load::Request>> read = load::ReadTrace(std::move(text), options);
+    if (!read.ok()) return BlameTrace(read.status());
+    requests = *std::move(read);
   }
   if (rate > 0) load::DrawArrivals(rate, seed, requests);
   if (speed > 0) {
@@ -147,6 +217,9 @@ load::RunOptions LoadFlags::Options() const {
                      .token_budget = token_budget,
                      .max_batch = max_batch,
                      .step_overhead = step_overhead_ms / 1e3,
+                     // Only a server of the run's own can have nothing else to do meanwhile.
+                     .longest_idle =
+                         target.target.empty() ? std::optional(kLongestIdleSeconds) : std::nullopt,
                      .check = check,
                      .salt = salt},
           .warmup = warmup,
@@ -154,6 +227,10 @@ load::RunOptions LoadFlags::Options() const {
 }
 
 void LoadFlags::Describe(const ModelShape& model, int64_t pages, load::Setup& setup) const {
+  setup.shape = quire::Describe(model);
+  setup.from_trace = !trace.empty();
+  setup.step_overhead_ms = step_overhead_ms;
+  setup.settings.clear();
   const auto add = [&setup]<typename Value>(const char* name, Value value) {
     if constexpr (std::is_same_v<Value, int32_t>) {
       setup.settings.emplace_back(name, int64_t{value});
@@ -167,6 +244,9 @@ void LoadFlags::Describe(const ModelShape& model, int64_t pages, load::Setup& se
     add("shared_prefix", shared_prefix);
   } else {
     add("trace", std::filesystem::path(trace).filename().string());
+    if (!columns.empty()) add("columns", absl::StrJoin(columns, ","));
+    if (!time_unit.empty()) add("time_unit", time_unit);
+    if (block_size > 0) add("block_size", block_size);
   }
   if (limit > 0) add("limit", limit);
   if (seed > 0) add("seed", seed);

@@ -13,6 +13,7 @@
 #include "bench/load/runner.h"
 #include "bench/load/sweep.h"
 #include "bench/load/synthetic.h"
+#include "bench/load/trace.h"
 #include "cli/command.h"
 #include "cli/server_flags.h"
 
@@ -20,6 +21,9 @@ namespace quire {
 
 struct LoadFlags {
   std::string trace;
+  std::vector<std::string> columns;
+  std::string time_unit;
+  int32_t block_size = 0;
   int64_t limit = 0;
   std::vector<int32_t> input_tokens = {load::SyntheticOptions{}.input.least,
                                        load::SyntheticOptions{}.input.most};
@@ -46,7 +50,8 @@ struct LoadFlags {
   bool cache_only = false;
   std::string json_path;
 
-  ServerFlags server;
+  std::vector<uint64_t> cache_sizes;
+  ServerFlags server;  // But for its sizes.
   TargetFlags target;
 
   void Declare(Flags& flags);
@@ -54,11 +59,19 @@ struct LoadFlags {
   // Refuses a flag that would have no effect, and chooses the arrivals if no flag did.
   absl::Status Resolve(const Flags& flags);
 
+  // `server` at each size that was asked for.
+  std::vector<ServerFlags> Servers() const;
+  absl::StatusOr<load::TraceOptions> TraceOptions() const;
   absl::StatusOr<std::vector<load::Request>> Requests() const;
+  // An error of the trace, with the file's name before it.
+  absl::Status BlameTrace(const absl::Status& status) const;
   load::RunOptions Options() const;
 
   // Adds the settings that shape a run on `model` with so many `pages`.
   void Describe(const ModelShape& model, int64_t pages, load::Setup& setup) const;
+
+ private:
+  absl::Status CheckSizes(const Flags& flags) const;
 };
 
 }  // namespace quire

@@ -1,83 +1,82 @@
 #include "bench/load/date_column.h"
 
-#include <utility>
+#include <re2/re2.h>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
-#include "bench/load/trace_format.h"
 #include "util/errors.h"
+#include "util/printable.h"
 
 namespace quire::load {
 namespace {
 
-std::vector<std::string> Formats(bool day_first) {
-  std::vector<const char*> dates = {"%E4Y-%m-%d", "%E4Y/%m/%d", "%E4Y.%m.%d",    "%d.%m.%E4Y",
-                                    "%d %b %E4Y", "%d-%b-%E4Y", "%b %d, %E4Y",   "%b %d %E4Y",
-                                    "%d.%m.%y",   "%d-%b-%y",   "%a, %d %b %E4Y"};
-  dates.push_back(day_first ? "%d/%m/%E4Y" : "%m/%d/%E4Y");
-  dates.push_back(day_first ? "%d/%m/%y" : "%m/%d/%y");
-  dates.push_back(day_first ? "%d-%m-%E4Y" : "%m-%d-%E4Y");
-  std::vector<std::string> formats;
-  for (const char* date : dates) {
-    for (const char* joint : {" ", "T", ", "}) {
-      for (const char* time : {"%H:%M:%E*S", "%H:%M", "%I:%M:%E*S %p", "%I:%M %p"}) {
-        for (const char* zone : {"", " %Ez", " UTC", " GMT"}) {
-          formats.push_back(absl::StrCat(date, joint, time, zone));
-        }
-      }
-    }
+// The format that `text` is written in, for absl::ParseTime. Empty if it is no date and time.
+std::string FormatOf(const std::string& text, bool day_first) {
+  static const LazyRE2 kDate = {
+      R"((?i)([a-z]+, *)?(\d+|[a-z]+)([-/. ]) *(\d+|[a-z]+)(,?[-/. ]) *(\d+)(T|,? *))"
+      R"(\d+:\d+(:[\d.]+)? *([ap]m)? *(?:(UTC|GMT)|(Z|[-+][\d:]+))?)"};
+  std::string weekday, first, mark, second, last_mark, last, joint, seconds, half, utc, offset;
+  if (!RE2::FullMatch(text, *kDate, &weekday, &first, &mark, &second, &last_mark, &last, &joint,
+                      &seconds, &half, &utc, &offset)) {
+    return "";
   }
-  return formats;
+  std::array<const char*, 3> parts = {"%d", "%m", last.size() == 2 ? "%y" : "%E4Y"};
+  if (absl::ascii_isalpha(first[0])) {
+    parts = {"%b", "%d", parts[2]};
+  } else if (first.size() == 4) {
+    parts = {"%E4Y", "%m", "%d"};
+  } else if (absl::ascii_isalpha(second[0])) {
+    parts[1] = "%b";
+  } else if (mark == "-" && last.size() == 2) {
+    return "";  // 24-01-31 may begin with the year, too.
+  } else if (mark != "." && !day_first) {
+    parts = {"%m", "%d", parts[2]};
+  }
+  return absl::StrCat(weekday.empty() ? "" : "%a, ", parts[0], mark, parts[1], last_mark, parts[2],
+                      joint, half.empty() ? "%H:%M" : "%I:%M", seconds.empty() ? "" : ":%E*S",
+                      half.empty() ? " " : " %p ", offset.empty() ? utc : "%Ez");
 }
 
 }  // namespace
 
-std::optional<absl::Time> DateColumn::Reading::Parse(const std::string& text) {
-  static const auto* const kFormats = new std::array{Formats(false), Formats(true)};
+std::optional<double> DateColumn::Reading::Seconds(const std::string& text) {
   absl::Time time;
-  const auto fits = [&](const std::string& candidate) {
-    return absl::ParseTime(candidate, text, &time, nullptr) && time != absl::InfiniteFuture() &&
+  const auto parse = [&] {
+    return absl::ParseTime(format, text, &time, nullptr) && time != absl::InfiniteFuture() &&
            time != absl::InfinitePast();
   };
-  if (!format.empty() && fits(format)) return time;
-  for (const std::string& candidate : (*kFormats)[day_first ? 1 : 0]) {
-    if (fits(candidate)) {
-      format = candidate;
-      return time;
-    }
+  if (format.empty() || !parse()) {
+    format = FormatOf(text, day_first);
+    if (format.empty() || !parse()) return std::nullopt;
   }
-  return std::nullopt;
+  if (!origin) origin = time;
+  return absl::ToDoubleSeconds(time - *origin);
 }
 
-bool DateColumn::Add(std::string_view text, int64_t line) {
+std::optional<DateColumn::Times> DateColumn::Read(std::string_view text, int64_t line) {
   std::string date(text);
   if (const size_t colon = date.rfind(':', date.rfind(','));
       colon != std::string::npos && colon + 3 < date.size() && date[colon + 3] == ',') {
     date[colon + 3] = '.';  // A decimal comma in the seconds.
   }
-  for (Reading& reading : readings_) {
-    const std::optional<absl::Time> time = reading.possible ? reading.Parse(date) : std::nullopt;
-    reading.possible = time.has_value();
-    if (!time) continue;
-    if (reading.seconds.empty()) reading.origin = *time;
-    reading.seconds.push_back(absl::ToDoubleSeconds(*time - reading.origin));
+  Times times = {};
+  for (size_t order = 0; order < readings_.size(); ++order) {
+    Reading& reading = readings_[order];
+    const std::optional<double> seconds = reading.possible ? reading.Seconds(date) : std::nullopt;
+    reading.possible = seconds.has_value();
+    times[order] = seconds.value_or(0);
   }
   const auto& [day_first, month_first] = readings_;
-  if (day_first.possible && month_first.possible && first_difference_.ok() &&
-      day_first.seconds.back() != month_first.seconds.back()) {
-    first_difference_ = InvalidArgument(
+  if (!day_first.possible && !month_first.possible) return std::nullopt;
+  if (!day_first.possible || !month_first.possible) {
+    doubt_ = absl::OkStatus();
+  } else if (doubt_.ok() && times[0] != times[1]) {
+    doubt_ = InvalidArgument(
         "line %d: %s may have the day or the month first, and no row tells which; write dates as "
         "2024-01-31",
         line, Quote(text));
   }
-  return day_first.possible || month_first.possible;
-}
-
-absl::StatusOr<std::vector<double>> DateColumn::Finish() && {
-  auto& [day_first, month_first] = readings_;
-  if (day_first.possible && month_first.possible && !first_difference_.ok()) {
-    return first_difference_;
-  }
-  return std::move(day_first.possible ? day_first : month_first).seconds;
+  return times;
 }
 
 }  // namespace quire::load

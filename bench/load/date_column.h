@@ -7,10 +7,8 @@
 #include <optional>
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include "absl/status/status.h"
-#include "absl/status/statusor.h"
 #include "absl/time/time.h"
 
 namespace quire::load {
@@ -19,26 +17,29 @@ namespace quire::load {
 // A time without an offset is UTC.
 class DateColumn {
  public:
-  // False if `text` is no date in any order that the earlier rows allow.
-  bool Add(std::string_view text, int64_t line);
+  // Seconds after the first row, with the day first and with the month first.
+  using Times = std::array<double, 2>;
 
-  // Each row's seconds after the first. An error, naming the line, if both orders fit every row
-  // and give different results.
-  absl::StatusOr<std::vector<double>> Finish() &&;
+  // Nothing if `text` is no date in any order that the earlier rows allow.
+  std::optional<Times> Read(std::string_view text, int64_t line);
+
+  // An error, naming the line, while both orders fit every row and give different results.
+  const absl::Status& doubt() const { return doubt_; }
+  // REQUIRES: there is no doubt.
+  double Choose(const Times& times) const { return times[readings_[0].possible ? 0 : 1]; }
 
  private:
   struct Reading {
     bool day_first = false;
     bool possible = true;
     std::string format = {};  // Of the latest row, and so probably of the next.
-    absl::Time origin = {};
-    std::vector<double> seconds = {};
+    std::optional<absl::Time> origin = {};
 
-    std::optional<absl::Time> Parse(const std::string& text);
+    std::optional<double> Seconds(const std::string& text);
   };
 
   std::array<Reading, 2> readings_ = {Reading{.day_first = true}, Reading{.day_first = false}};
-  absl::Status first_difference_;
+  absl::Status doubt_;
 };
 
 }  // namespace quire::load

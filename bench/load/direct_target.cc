@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "backend/kv_format.h"
 #include "bench/load/step_tensors.h"
 #include "quire/paged_kv_cache.h"
 #include "util/status_macros.h"
@@ -24,9 +25,10 @@ struct Shared {
 absl::Status ConfigureLayers(Shared& shared) {
   const StandInModel& model = shared.model;
   std::vector<float> weights = {StandInModel::kKeyScale, StandInModel::kValueScale};
-  std::vector<size_t> sink_offsets;
-  for (int32_t layer = 0; layer < model.num_layers(); ++layer) {
-    sink_offsets.push_back(weights.size());
+  shared.layers.resize(model.shape().num_layers());
+  std::vector<size_t> sink_offsets(shared.layers.size());
+  for (const int32_t layer : model.layers()) {
+    sink_offsets[layer] = weights.size();
     for (const float sink : model.Sinks(layer)) weights.push_back(sink);
   }
   Device& device = shared.backend->device();
@@ -36,15 +38,15 @@ absl::Status ConfigureLayers(Shared& shared) {
       device.Copy(shared.weights.get(), weights.data(), bytes, shared.stream->get()));
 
   const auto* uploaded = reinterpret_cast<const float*>(shared.weights.get());
-  for (int32_t layer = 0; layer < model.num_layers(); ++layer) {
+  for (const int32_t layer : model.layers()) {
     const ModelGroup& group = model.GroupOf(layer);
     AttendArgs args = {.scale = group.scale, .soft_cap = group.soft_cap};
     if (group.has_sinks) args.sinks = uploaded + sink_offsets[layer];
-    if (group.config.kv_type == DType::kFloat8E4M3) {
+    if (FormatOf(group.config).takes_scales()) {
       args.cache.key_scales = {uploaded};
       if (!group.config.latent) args.cache.value_scales = {uploaded + 1};
     }
-    shared.layers.push_back(args);
+    shared.layers[layer] = args;
   }
   return device.Synchronize(shared.stream->get());
 }
@@ -81,8 +83,10 @@ class DirectConnection final : public Connection {
 
   absl::Status FinishStep(absl::Span<const Chunk> chunks, absl::Span<Sample> samples) override {
     absl::Status status = tensors_.Gather(chunks);
-    for (int32_t layer = 0; layer < cache_.num_layers() && status.ok(); ++layer) {
-      status = cache_.Attend(step_, layer, Arguments(layer, samples), stream_);
+    for (const int32_t layer : shared_.model.layers()) {
+      if (!status.ok()) break;
+      const int32_t owner = shared_.model.shape().KeysOf(layer);
+      status = cache_.Attend(step_, owner, Arguments(layer, samples), stream_);
     }
     status.Update(status.ok() ? cache_.Commit(step_) : cache_.Abort(step_));
     health_.Update(done_->Record(stream_));
@@ -101,15 +105,16 @@ class DirectConnection final : public Connection {
 
  private:
   AttendArgs Arguments(int32_t layer, absl::Span<const Sample> samples) const {
-    const AttentionConfig& config = cache_.layer_config(layer);
+    const AttentionConfig& config = shared_.model.GroupOf(layer).config;
     const LayerExtents extents = tensors_.Layer(layer, samples);
     const auto input = [this](Extent extent, int64_t heads, int64_t dim) {
       return DenseRows<const void>(tensors_.at(extent), heads, dim);
     };
     AttendArgs args = shared_.layers[layer];
     args.query = input(extents.query, config.query_heads, config.key_dim);
-    args.append.keys = input(extents.key, config.kv_heads, config.key_dim);
-    if (!config.latent) {
+    if (extents.key.size > 0)
+      args.append.keys = input(extents.key, config.kv_heads, config.key_dim);
+    if (extents.value.size > 0) {
       args.append.values = input(extents.value, config.kv_heads, config.value_dim);
     }
     args.output =
@@ -138,6 +143,7 @@ class DirectTarget final : public Target {
     AttentionBackend& backend = *shared_.backend;
     info_ = {.backend = std::string(backend.name()),
              .device = backend.device().info().name,
+             .host_bytes = options.host_bytes,
              .max_sequence_length = options.max_sequence_length,
              .max_step_tokens = options.max_step_tokens};
     for (const LayerGroup& group : options.groups) info_.pages.push_back(group.num_pages);
@@ -155,7 +161,10 @@ class DirectTarget final : public Target {
     return connection;
   }
 
-  absl::StatusOr<int64_t> PeakPages() override { return shared_.cache->Stats().peak_pages_in_use; }
+  absl::StatusOr<CacheTotals> Totals() override {
+    const CacheStats stats = shared_.cache->Stats();
+    return CacheTotals{stats.peak_pages_in_use, stats.host_tokens};
+  }
 
  private:
   Shared shared_;

@@ -34,7 +34,9 @@ void Engine::Run() {
     } else if (waiting_.empty()) {
       const std::optional<double> arrival = pool_.NextArrival();
       if (!arrival) break;
-      if (options_.concurrency == 0) pool_.Sleep(std::min(*arrival - pool_.Now(), kLongestSleep));
+      if (options_.concurrency > 0) continue;
+      if (options_.longest_idle) pool_.SkipIdleTime(*options_.longest_idle);
+      pool_.Sleep(std::min(*arrival - pool_.Now(), kLongestSleep));
     }
   }
   for (const Sequence& sequence : running_) Free(sequence);
@@ -209,7 +211,7 @@ void Engine::FailBatch(const absl::Status& status) {
 
 void Engine::ChooseSamples() {
   const auto draw = [this](int32_t count) { return static_cast<int32_t>(random_() % count); };
-  const int32_t layer = draw(model_.num_layers());
+  const int32_t layer = model_.layers()[draw(static_cast<int32_t>(model_.layers().size()))];
   const int32_t heads = model_.GroupOf(layer).config.query_heads;
   int32_t first_row = 0;
   for (size_t slot = 0; slot < chunks_.size(); ++slot) {

@@ -27,6 +27,8 @@ struct EngineOptions {
   // A request that finds no room while the run holds nothing fails once no client has advanced
   // for this long.
   double patience = 10;
+  // Seconds. A longer wait in which no request is outstanding is cut to this.
+  std::optional<double> longest_idle = {};
   bool check = false;
   std::string salt = {};
   const std::atomic<bool>* interrupted = nullptr;

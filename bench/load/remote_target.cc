@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
+#include "backend/kv_format.h"
 #include "bench/load/step_tensors.h"
 #include "client/client.h"
 #include "client/shared_memory.h"
@@ -17,7 +18,7 @@ namespace {
 constexpr uint64_t kRegion = 1;
 constexpr uint64_t kStep = 1;  // A session has one step open at a time.
 // Inline responses wait in memory until they are collected.
-constexpr int32_t kInlineLayersAhead = 4;
+constexpr size_t kInlineLayersAhead = 4;
 
 // The most tokens whose tensors fit one call.
 int32_t MostStepTokens(const ModelShape& model, const v1::Limits& limits, Transport transport) {
@@ -59,7 +60,7 @@ class RemoteConnection final : public Connection {
     QUIRE_ASSIGN_OR_RETURN(session_, client->OpenSession());
     QUIRE_ASSIGN_OR_RETURN(Buffer block, MakeBlock());
     QUIRE_RETURN_IF_ERROR(tensors_.Attach(std::move(block)));
-    for (int32_t layer = 0; layer < model_.num_layers(); ++layer) ConfigureLayer(layer);
+    for (const int32_t layer : model_.layers()) ConfigureLayer(layer);
     return session_->WaitAll();
   }
 
@@ -109,13 +110,14 @@ class RemoteConnection final : public Connection {
 
   void ConfigureLayer(int32_t layer) {
     const ModelGroup& group = model_.GroupOf(layer);
-    const bool fp8 = group.config.kv_type == DType::kFloat8E4M3;
-    if (!group.has_sinks && !fp8) return;
+    const bool scaled =
+        FormatOf(group.config).takes_scales() && model_.shape().KeysOf(layer) == layer;
+    if (!group.has_sinks && !scaled) return;
     v1::ConfigureLayer parameters;
     parameters.set_layer(layer);
     for (const float sink : model_.Sinks(layer)) parameters.mutable_scores()->add_sinks(sink);
-    if (fp8) parameters.add_key_scales(StandInModel::kKeyScale);
-    if (fp8 && !group.config.latent) parameters.add_value_scales(StandInModel::kValueScale);
+    if (scaled) parameters.add_key_scales(StandInModel::kKeyScale);
+    if (scaled && !group.config.latent) parameters.add_value_scales(StandInModel::kValueScale);
     session_->ConfigureLayer(std::move(parameters));
   }
 
@@ -127,25 +129,26 @@ class RemoteConnection final : public Connection {
 
   absl::Status AttendAndCommit(absl::Span<const Sample> samples) {
     tickets_.clear();
-    int32_t collected = 0;
-    for (int32_t layer = 0; layer < model_.num_layers(); ++layer) {
+    size_t collected = 0;
+    for (const int32_t layer : model_.layers()) {
       const LayerExtents extents = tensors_.Layer(layer, samples);
       tickets_.push_back(session_->Attend(kStep, layer,
                                           {.query = Source(extents.query),
                                            .key = Source(extents.key),
                                            .value = Source(extents.value),
                                            .output = Source(extents.output).slice}));
-      if (is_inline() && layer >= kInlineLayersAhead) {
+      if (is_inline() && tickets_.size() > kInlineLayersAhead) {
         QUIRE_RETURN_IF_ERROR(Receive(collected++, samples));
       }
     }
     session_->Commit(kStep);
-    while (collected < model_.num_layers()) QUIRE_RETURN_IF_ERROR(Receive(collected++, samples));
+    while (collected < tickets_.size()) QUIRE_RETURN_IF_ERROR(Receive(collected++, samples));
     return session_->WaitAll();
   }
 
-  absl::Status Receive(int32_t layer, absl::Span<const Sample> samples) {
-    QUIRE_ASSIGN_OR_RETURN(const v1::SessionResponse response, session_->Wait(tickets_[layer]));
+  absl::Status Receive(size_t index, absl::Span<const Sample> samples) {
+    const int32_t layer = model_.layers()[index];
+    QUIRE_ASSIGN_OR_RETURN(const v1::SessionResponse response, session_->Wait(tickets_[index]));
     if (!is_inline()) return absl::OkStatus();
     const std::string& output = response.attended().output().data();
     const Extent extent = tensors_.Layer(layer, samples).output;
@@ -166,7 +169,7 @@ class RemoteConnection final : public Connection {
   StepTensors tensors_;
   std::unique_ptr<ClientSession> session_;
   std::vector<SessionEntry> entries_;
-  std::vector<Ticket> tickets_;  // By layer.
+  std::vector<Ticket> tickets_;  // One for each of the model's layers().
   absl::Status gathered_;
 };
 
@@ -202,9 +205,9 @@ class RemoteTarget final : public Target {
     return connection;
   }
 
-  absl::StatusOr<int64_t> PeakPages() override {
+  absl::StatusOr<CacheTotals> Totals() override {
     QUIRE_ASSIGN_OR_RETURN(const v1::GetStatsResponse stats, client_->GetStats());
-    return stats.peak_pages_in_use();
+    return CacheTotals{stats.peak_pages_in_use()};
   }
 
  private:

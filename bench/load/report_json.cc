@@ -36,12 +36,18 @@ void AddSummary(const Summary& summary, Json& json) {
   json["output_tokens"] = summary.output_tokens;
   json["cached_tokens"] = summary.cached_tokens;
   json["hit_rate"] = ToJson(summary.hit_rate());
+  json["host_cached_tokens"] = summary.host_cached_tokens;
+  json["prefix_data"] = summary.has_prefixes;
+  json["cache_bytes"] = ToJson(summary.cache_bytes);
+  json["host_cache_bytes"] = summary.host_cache_bytes;
+  json["held_bytes"] = ToJson(summary.held_bytes);
   json["checked_rows"] = summary.checked_rows;
   json["wrong_rows"] = summary.wrong_rows.count;
   json["steps"] = summary.steps;
   json["preemptions"] = summary.preemptions;
   json["peak_pages"] = ToJson(summary.peak_pages);
   json["seconds"] = ToJson(summary.seconds);
+  json["skipped_seconds"] = ToJson(summary.skipped_seconds);
   json["tokens_per_s"] = ToJson(summary.PerSecond(summary.input_tokens + summary.output_tokens));
   json["output_tokens_per_s"] = ToJson(summary.PerSecond(summary.output_tokens));
   json["offered_rate"] = ToJson(summary.offered_rate);
@@ -69,7 +75,7 @@ Json ToJson(const Sweep& sweep) {
 
 }  // namespace
 
-std::string ReportJson(const Setup& setup, const Summary& summary, const Sweep* sweep) {
+std::string ReportJson(const Setup& setup, const Summary& summary, const Series& series) {
   Json json = {{"schema", kSchema}, {"commit", setup.commit}};
   if (!setup.backend.empty()) {
     json["device"] = setup.device;
@@ -80,7 +86,8 @@ std::string ReportJson(const Setup& setup, const Summary& summary, const Sweep* 
     settings[name] = std::visit([](const auto& held) { return Json(held); }, value);
   }
   AddSummary(summary, json);
-  if (sweep != nullptr) json["sweep"] = ToJson(*sweep);
+  if (series.sweep != nullptr) json["sweep"] = ToJson(*series.sweep);
+  for (const Summary& size : series.sizes) AddSummary(size, json["sizes"].emplace_back());
   return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
 }
 

@@ -10,7 +10,7 @@
 
 namespace quire::load {
 
-// The tokens that one of a Mooncake trace's hash ids stands for.
+// The tokens that one of a Mooncake trace's hash ids stands for, and the longest run.
 inline constexpr int32_t kBlockTokens = 512;
 
 // Of a prompt, and of an output. Their sum fits 32 bits.
@@ -18,28 +18,33 @@ inline constexpr int32_t kMaxRequestTokens = 1'000'000'000;
 
 // Traces hold no text, so a block of a shared prompt repeats one token that names the block, and
 // everything else repeats one that names the request. No two of these ids are equal.
-constexpr TokenId BlockToken(size_t block) { return static_cast<TokenId>(2 * block); }
-constexpr TokenId OwnToken(size_t request) { return static_cast<TokenId>(2 * request + 1); }
+// They lie above every vocabulary, so that none is a model's placeholder for an image.
+inline constexpr size_t kFirstToken = 1 << 24;
+constexpr TokenId BlockToken(size_t block) { return static_cast<TokenId>(kFirstToken + 2 * block); }
+constexpr TokenId OwnToken(size_t request) { return BlockToken(request) + 1; }
 
 struct Request {
   double arrival = 0;  // Seconds after the workload's first request.
   int32_t input_tokens = 0;
   int32_t output_tokens = 0;
   int32_t shared_tokens = 0;         // The part of the prompt that `blocks` covers.
-  std::vector<TokenId> blocks = {};  // One for each kBlockTokens.
+  std::vector<TokenId> blocks = {};  // One for each block_tokens.
+  int32_t block_tokens = kBlockTokens;
   TokenId own_token = 0;
 
   // The tokens that attention sees. The last output token is never fed back.
   int32_t length() const { return input_tokens + std::max(output_tokens - 1, 0); }
 
   TokenId TokenAt(int32_t position) const {
-    return position < shared_tokens ? blocks[position / kBlockTokens] : own_token;
+    return position < shared_tokens ? blocks[position / block_tokens] : own_token;
   }
 
-  // How many positions from `position` on, before `end`, have the same token and the same block.
+  // How many positions from `position` on, before `end`, have the same token and lie between the
+  // same two multiples of kBlockTokens.
   int32_t RunLength(int32_t position, int32_t end) const {
-    if (position < shared_tokens) end = std::min(end, shared_tokens);
-    return std::min(end - position, kBlockTokens - position % kBlockTokens);
+    const int32_t count = std::min(end - position, kBlockTokens - position % kBlockTokens);
+    if (position >= shared_tokens) return count;
+    return std::min({count, shared_tokens - position, block_tokens - position % block_tokens});
   }
 
   // Appends the tokens at positions [begin, end).

@@ -1,5 +1,6 @@
 #include "bench/load/request_pool.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace quire::load {
@@ -26,7 +27,14 @@ std::optional<double> RequestPool::NextArrival() {
 std::optional<size_t> RequestPool::Take(double time) {
   const std::lock_guard lock(mutex_);
   if (!PassSettled() || requests_[next_].arrival > time) return std::nullopt;
+  ++taken_;
   return next_++;
+}
+
+void RequestPool::SkipIdleTime(double seconds) {
+  const std::lock_guard lock(mutex_);
+  if (taken_ > ended_ || !PassSettled()) return;
+  skipped_ = skipped_ + std::max(requests_[next_].arrival - Now() - seconds, 0.0);
 }
 
 void RequestPool::End(size_t index, absl::Status status) {

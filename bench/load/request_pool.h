@@ -38,7 +38,7 @@ class RequestPool {
   RequestPool(std::span<const Request> requests, std::span<Outcome> outcomes, Clock& clock,
               std::function<void(int64_t)> on_end);
 
-  double Now() const { return clock_.Now() - origin_; }
+  double Now() const { return clock_.Now() - origin_ + skipped_; }
   void Sleep(double seconds) { clock_.Sleep(seconds); }
 
   const Request& request(size_t index) const { return requests_[index]; }
@@ -48,6 +48,10 @@ class RequestPool {
   std::optional<double> NextArrival();
   // The next request, if it has arrived by `time`.
   std::optional<size_t> Take(double time);
+
+  // If no request is outstanding, moves Now() on until the next is due in at most `seconds`.
+  void SkipIdleTime(double seconds);
+  double skipped_seconds() const { return skipped_; }
 
   void End(size_t index, absl::Status status);
 
@@ -70,11 +74,13 @@ class RequestPool {
   Clock& clock_;
   const std::function<void(int64_t)> on_end_;
   const double origin_;
+  std::atomic<double> skipped_ = 0;
   std::atomic<int64_t> ended_ = 0;
   std::atomic<int64_t> held_ = 0;
   std::atomic<double> last_progress_ = 0;
   std::mutex mutex_;
   size_t next_ = 0;
+  int64_t taken_ = 0;
 };
 
 }  // namespace quire::load

@@ -10,6 +10,7 @@
 #include "absl/strings/str_format.h"
 #include "bench/load/sample_check.h"
 #include "kv_cache/cache_options.h"
+#include "quire/paged_kv_cache.h"
 #include "util/errors.h"
 #include "util/progress.h"
 #include "util/status_macros.h"
@@ -50,6 +51,15 @@ absl::Status CheckFits(const Request& request, const ModelShape& model, const Ta
                            request.length(), total, target.page_quota);
   }
   return absl::OkStatus();
+}
+
+int64_t CacheBytes(const ModelShape& model, const std::vector<int32_t>& pages_by_group) {
+  size_t bytes = 0;
+  for (size_t index = 0; index < model.groups.size(); ++index) {
+    const ModelGroup& group = model.groups[index];
+    bytes += pages_by_group[index] * PageBytes({group.config, group.layers});
+  }
+  return static_cast<int64_t>(bytes);
 }
 
 absl::StatusOr<Runner> Runner::Create(Target& target, int32_t clients, int32_t token_budget,
@@ -124,6 +134,7 @@ void Runner::Check(std::span<const Request> requests, const std::vector<Sample>&
 Summary Runner::Run(std::span<const Request> requests, RunOptions options) {
   if (options.engine.salt.empty()) options.engine.salt = RandomSalt();
   WarmUp(requests, options);
+  const CacheTotals before = target_->Totals().value_or(CacheTotals{});
 
   std::vector<Outcome> outcomes = SkipWhatCannotFit(requests);
   ProgressBar progress("load", std::ranges::count(outcomes, Fate::kUnfinished, &Outcome::fate));
@@ -145,10 +156,14 @@ Summary Runner::Run(std::span<const Request> requests, RunOptions options) {
   SettleUnfinished(outcomes);
 
   Summary summary = Summarise(requests, outcomes);
+  summary.cache_bytes = CacheBytes(target_->model().shape(), target_->info().pages);
+  summary.host_cache_bytes = static_cast<int64_t>(target_->info().host_bytes);
   summary.interrupted = options.engine.interrupted != nullptr && *options.engine.interrupted;
   if (options.engine.concurrency > 0) summary.offered_rate = std::nullopt;
-  if (const absl::StatusOr<int64_t> peak = target_->PeakPages(); peak.ok()) {
-    summary.peak_pages = *peak;
+  summary.skipped_seconds = pool.skipped_seconds();
+  if (const absl::StatusOr<CacheTotals> after = target_->Totals(); after.ok()) {
+    summary.peak_pages = after->peak_pages;
+    summary.host_cached_tokens = after->host_tokens - before.host_tokens;
   }
   std::vector<Sample> samples;
   for (Engine& engine : engines) {

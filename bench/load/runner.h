@@ -28,6 +28,8 @@ struct RunOptions {
 // OK if `request` fits an empty cache, and otherwise why it never will.
 absl::Status CheckFits(const Request& request, const ModelShape& model, const TargetInfo& target);
 
+int64_t CacheBytes(const ModelShape& model, const std::vector<int32_t>& pages_by_group);
+
 class Runner {
  public:
   // Opens the connections. `target` and `clock` outlive the runner.

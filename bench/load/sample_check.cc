@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backend/kv_format.h"
 #include "backend/numeric.h"
 
 namespace quire::load {
@@ -17,7 +18,7 @@ std::vector<float> Widen(DType type, std::span<const std::byte> period, int32_t 
 }
 
 float ScaleOf(const AttentionConfig& config, Role role) {
-  if (config.kv_type != DType::kFloat8E4M3) return 1;
+  if (!FormatOf(config).takes_scales()) return 1;
   return role == Role::kKey ? StandInModel::kKeyScale : StandInModel::kValueScale;
 }
 

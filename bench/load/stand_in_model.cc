@@ -33,6 +33,7 @@ uint64_t Scramble(uint64_t value) {
 
 StandInModel::StandInModel(ModelShape shape)
     : shape_(std::move(shape)),
+      layers_(shape_.AttentionLayers()),
       places_(shape_.num_layers()),
       // Some queries give flat scores, which weigh every page, and some peaked ones.
       query_period_(DrawPeriod(type(), 1, 3)),
@@ -43,6 +44,7 @@ StandInModel::StandInModel(ModelShape shape)
       places_[layers[index]] = {.group = group, .variant = index % kVariants};
     }
   }
+  for (const auto& [layer, owner] : shape_.borrowed_keys) places_[layer] = places_[owner];
 }
 
 int64_t StandInModel::RowStart(Place place, Role role, const Request& request,

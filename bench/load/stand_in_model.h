@@ -38,7 +38,7 @@ class StandInModel {
 
   const ModelShape& shape() const { return shape_; }
   DType type() const { return shape_.groups[0].config.query_type; }
-  int32_t num_layers() const { return static_cast<int32_t>(places_.size()); }
+  const std::vector<int32_t>& layers() const { return layers_; }  // Those that attend.
   Place PlaceOf(int32_t layer) const { return places_[layer]; }
   const ModelGroup& GroupOf(int32_t layer) const { return shape_.groups[places_[layer].group]; }
 
@@ -55,7 +55,8 @@ class StandInModel {
 
  private:
   ModelShape shape_;
-  std::vector<Place> places_;  // By layer.
+  std::vector<int32_t> layers_;
+  std::vector<Place> places_;  // By layer. One that borrows keys has their owner's.
   std::vector<std::byte> query_period_;
   std::vector<std::byte> kv_period_;
 };

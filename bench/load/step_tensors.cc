@@ -119,7 +119,8 @@ absl::Status StepTensors::Gather(absl::Span<const Chunk> chunks) {
 
 int64_t StepTensors::QueryStart(int32_t layer) const {
   constexpr int64_t kStride = 1021;
-  return (steps_ * model_.num_layers() + layer) * kStride % kQueryStarts * int64_t{kAlignment};
+  return (steps_ * model_.shape().num_layers() + layer) * kStride % kQueryStarts *
+         int64_t{kAlignment};
 }
 
 LayerExtents StepTensors::Layer(int32_t layer, absl::Span<const Sample> samples) const {
@@ -129,10 +130,11 @@ LayerExtents StepTensors::Layer(int32_t layer, absl::Span<const Sample> samples)
   const KvTensor& keys = kv_tensors_[first];
   const KvTensor& values = kv_tensors_[first + 1];
   const bool sampled = !samples.empty() && samples.front().layer == layer;
+  const size_t new_rows = model_.shape().KeysOf(layer) == layer ? tokens_ : 0;
   return {.query = {queries_.offset + QueryStart(layer) * element_bytes_,
                     tokens_ * QueryElements(config) * element_bytes_},
-          .key = {keys.offset, tokens_ * keys.row_bytes},
-          .value = {values.offset, tokens_ * values.row_bytes},
+          .key = {keys.offset, new_rows * keys.row_bytes},
+          .value = {values.offset, new_rows * values.row_bytes},
           .output = {outputs_[sampled ? 1 : 0], tokens_ * OutputElements(config) * element_bytes_}};
 }
 

@@ -25,12 +25,18 @@ std::optional<double> RateOf(const std::vector<double>& times) {
   return static_cast<double>(times.size() - 1) / (last - first);
 }
 
-void Count(const absl::Status& reason, Tally& tally) {
-  if (tally.count++ > 0) return;
-  tally.example = reason.ok() ? "the run ended first" : std::string(reason.message());
+}  // namespace
+
+void Tally::Add(const absl::Status& reason) {
+  if (count++ == 0) example = reason.ok() ? "the run ended first" : std::string(reason.message());
 }
 
-}  // namespace
+void Summary::AddSuccess(const Request& request, int32_t cached) {
+  ++succeeded;
+  input_tokens += request.input_tokens;
+  output_tokens += request.output_tokens;
+  cached_tokens += cached;
+}
 
 double Summary::PerSecond(int64_t count) const {
   return seconds > 0 ? static_cast<double>(count) / seconds : 0;
@@ -60,6 +66,7 @@ Summary Summarise(std::span<const Request> requests, std::span<const Outcome> ou
   for (size_t index = 0; index < requests.size(); ++index) {
     const Request& request = requests[index];
     const Outcome& outcome = outcomes[index];
+    summary.has_prefixes |= request.shared_tokens > 0;
     summary.preemptions += outcome.preemptions;
     summary.seconds = std::max(summary.seconds, outcome.finished);
     if (outcome.sent) {
@@ -69,14 +76,11 @@ Summary Summarise(std::span<const Request> requests, std::span<const Outcome> ou
     }
     if (outcome.fate == Fate::kFailed) {
       ++summary.failed;
-      Count(outcome.reason, summary.failures[absl::StatusCodeToString(outcome.reason.code())]);
+      summary.failures[absl::StatusCodeToString(outcome.reason.code())].Add(outcome.reason);
     } else if (outcome.fate != Fate::kSucceeded) {
-      Count(outcome.reason, summary.skipped);
+      summary.skipped.Add(outcome.reason);
     } else {
-      ++summary.succeeded;
-      summary.input_tokens += request.input_tokens;
-      summary.output_tokens += request.output_tokens;
-      summary.cached_tokens += outcome.cached_tokens;
+      summary.AddSuccess(request, outcome.cached_tokens);
       if (!outcome.scheduled) continue;
       ttft.push_back(outcome.first_token - *outcome.scheduled);
       latency.push_back(outcome.finished - *outcome.scheduled);

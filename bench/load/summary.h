@@ -24,6 +24,8 @@ struct Percentiles {
 struct Tally {
   int64_t count = 0;
   std::string example = {};  // The first one's message.
+
+  void Add(const absl::Status& reason);
 };
 
 // Tokens, rates and latencies count only the requests that succeeded.
@@ -37,6 +39,7 @@ struct Summary {
   int64_t input_tokens = 0;
   int64_t output_tokens = 0;
   int64_t cached_tokens = 0;
+  bool has_prefixes = false;  // Whether any request said what its prompt shares with others.
   int64_t preemptions = 0;
   double seconds = 0;
 
@@ -51,10 +54,17 @@ struct Summary {
 
   // Summarise leaves these to its caller.
   int64_t steps = 0;
+  double skipped_seconds = 0;  // Of `seconds`, those that were idle and not waited for.
   std::optional<int64_t> peak_pages = {};
+  std::optional<int64_t> cache_bytes = {};  // Nothing for a cache with room for everything.
+  int64_t host_cache_bytes = 0;
+  int64_t host_cached_tokens = 0;
+  std::optional<int64_t> held_bytes = {};  // What such a cache came to hold.
   int64_t checked_rows = 0;
   Tally wrong_rows = {};
   bool interrupted = false;
+
+  void AddSuccess(const Request& request, int32_t cached);
 
   double PerSecond(int64_t count) const;
   double hit_rate() const;

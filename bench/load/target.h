@@ -67,9 +67,16 @@ struct TargetInfo {
   std::string device = {};
   std::string commit = {};          // A server's. Empty for this process.
   std::vector<int32_t> pages = {};  // By layer group.
+  uint64_t host_bytes = 0;
   int32_t max_sequence_length = 0;
   int32_t max_step_tokens = 0;  // The target's limit, or what its transport can carry if less.
   int64_t page_quota = 0;       // Of one connection. 0 is none.
+};
+
+// Since the cache was created.
+struct CacheTotals {
+  int64_t peak_pages = 0;   // The most that were in use at once.
+  int64_t host_tokens = 0;  // Cached tokens that only the host tier made a hit.
 };
 
 class Target {
@@ -82,8 +89,7 @@ class Target {
   // A connection for steps of up to `step_tokens`. It must not outlive the target.
   virtual absl::StatusOr<std::unique_ptr<Connection>> Connect(int32_t step_tokens) = 0;
 
-  // The most pages that have been in use at once since the cache was created.
-  virtual absl::StatusOr<int64_t> PeakPages() = 0;
+  virtual absl::StatusOr<CacheTotals> Totals() = 0;
 };
 
 }  // namespace quire::load

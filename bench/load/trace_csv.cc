@@ -2,18 +2,13 @@
 #include <utility>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/numbers.h"
-#include "bench/load/date_column.h"
+#include "absl/strings/str_split.h"
 #include "bench/load/trace_format.h"
 #include "util/errors.h"
 #include "util/status_macros.h"
-#include "util/text_file.h"
 
 namespace quire::load {
 namespace {
-
-constexpr std::array<const char*, kHashIds> kAzureNames = {"TIMESTAMP", "ContextTokens",
-                                                           "GeneratedTokens"};
 
 // Splits a record as RFC 4180 does, and trims its cells.
 class CellSplitter {
@@ -54,99 +49,93 @@ class CellSplitter {
   bool started_ = false;  // The last cell holds more than spaces.
 };
 
-class RowReader {
+class CsvRows final : public RowSource {
  public:
-  explicit RowReader(const CsvHeader& header) : header_(header) {}
+  CsvRows(CsvHeader header, Lines& lines) : header_(std::move(header)), lines_(lines) {}
 
-  absl::Status Add(std::vector<std::string> cells, int64_t line) {
+  // Finds the columns.
+  absl::Status Open(const TraceOptions& options) {
+    for (size_t column = 0; column < header_.names.size(); ++column) {
+      const std::optional<FieldName> name = RecogniseField(header_.names[column], options);
+      if (!name) continue;
+      if (columns_[name->field]) return Ambiguous(row_.names[name->field], header_.names[column]);
+      columns_[name->field] = column;
+      row_.names[name->field] = header_.names[column];
+      if (name->field == kTime) row_.named_unit = name->seconds;
+    }
+    for (const Field field : {kTime, kInput, kOutput, kHashIds}) {
+      if (!columns_[field] && (field != kHashIds || !options.columns[field].empty())) {
+        return NoColumnFor(field, header_.names, options);
+      }
+    }
+    row_.comma_groups = header_.separator == ',';
+    const bool burst_gpt = std::ranges::any_of(
+        header_.names, [](const std::string& name) { return Letters(name) == "logtype"; });
+    if (burst_gpt) row_.usual_unit = 1;
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<const Row*> Next() override {
+    while (lines_.Next()) {
+      CellSplitter splitter(header_.separator);
+      while (!splitter.Read(lines_.line())) {
+        if (!lines_.Extend()) return InvalidArgument("a quote is never closed");
+      }
+      std::vector<std::string> cells = std::move(splitter).Cells();
+      // Files that were joined repeat their header.
+      if (cells.empty() || cells == header_.names) continue;
+      QUIRE_RETURN_IF_ERROR(Fill(std::move(cells)));
+      return &row_;
+    }
+    return nullptr;
+  }
+
+ private:
+  absl::Status Fill(std::vector<std::string> cells) {
     if (cells.size() > header_.names.size()) {
       return InvalidArgument(
           "the row has %d cells, but the header has %d; quote any cell that holds the separator",
           cells.size(), header_.names.size());
     }
     cells.resize(header_.names.size());
-    const auto count = [&](Field field) {
-      return ParseTokenCount(Name(field), cells[header_.columns[field]], header_.separator == ',');
-    };
-    Request request;
-    QUIRE_ASSIGN_OR_RETURN(request.arrival, ReadTime(cells[header_.columns[kTime]], line));
-    QUIRE_ASSIGN_OR_RETURN(request.input_tokens, count(kInput));
-    QUIRE_ASSIGN_OR_RETURN(request.output_tokens, count(kOutput));
-    requests_.push_back(std::move(request));
+    for (const Field field : {kTime, kInput, kOutput}) {
+      row_.cells[field] = std::move(cells[columns_[field].value_or(0)]);
+    }
+    if (const std::optional<size_t> column = columns_[kHashIds]) {
+      row_.hash_ids = absl::StrSplit(cells[*column], absl::ByAnyChar("[],; \n"), absl::SkipEmpty());
+    }
     return absl::OkStatus();
   }
 
-  absl::StatusOr<std::vector<Request>> Finish() && {
-    QUIRE_ASSIGN_OR_RETURN(const std::vector<double> seconds, std::move(dates_).Finish());
-    for (size_t row = 0; row < seconds.size(); ++row) requests_[row].arrival = seconds[row];
-    return std::move(requests_);
-  }
-
- private:
-  const std::string& Name(Field field) const { return header_.names[header_.columns[field]]; }
-
-  // 0 for a date, whose meaning is known only at the end.
-  absl::StatusOr<double> ReadTime(const std::string& text, int64_t line) {
-    if (header_.time_unit > 0) return ParseTimeNumber(Name(kTime), text, header_.time_unit);
-    if (dates_.Add(text, line)) return 0;
-    const std::string name = Printable(Name(kTime));
-    if (double number = 0; absl::SimpleAtod(text, &number)) {
-      return InvalidArgument(
-          "%s is %s, a number without a unit; name the column \"%s (s)\" or \"%s (ms)\", or save "
-          "it as dates",
-          name, Quote(text), name, name);
-    }
-    return InvalidArgument(
-        "%s is %s, which is not a date and time like the other rows'; write it as 2024-01-31 "
-        "18:15:46.68, or delete the row if it holds totals, units or notes",
-        name, Quote(text));
-  }
-
-  const CsvHeader& header_;
-  std::vector<Request> requests_;
-  DateColumn dates_;
+  const CsvHeader header_;
+  Lines& lines_;
+  std::array<std::optional<size_t>, kFieldCount> columns_;
+  Row row_;
 };
 
 }  // namespace
 
-absl::StatusOr<std::optional<CsvHeader>> ParseCsvHeader(std::string_view line) {
+CsvHeader SplitCsvHeader(std::string_view line, const TraceOptions& options) {
+  CsvHeader best;
   for (const char separator : {',', ';', '\t', '|'}) {
     CellSplitter splitter(separator);
     splitter.Read(line);
     CsvHeader header = {.separator = separator, .names = std::move(splitter).Cells()};
-    std::array<int, kHashIds> mentions = {};
-    for (size_t column = 0; column < header.names.size(); ++column) {
-      const std::optional<FieldName> name = RecogniseField(header.names[column]);
-      if (!name || name->field == kHashIds) continue;
-      ++mentions[name->field];
-      header.columns[name->field] = column;
-      if (name->field == kTime) header.time_unit = name->seconds;
-    }
-    if (mentions[kInput] + mentions[kOutput] == 0) continue;
-    for (size_t field = 0; field < mentions.size(); ++field) {
-      if (mentions[field] == 1) continue;
-      return InvalidArgument("the header has %d columns for %s, but needs exactly one",
-                             mentions[field], kAzureNames[field]);
-    }
-    return header;
+    header.names_counts = std::ranges::any_of(header.names, [&](const std::string& name) {
+      const std::optional<FieldName> known = RecogniseField(name, options);
+      return known && (known->field == kInput || known->field == kOutput);
+    });
+    if (header.names_counts) return header;
+    if (header.names.size() > best.names.size()) best = std::move(header);
   }
-  return std::nullopt;
+  return best;
 }
 
-absl::StatusOr<std::vector<Request>> ParseCsvRows(const CsvHeader& header, Lines& lines) {
-  RowReader rows(header);
-  while (lines.Next()) {
-    CellSplitter splitter(header.separator);
-    while (!splitter.Read(lines.line())) {
-      if (!lines.Extend()) return lines.Blame(InvalidArgument("a quote is never closed"));
-    }
-    std::vector<std::string> cells = std::move(splitter).Cells();
-    // Files that were joined repeat their header.
-    if (cells.empty() || cells == header.names) continue;
-    const absl::Status status = rows.Add(std::move(cells), lines.number());
-    if (!status.ok()) return lines.Blame(status);
-  }
-  return std::move(rows).Finish();
+absl::StatusOr<std::unique_ptr<RowSource>> OpenCsv(CsvHeader header, Lines& lines,
+                                                   const TraceOptions& options) {
+  auto rows = std::make_unique<CsvRows>(std::move(header), lines);
+  QUIRE_RETURN_IF_ERROR(rows->Open(options));
+  return rows;
 }
 
 }  // namespace quire::load

@@ -2,7 +2,6 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
-#include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
 #include "bench/load/trace_format.h"
 #include "util/errors.h"
@@ -12,9 +11,6 @@ namespace quire::load {
 namespace {
 
 using Json = nlohmann::json;
-
-constexpr std::array<const char*, kFieldCount> kMooncakeNames = {"timestamp", "input_length",
-                                                                 "output_length", "hash_ids"};
 
 // One spelling for 12, 12.0 and "12".
 std::string TextOf(const Json& value) {
@@ -42,62 +38,61 @@ absl::StatusOr<Json> ParseObject(std::string_view line) {
       Quote(line));
 }
 
-class RecordReader {
+class JsonRows final : public RowSource {
  public:
-  absl::StatusOr<Request> Read(std::string_view line) {
-    QUIRE_ASSIGN_OR_RETURN(const Json record, ParseObject(line));
-    std::array<const Json*, kFieldCount> values = {};
-    double unit = 1e-3;
+  JsonRows(Lines& lines, const TraceOptions& options) : lines_(lines), options_(options) {}
+
+  absl::StatusOr<const Row*> Next() override {
+    if (std::exchange(started_, true) && !lines_.Next()) return nullptr;
+    QUIRE_ASSIGN_OR_RETURN(const Json record, ParseObject(lines_.line()));
+    const bool bailian = record.contains("chat_id") && record.contains("parent_chat_id");
+    row_ = {.block_tokens = bailian ? kBailianBlockTokens : kBlockTokens};
+    if (options_.columns[kTime].empty()) row_.usual_unit = bailian ? 1 : 1e-3;
+    std::vector<std::string> keys;
     for (auto member = record.begin(); member != record.end(); ++member) {
-      const std::optional<FieldName> name = RecogniseField(member.key());
-      if (!name) continue;
-      if (std::exchange(values[name->field], &*member) != nullptr) {
-        return InvalidArgument("two keys mean %s; remove one", kMooncakeNames[name->field]);
+      keys.push_back(member.key());
+      QUIRE_RETURN_IF_ERROR(Take(member.key(), *member));
+    }
+    for (const Field field : {kTime, kInput, kOutput, kHashIds}) {
+      if (row_.names[field].empty() && (field != kHashIds || !options_.columns[field].empty())) {
+        return NoColumnFor(field, keys, options_);
       }
-      if (name->seconds > 0) unit = name->seconds;
     }
-    for (const Field field : {kTime, kInput, kOutput}) {
-      if (values[field] == nullptr) return InvalidArgument("%s is missing", kMooncakeNames[field]);
-    }
-    const auto count = [&](Field field) {
-      return ParseTokenCount(kMooncakeNames[field], TextOf(*values[field]), false);
-    };
-    Request request;
-    QUIRE_ASSIGN_OR_RETURN(request.arrival,
-                           ParseTimeNumber(kMooncakeNames[kTime], TextOf(*values[kTime]), unit));
-    QUIRE_ASSIGN_OR_RETURN(request.input_tokens, count(kInput));
-    QUIRE_ASSIGN_OR_RETURN(request.output_tokens, count(kOutput));
-    if (values[kHashIds] != nullptr) QUIRE_RETURN_IF_ERROR(ReadBlocks(*values[kHashIds], request));
-    return request;
+    return &row_;
   }
 
  private:
-  absl::Status ReadBlocks(const Json& ids, Request& request) {
+  static constexpr int32_t kBailianBlockTokens = 16;
+
+  absl::Status Take(const std::string& key, const Json& value) {
+    const std::optional<FieldName> name = RecogniseField(key, options_);
+    if (!name) return absl::OkStatus();
+    if (!row_.names[name->field].empty()) return Ambiguous(row_.names[name->field], key);
+    row_.names[name->field] = key;
+    if (name->field == kHashIds) return TakeHashIds(value);
+    if (name->field == kTime) row_.named_unit = name->seconds;
+    row_.cells[name->field] = TextOf(value);
+    return absl::OkStatus();
+  }
+
+  absl::Status TakeHashIds(const Json& ids) {
     if (!ids.is_array()) {
       return InvalidArgument("hash_ids is %s, but must be an array", Quote(TextOf(ids)));
-    }
-    // A last block that is not full may have no id.
-    const size_t least = request.input_tokens / kBlockTokens;
-    const size_t most = (request.input_tokens + kBlockTokens - 1) / kBlockTokens;
-    if (!ids.empty() && ids.size() != least && ids.size() != most) {
-      return InvalidArgument(
-          "hash_ids has %d ids, but input_length %d needs %d, one for each %d tokens", ids.size(),
-          request.input_tokens, most, kBlockTokens);
     }
     for (const Json& id : ids) {
       if (!id.is_number() && !id.is_string()) {
         return InvalidArgument("hash_ids[%d] is %s, but must be a number or a string",
-                               request.blocks.size(), Quote(TextOf(id)));
+                               row_.hash_ids.size(), Quote(TextOf(id)));
       }
-      const TokenId unused = BlockToken(tokens_.size());
-      request.blocks.push_back(tokens_.try_emplace(TextOf(id), unused).first->second);
+      row_.hash_ids.push_back(TextOf(id));
     }
-    request.shared_tokens =
-        std::min(request.input_tokens, static_cast<int32_t>(ids.size()) * kBlockTokens);
     return absl::OkStatus();
   }
 
-  absl::flat_hash_map<std::string, TokenId> tokens_;  // By hash id.
+  Lines& lines_;
+  const TraceOptions& options_;
+  bool started_ = false;
+  Row row_;
 };
 
 }  // namespace
@@ -106,15 +101,8 @@ bool LooksLikeJson(std::string_view line) {
   return line.find_first_of("{}") != std::string_view::npos || line == "[";
 }
 
-absl::StatusOr<std::vector<Request>> ParseJsonLines(Lines& lines) {
-  RecordReader reader;
-  std::vector<Request> requests;
-  do {
-    absl::StatusOr<Request> request = reader.Read(lines.line());
-    if (!request.ok()) return lines.Blame(request.status());
-    requests.push_back(*std::move(request));
-  } while (lines.Next());
-  return requests;
+std::unique_ptr<RowSource> OpenJsonLines(Lines& lines, const TraceOptions& options) {
+  return std::make_unique<JsonRows>(lines, options);
 }
 
 }  // namespace quire::load

@@ -40,9 +40,9 @@ def checked(*arguments):
 
 
 def public_trace(name):
-    path = ROOT.parent / "shared/traces" / name
+    path = pathlib.Path(os.environ.get("QUIRE_TRACES", os.devnull), name)
     if not path.exists():
-        pytest.skip(f"{name} is not in ../shared/traces; docs/load.md says where to get it")
+        pytest.skip(f"QUIRE_TRACES names no folder with {name}; docs/load.md says where to get it")
     return path
 
 

@@ -7,9 +7,8 @@
 using quire::Require;
 
 int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
-  const auto text = quire::DecodeText({reinterpret_cast<const char*>(data), size});
-  if (!text.ok()) return 0;
-  const auto requests = quire::load::ParseTrace(*text);
+  const auto requests =
+      quire::load::ReadTrace(quire::TextStream::Over({reinterpret_cast<const char*>(data), size}));
   if (!requests.ok()) return 0;
   Require(!requests->empty() && requests->front().arrival == 0, "a trace starts at time 0");
   double previous = 0;

@@ -27,7 +27,10 @@ absl::StatusOr<std::unique_ptr<Target>> Open(const char* backend_name, const Cas
   absl::StatusOr<std::unique_ptr<AttentionBackend>> backend = CreateBackend(backend_name);
   if (!backend.ok()) return backend.status();
   const ModelShape shape = *LoadModel(spec.model, spec.options);
-  CacheOptions cache = {.max_sequences = 16, .max_sequence_length = 1024, .max_step_tokens = 256};
+  CacheOptions cache = {.max_sequences = 16,
+                        .max_sequence_length = 1024,
+                        .max_step_tokens = 256,
+                        .share_prefixes = true};
   for (const ModelGroup& group : shape.groups) {
     cache.groups.push_back({group.config, group.layers, pages});
   }
@@ -68,7 +71,8 @@ INSTANTIATE_TEST_SUITE_P(
                                      Case{"Fp16", "tiny", {.query_type = DType::kFloat16}},
                                      Case{"Fp8", "tiny", {.kv_type = DType::kFloat8E4M3}},
                                      Case{"WindowAndSinks", "tiny-hybrid"},
-                                     Case{"Mla", "tiny-mla"})),
+                                     Case{"LayersWithoutAttention", "tiny-linear"},
+                                     Case{"BorrowedKeys", "tiny-shared"}, Case{"Mla", "tiny-mla"})),
     [](const auto& info) {
       return std::string(std::get<0>(info.param)) + std::get<1>(info.param).name;
     });
@@ -138,7 +142,7 @@ class ConfusedTarget final : public Target {
   absl::StatusOr<std::unique_ptr<Connection>> Connect(int32_t step_tokens) override {
     return std::make_unique<ConfusedConnection>(*inner_->Connect(step_tokens));
   }
-  absl::StatusOr<int64_t> PeakPages() override { return inner_->PeakPages(); }
+  absl::StatusOr<CacheTotals> Totals() override { return inner_->Totals(); }
 
  private:
   std::unique_ptr<Target> inner_ = *Open("cpu", {"", "tiny"}, 256);

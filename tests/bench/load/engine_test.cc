@@ -102,6 +102,16 @@ TEST(EngineTest, LatencyRunsFromTheScheduledTime) {
   EXPECT_TRUE(absl::StrContains(text, "1710.00")) << text;
 }
 
+TEST(EngineTest, IdleTimeIsSkippedWithoutChangingAFigure) {
+  MockTarget target;
+  target.step_seconds = 0.1;
+  const Summary summary = RunOn(target, Uniform(3, 4, 1, 60), {.longest_idle = 2});
+  EXPECT_NEAR(target.clock.Now(), 4.3, 1e-3);
+  EXPECT_NEAR(summary.seconds, 120.1, 1e-3);
+  EXPECT_NEAR(summary.skipped_seconds, 115.8, 1e-3);
+  EXPECT_NEAR(summary.ttft->max, 100, 1e-3);
+}
+
 TEST(EngineTest, FailuresAreCountedByStatusAndAddNothing) {
   MockTarget target;
   target.step_seconds = 0.01;

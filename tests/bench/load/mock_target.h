@@ -48,7 +48,7 @@ class MockTarget final : public Target {
   const StandInModel& model() const override;
   const TargetInfo& info() const override { return limits; }
   absl::StatusOr<std::unique_ptr<Connection>> Connect(int32_t step_tokens) override;
-  absl::StatusOr<int64_t> PeakPages() override { return 0; }
+  absl::StatusOr<CacheTotals> Totals() override { return CacheTotals{}; }
 };
 
 }  // namespace quire::load
