@@ -266,8 +266,8 @@ absl::Status PageStore::Attend(const StoredStep& step, int32_t layer, AttendArgs
 }
 
 absl::Status PageStore::Synchronize() {
-  QUIRE_RETURN_IF_ERROR(device_.Synchronize(stream_));
-  return copier_->Synchronize();
+  QUIRE_RETURN_IF_ERROR(copier_->Synchronize());
+  return device_.Synchronize(stream_);
 }
 
 }  // namespace quire

@@ -4,6 +4,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <chrono>
@@ -70,6 +71,26 @@ TEST_P(DeviceTest, CarriesOnAfterRunningOutOfMemory) {
                     std::to_string(too_much)));
   ASSERT_EQ(device_->Fill(memory_.get(), 1, kBytes, stream_), absl::OkStatus());
   EXPECT_EQ(Read(), std::vector<int32_t>(kWords, 0x01010101));
+}
+
+TEST_P(DeviceTest, CopiesManyPiecesInBothDirections) {
+  const Buffer pinned = device_->AllocatePinned(4 * sizeof(int32_t)).value();
+  auto* host = reinterpret_cast<int32_t*>(pinned.get());
+  auto* words = reinterpret_cast<int32_t*>(memory_.get());
+  std::ranges::copy(std::array{1, 2, 3, 0}, host);
+  ASSERT_EQ(device_->Fill(words, 0, kBytes, stream_), absl::OkStatus());
+  const std::vector<Device::Transfer> in = {
+      {words + 9, host, 8}, {words, host, 0}, {words + 1, host + 2, 4}};
+  const std::vector<Device::Transfer> out = {{host + 3, words + 10, 4}};
+  for (const auto& transfers : {in, {}, out}) {
+    ASSERT_EQ(device_->CopyMany(transfers, stream_), absl::OkStatus());
+  }
+  std::vector<int32_t> expected(kWords);
+  expected[1] = 3;
+  expected[9] = 1;
+  expected[10] = 2;
+  EXPECT_EQ(Read(), expected);
+  EXPECT_EQ(host[3], 2);
 }
 
 TEST_P(DeviceTest, ScattersWords) {

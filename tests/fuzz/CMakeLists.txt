@@ -18,6 +18,7 @@ function(quire_fuzzer name)
 endfunction()
 
 add_library(replay OBJECT EXCLUDE_FROM_ALL replay.cc)
+quire_fuzzer(import quire::kv_cache)
 quire_fuzzer(model_config quire::model)
 quire_fuzzer(request quire::service)
 quire_fuzzer(trace quire::trace)

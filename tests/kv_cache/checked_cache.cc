@@ -5,11 +5,12 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <functional>
+#include <iterator>
 #include <numeric>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "kv_cache/hashes.h"
 #include "util/status_macros.h"
 
 namespace quire {
@@ -18,16 +19,24 @@ namespace {
 constexpr int kDim = 64;
 constexpr uint16_t kOne = 0x3f80;  // In bfloat16.
 
-// Bit d of a token's word is element d of its value.
-std::vector<uint64_t> ValueBits(const std::string& salt, const Tokens& tokens, int32_t layer) {
-  uint64_t state = std::hash<std::string>()(absl::StrCat(layer, "/", salt));
-  std::vector<uint64_t> bits;
-  for (const TokenId token : tokens) {
-    state = (state + token) * 0x9e3779b97f4a7c15;
-    state ^= state >> 29;
-    bits.push_back(state);
+constexpr size_t kPieceBytes = 1001;
+
+// Bit d of a token's word is element d of its value. A stored export depends on these words.
+uint64_t NextWord(uint64_t previous, TokenId token) {
+  const uint64_t word = (previous + token) * 0x9e3779b97f4a7c15;
+  return word ^ word >> 29;
+}
+
+// Adds the mean of the values that the last of `line` sees. Its first word is no token's.
+void AddMean(const Words& line, int32_t window_left, std::vector<float>& means) {
+  const int64_t keys = std::ssize(line) - 1;
+  const int64_t count = window_left < 0 ? keys : std::min<int64_t>(keys, window_left + 1);
+  const uint64_t* visible = line.data() + line.size() - count;
+  for (int d = 0; d < kDim; ++d) {
+    uint64_t ones = 0;
+    for (int64_t key = 0; key < count; ++key) ones += visible[key] >> d & 1;
+    means.push_back(static_cast<float>(ones) / count);
   }
-  return bits;
 }
 
 }  // namespace
@@ -50,13 +59,33 @@ LayerGroup TestGroup(std::vector<int32_t> layers, int32_t pages, int32_t window_
           .num_pages = pages};
 }
 
-CacheOptions TestOptions(std::vector<LayerGroup> groups) {
+CacheOptions TestOptions(std::vector<LayerGroup> groups, int32_t host_pages) {
+  size_t host_bytes = 0;
+  for (const LayerGroup& group : groups) host_bytes += host_pages * PageBytes(group);
   return {.groups = std::move(groups),
           .max_sequences = 8,
           .max_sequence_length = 1024,
           .max_step_tokens = 1024,
           .max_open_steps = 3,
-          .share_prefixes = true};
+          .share_prefixes = true,
+          .host_bytes = host_bytes};
+}
+
+std::string ReadAll(SequenceExport& out) {
+  std::string bytes;
+  std::vector<std::byte> piece(kPieceBytes);
+  while (const size_t count = out.Read(absl::MakeSpan(piece)).value()) {
+    bytes.append(reinterpret_cast<const char*>(piece.data()), count);
+  }
+  EXPECT_EQ(bytes.size(), out.total_bytes());
+  return bytes;
+}
+
+absl::StatusOr<Admission> WriteAll(SequenceImport& in, std::string_view bytes) {
+  for (size_t first = 0; first < bytes.size(); first += kPieceBytes) {
+    QUIRE_RETURN_IF_ERROR(in.Write(AsBytes(bytes.substr(first, kPieceBytes))));
+  }
+  return in.Finish();
 }
 
 CheckedCache::CheckedCache(AttentionBackend& backend, CacheOptions options, Stream stream)
@@ -87,10 +116,15 @@ absl::StatusOr<StepId> CheckedCache::BeginStep(const std::vector<Append>& append
   std::vector<Append> scratch = appends;
   std::vector<StepEntry> entries;
   entries.reserve(scratch.size());
-  for (const Append& append : scratch) entries.push_back({append.sequence, append.tokens});
+  for (const Append& append : scratch) {
+    entries.push_back({append.sequence, append.tokens, append.tree_mask});
+  }
   QUIRE_ASSIGN_OR_RETURN(const StepId step, cache_->BeginStep(entries, stream_));
   // The cache must have taken its own copies.
-  for (Append& append : scratch) std::ranges::fill(append.tokens, -1);
+  for (Append& append : scratch) {
+    std::ranges::fill(append.tokens, -1);
+    std::ranges::fill(append.tree_mask, 0);
+  }
   std::ranges::fill(entries, StepEntry{});
   steps_[step] = appends;
   return step;
@@ -102,19 +136,19 @@ void CheckedCache::Attend(StepId step, int32_t layer) {
   std::vector<uint16_t> values;
   for (const Append& append : steps_.at(step)) {
     const Sequence& sequence = sequences_.at(append.sequence);
-    Tokens all = sequence.tokens;
-    all.insert(all.end(), append.tokens.begin(), append.tokens.end());
-    const std::vector<uint64_t> bits = ValueBits(sequence.salt, all, layer);
-    for (int64_t position = std::ssize(sequence.tokens); position < std::ssize(all); ++position) {
-      const int64_t first = left < 0 ? 0 : std::max<int64_t>(position - left, 0);
-      const uint64_t* visible = bits.data() + first;
-      const int64_t count = position - first + 1;
-      for (int d = 0; d < kDim; ++d) {
-        values.push_back((bits[position] >> d & 1) * kOne);
-        uint64_t ones = 0;
-        for (int64_t key = 0; key < count; ++key) ones += visible[key] >> d & 1;
-        call.expected.push_back(static_cast<float>(ones) / count);
+    Words line = {Checksum(AsBytes(sequence.salt), layer)};
+    for (const TokenId token : sequence.tokens) line.push_back(NextWord(line.back(), token));
+    for (size_t index = 0; index < append.tokens.size(); ++index) {
+      if (!append.tree_mask.empty()) {
+        line.resize(1 + sequence.tokens.size());
+        for (size_t earlier = 0; earlier < index; ++earlier) {
+          if ((append.tree_mask[index] >> earlier & 1) == 0) continue;
+          line.push_back(NextWord(line.back(), append.tokens[earlier]));
+        }
       }
+      line.push_back(NextWord(line.back(), append.tokens[index]));
+      for (int d = 0; d < kDim; ++d) values.push_back((line.back() >> d & 1) * kOne);
+      AddMean(line, left, call.expected);
     }
   }
 
@@ -133,6 +167,37 @@ void CheckedCache::Attend(StepId step, int32_t layer) {
   unchecked_.push_back(std::move(call));
 }
 
+void CheckedCache::AttendAll(StepId step) {
+  for (const LayerGroup& group : cache_->options().groups) {
+    for (const int32_t layer : group.layers) Attend(step, layer);
+  }
+}
+
+absl::StatusOr<CheckedCache::Exported> CheckedCache::Export(SequenceId sequence) {
+  QUIRE_ASSIGN_OR_RETURN(const std::unique_ptr<SequenceExport> out, cache_->Export(sequence));
+  return Exported{sequences_.at(sequence), ReadAll(*out)};
+}
+
+absl::StatusOr<SequenceId> CheckedCache::Import(const Exported& exported,
+                                                const ImportOptions& options) {
+  QUIRE_ASSIGN_OR_RETURN(const Admission made, WriteAll(*cache_->Import(options), exported.bytes));
+  EXPECT_EQ(made.cached_tokens, std::ssize(exported.sequence.tokens));
+  sequences_[made.sequence] = exported.sequence;
+  return made.sequence;
+}
+
+absl::Status CheckedCache::CommitPaths(StepId step,
+                                       const std::vector<std::vector<int32_t>>& paths) {
+  const std::vector<absl::Span<const int32_t>> spans(paths.begin(), paths.end());
+  QUIRE_RETURN_IF_ERROR(cache_->CommitPaths(step, spans));
+  for (size_t index = 0; index < paths.size(); ++index) {
+    const Append& append = steps_.at(step)[index];
+    Tokens& tokens = sequences_.at(append.sequence).tokens;
+    for (const int32_t kept : paths[index]) tokens.push_back(append.tokens[kept]);
+  }
+  return absl::OkStatus();
+}
+
 absl::Status CheckedCache::Commit(StepId step, const std::vector<int32_t>& keep_counts) {
   QUIRE_RETURN_IF_ERROR(cache_->Commit(step, keep_counts));
   for (size_t index = 0; index < steps_.at(step).size(); ++index) {
@@ -147,7 +212,7 @@ absl::Status CheckedCache::Commit(StepId step, const std::vector<int32_t>& keep_
 absl::Status CheckedCache::Step(const std::vector<Append>& appends,
                                 const std::vector<int32_t>& keep) {
   QUIRE_ASSIGN_OR_RETURN(const StepId step, BeginStep(appends));
-  for (int32_t layer = 0; layer < cache_->num_layers(); ++layer) Attend(step, layer);
+  AttendAll(step);
   return Commit(step, keep);
 }
 

@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -14,6 +15,7 @@
 namespace quire {
 
 using Tokens = std::vector<TokenId>;
+using Words = std::vector<uint64_t>;
 
 // `count` tokens from `first` upwards.
 Tokens Count(TokenId first, int count);
@@ -21,7 +23,11 @@ Tokens Count(TokenId first, int count);
 // One bf16 head of 64, which every backend takes. A window of -1 is a full group.
 LayerGroup TestGroup(std::vector<int32_t> layers, int32_t pages, int32_t window_left = -1,
                      int32_t page_size = 4);
-CacheOptions TestOptions(std::vector<LayerGroup> groups);
+CacheOptions TestOptions(std::vector<LayerGroup> groups, int32_t host_pages = 0);
+
+// A whole export, and an import of it. Both go in pieces that match no record's size.
+std::string ReadAll(SequenceExport& out);
+absl::StatusOr<Admission> WriteAll(SequenceImport& in, std::string_view bytes);
 
 // The model is a list of tokens per sequence. A token's value depends on its layer, its salt and
 // the whole prefix that it ends, and queries are 0, so an output is the mean of the visible values:
@@ -31,6 +37,18 @@ class CheckedCache {
   struct Append {
     SequenceId sequence;
     Tokens tokens;
+    Words tree_mask = {};
+  };
+
+  // What the model knows of a sequence.
+  struct Sequence {
+    std::string salt;
+    Tokens tokens;
+  };
+
+  struct Exported {
+    Sequence sequence;
+    std::string bytes;
   };
 
   CheckedCache(AttentionBackend& backend, CacheOptions options, Stream stream = {});
@@ -45,7 +63,11 @@ class CheckedCache {
   absl::Status Truncate(SequenceId sequence, int32_t length);
   absl::StatusOr<StepId> BeginStep(const std::vector<Append>& appends);
   void Attend(StepId step, int32_t layer);  // Does not wait for the device.
+  void AttendAll(StepId step);
+  absl::Status CommitPaths(StepId step, const std::vector<std::vector<int32_t>>& paths);
   absl::Status Commit(StepId step, const std::vector<int32_t>& keep_counts = {});
+  absl::StatusOr<Exported> Export(SequenceId sequence);
+  absl::StatusOr<SequenceId> Import(const Exported& exported, const ImportOptions& options = {});
 
   // BeginStep, Attend in every layer, and Commit.
   absl::Status Step(const std::vector<Append>& appends, const std::vector<int32_t>& keep = {});
@@ -56,11 +78,6 @@ class CheckedCache {
   void CheckOutputs();
 
  private:
-  struct Sequence {
-    std::string salt;
-    Tokens tokens;
-  };
-
   struct Call {
     std::string where;
     std::vector<float> expected;

@@ -1,15 +1,19 @@
 #include "quire/paged_kv_cache.h"
 
-#include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
 #include <chrono>
 #include <cstddef>
-#include <string>
+#include <cstdint>
+#include <future>
+#include <string_view>
 #include <thread>
+#include <vector>
 
 #include "kv_cache/hashes.h"
+#include "kv_cache/token_history.h"
 #include "quire/registry.h"
+#include "tests/kv_cache/cache_test.h"
 #include "tests/kv_cache/checked_cache.h"
 #include "tests/kv_cache/test_backend.h"
 
@@ -17,30 +21,6 @@ namespace quire {
 namespace {
 
 using absl::StatusCode;
-
-const absl::Status kOk = absl::OkStatus();
-
-MATCHER_P2(Fails, code, text, "") {
-  return arg.code() == code && std::string(arg.message()).find(text) != std::string::npos;
-}
-
-class CacheTest : public testing::TestWithParam<std::string> {
- protected:
-  void SetUp() override {
-    auto backend = GetParam() == "simulated" ? MakeTestBackend(TestDevice::kSimulatedGpu)
-                                             : CreateBackend(GetParam());
-    if (absl::IsUnavailable(backend.status())) GTEST_SKIP() << backend.status().message();
-    backend_ = std::move(backend).value();
-    stream_ = backend_->device().CreateStream().value();
-  }
-
-  CheckedCache Make(std::vector<LayerGroup> groups) {
-    return {*backend_, TestOptions(std::move(groups)), stream_->get()};
-  }
-
-  std::unique_ptr<AttentionBackend> backend_;
-  std::unique_ptr<OwnedStream> stream_;
-};
 
 INSTANTIATE_TEST_SUITE_P(Backends, CacheTest, testing::Values("simulated", "cpu", "cuda"),
                          [](const auto& info) { return info.param; });
@@ -99,7 +79,7 @@ TEST_P(CacheTest, ACopyWithoutAFreePageFailsCleanly) {
   const SequenceId b = cache.Fork(a).value();
   const SequenceId other = cache.Prefill({50});
   const CacheStats before = cache->Stats();
-  EXPECT_THAT(cache.Step({{a, {101}}}), Fails(StatusCode::kResourceExhausted, "1 more pages"));
+  EXPECT_EQ(cache.Step({{a, {101}}}), Exhausted("1 more pages"));
   EXPECT_EQ(cache->Stats(), before);
   ASSERT_EQ(cache->Free(other), kOk);
   EXPECT_EQ(cache.Step({{a, {101}}}), kOk);
@@ -127,7 +107,7 @@ TEST_P(CacheTest, APageIsSharedOnlyOnceEveryLayerIsCommitted) {
   ASSERT_EQ(cache.Step({{sequence, Count(1, 4)}}), kOk);
   const StepId step = cache.BeginStep({{sequence, Count(5, 8)}}).value();
   cache.Attend(step, 0);
-  EXPECT_THAT(cache.Commit(step), Fails(StatusCode::kFailedPrecondition, "layer 1"));
+  EXPECT_EQ(cache.Commit(step), Fails(StatusCode::kFailedPrecondition, "layer 1"));
   EXPECT_EQ(cache->Lookup(prompt), 4);
   ASSERT_EQ(cache->Abort(step), kOk);
   EXPECT_EQ(cache->Lookup(prompt), 4);
@@ -145,8 +125,8 @@ TEST_P(CacheTest, ASequenceFreedInAStepReturnsItsPagesOnceAfterIt) {
   EXPECT_EQ(cache->Stats().pages, (PageCounts{.total = 8, .free = 8}));
 
   const SequenceId fresh = cache.Prefill(Count(20, 5));
-  EXPECT_THAT(cache->Free(old), Fails(StatusCode::kNotFound, "sequence"));
-  EXPECT_THAT(cache->Abort(step), Fails(StatusCode::kNotFound, "step"));
+  EXPECT_EQ(cache->Free(old), Fails(StatusCode::kNotFound, "sequence"));
+  EXPECT_EQ(cache->Abort(step), Fails(StatusCode::kNotFound, "step"));
   EXPECT_EQ(cache.Step({{fresh, {1}}}), kOk);
   EXPECT_EQ(cache->Stats().pages, (PageCounts{.total = 8, .in_use = 2, .free = 6}));
 }
@@ -159,7 +139,7 @@ TEST_P(CacheTest, APrefixIsEvictedTailFirst) {
   const SequenceId other = cache.Prefill(Count(50, 7));
   const Admission admission = cache.Admit(prompt).value();
   EXPECT_EQ(admission.cached_tokens, 8);
-  EXPECT_THAT(cache.Step({{admission.sequence, {9}}}), Fails(StatusCode::kResourceExhausted, ""));
+  EXPECT_EQ(cache.Step({{admission.sequence, {9}}}), Exhausted(""));
   EXPECT_EQ(cache.Step({{other, {1}}}), kOk);
 }
 
@@ -171,7 +151,7 @@ TEST_P(CacheTest, PagesBehindAWindowAreNeverNeededAgain) {
   }
   EXPECT_EQ(cache->Stats().groups[0].in_use, 10);
   EXPECT_EQ(cache->Stats().groups[1].in_use, 2);
-  EXPECT_THAT(cache.Truncate(sequence, 10), Fails(StatusCode::kFailedPrecondition, "at least 39"));
+  EXPECT_EQ(cache.Truncate(sequence, 10), Fails(StatusCode::kFailedPrecondition, "at least 39"));
   EXPECT_EQ(cache->Lookup(Count(0, 10)), 0) << "the full group alone has these pages";
   EXPECT_EQ(cache->Lookup(Count(0, 33)), 32) << "its window's pages are not evicted yet";
   cache.Prefill(Count(0, 33));
@@ -229,6 +209,47 @@ TEST_P(CacheTest, ATableUpdateMaySpanSeveralUploads) {
   EXPECT_EQ(cache->Stats().pages.in_use, 3);
 }
 
+TEST_P(CacheTest, LayersThatStoreNoKeysAreLeftOut) {
+  CheckedCache cache = Make({TestGroup({3, 1}, 4)});
+  const StepId step = cache.BeginStep({{cache.Admit({}).value().sequence, Count(1, 6)}}).value();
+  cache.Attend(step, 1);
+  cache.Attend(step, 3);
+  EXPECT_EQ(cache->Attend(step, 2, {}), Invalid("in no group"));
+  EXPECT_EQ(cache.Commit(step), kOk);
+}
+
+TEST_P(CacheTest, ATreeKeepsOnlyItsAcceptedPath) {
+  CheckedCache cache = Make({TestGroup({0, 1}, 16), TestGroup({2}, 16, /*window_left=*/2)});
+  const SequenceId tree = cache.Prefill(Count(1, 3));
+  const SequenceId plain = cache.Fork(tree).value();
+  // Every token of the path moves, and most of them to where another has just been.
+  const Words mask = {0b1, 0b10, 0b110, 0b1110, 0b10110, 0b110110};
+  const StepId step = cache.BeginStep({{tree, Count(10, 6), mask}, {plain, Count(20, 3)}}).value();
+  cache.AttendAll(step);
+  EXPECT_EQ(cache.Commit(step), Invalid("different branches"));
+  EXPECT_EQ(cache.CommitPaths(step, {{2}, {}}), Invalid("paths[0][0] is 2, which is not a root"));
+  EXPECT_EQ(cache.CommitPaths(step, {{1, 3}, {}}), Invalid("not a child"));
+  EXPECT_EQ(cache.CommitPaths(step, {{1}, {0, 2}}), Invalid("paths[1][1] is 2"));
+  EXPECT_EQ(cache.CommitPaths(step, {{6}, {}}), Invalid("tokens are 0 to 5"));
+  EXPECT_EQ(cache.CommitPaths(step, {{1}}), Invalid("paths has 1"));
+  ASSERT_EQ(cache.CommitPaths(step, {{1, 2, 4, 5}, {0, 1}}), kOk);
+  ASSERT_EQ(cache.Step({{tree, {30}}, {plain, {31}}}), kOk);
+  EXPECT_EQ(cache->Lookup({1, 2, 3, 11, 12, 14, 15, 30, 0}), 8);
+  EXPECT_EQ(cache->Lookup({1, 2, 3, 10, 0}), 0);
+}
+
+TEST_P(CacheTest, ATreeMayHaveSixtyFourDrafts) {
+  CheckedCache cache = Make({TestGroup({0}, 32)});
+  const SequenceId sequence = cache.Prefill({1});
+  Words star = {1};
+  while (star.size() < 64) star.push_back(uint64_t{1} << star.size() | 1);
+  const StepId step = cache.BeginStep({{sequence, Count(10, 64), star}}).value();
+  cache.AttendAll(step);
+  ASSERT_EQ(cache.CommitPaths(step, {{0, 63}}), kOk);
+  EXPECT_EQ(cache->Stats().pages.in_use, 1);
+  EXPECT_EQ(cache.Step({{sequence, {2}}}), kOk);
+}
+
 TEST(CacheFailureTest, AStepThatCannotBeScheduledLeavesNoTrace) {
   bool fail = false;
   const auto prepare = [&] { return fail ? absl::ResourceExhaustedError("memory") : kOk; };
@@ -236,7 +257,7 @@ TEST(CacheFailureTest, AStepThatCannotBeScheduledLeavesNoTrace) {
   CheckedCache cache(*backend, TestOptions({TestGroup({0}, 8)}));
   const SequenceId child = cache.Fork(cache.Prefill(Count(1, 6))).value();
   fail = true;
-  EXPECT_THAT(cache.Step({{child, Count(7, 5)}}), Fails(StatusCode::kResourceExhausted, "memory"));
+  EXPECT_EQ(cache.Step({{child, Count(7, 5)}}), Exhausted("memory"));
   EXPECT_EQ(cache->Stats().pages.in_use, 2);
   EXPECT_EQ(cache->Stats().open_steps, 0);
   fail = false;
@@ -248,23 +269,26 @@ TEST(CacheFailureTest, BadCallsNameTheirField) {
   CheckedCache cache(*backend, TestOptions({TestGroup({0}, 8)}));
   const SequenceId a = cache.Prefill({1});
   const SequenceId b = cache.Prefill({2});
-  const auto invalid = [](const char* text) { return Fails(StatusCode::kInvalidArgument, text); };
-  EXPECT_THAT(cache.Step({}), invalid("entries is empty"));
-  EXPECT_THAT(cache.Step({{a, {1}}, {b, {}}}), invalid("entries[1].tokens"));
-  EXPECT_THAT(cache.Step({{a, {1}}, {a, {1}}}), invalid("entries[1].sequence"));
-  EXPECT_THAT(cache.Step({{a, Count(0, 1024)}}), invalid("max_sequence_length is 1024"));
-  EXPECT_THAT(cache.Step({{a, Count(0, 600)}, {b, Count(0, 600)}}), invalid("max_step_tokens"));
-  EXPECT_THAT(cache.Step({{SequenceId{}, {1}}}), Fails(StatusCode::kNotFound, "entries[0]"));
-  EXPECT_THAT(cache.Admit(Count(0, 1025)).status(), invalid("prompt has 1025"));
-  EXPECT_THAT(cache.Truncate(a, 2), invalid("length is 2"));
+  EXPECT_EQ(cache.Step({}), Invalid("entries is empty"));
+  EXPECT_EQ(cache.Step({{a, {1}}, {b, {}}}), Invalid("entries[1].tokens"));
+  EXPECT_EQ(cache.Step({{a, {1}}, {a, {1}}}), Invalid("entries[1].sequence"));
+  EXPECT_EQ(cache.Step({{a, Count(0, 1024)}}), Invalid("max_sequence_length is 1024"));
+  EXPECT_EQ(cache.Step({{a, Count(0, 600)}, {b, Count(0, 600)}}), Invalid("max_step_tokens"));
+  EXPECT_EQ(cache.Step({{SequenceId{}, {1}}}), Fails(StatusCode::kNotFound, "entries[0]"));
+  EXPECT_EQ(cache.Admit(Count(0, 1025)).status(), Invalid("prompt has 1025"));
+  EXPECT_EQ(cache.Truncate(a, 2), Invalid("length is 2"));
+  EXPECT_EQ(cache.Step({{a, {1, 2}, {1}}}), Invalid("has 1 words for 2 tokens"));
+  EXPECT_EQ(cache.Step({{a, {1, 2}, {0b11, 0b11}}}), Invalid("tree_mask[0] is 0x3"));
+  EXPECT_EQ(cache.Step({{a, {1, 2, 3}, {0b1, 0b11, 0b110}}}), Invalid("tree_mask[2] is 0x6"));
+  EXPECT_EQ(cache.Step({{a, {1}, {1}}, {b, Count(0, 65)}}), Invalid("entries[1].tokens has 65"));
 
   const StepId step = cache.BeginStep({{a, {3}}}).value();
-  EXPECT_THAT(cache->Attend(step, 1, {}), invalid("layer is 1"));
-  EXPECT_THAT(cache->Attend(step, 0, {}), invalid("append.keys"));
-  EXPECT_THAT(cache.Fork(a).status(), Fails(StatusCode::kFailedPrecondition, "open step"));
+  EXPECT_EQ(cache->Attend(step, 1, {}), Invalid("layer is 1"));
+  EXPECT_EQ(cache->Attend(step, 0, {}), Invalid("append.keys"));
+  EXPECT_EQ(cache.Fork(a).status(), Fails(StatusCode::kFailedPrecondition, "open step"));
   cache.Attend(step, 0);
-  EXPECT_THAT(cache.Commit(step, {2}), invalid("keep_counts[0] is 2"));
-  EXPECT_THAT(cache.Commit(step, {1, 1}), invalid("keep_counts has 2"));
+  EXPECT_EQ(cache.Commit(step, {2}), Invalid("keep_counts[0] is 2"));
+  EXPECT_EQ(cache.Commit(step, {1, 1}), Invalid("keep_counts has 2"));
   EXPECT_EQ(cache.Commit(step), kOk);
 }
 
@@ -273,11 +297,10 @@ TEST(CacheFailureTest, BadOptionsNameTheirField) {
   const auto create = [&](std::vector<LayerGroup> groups) {
     return PagedKvCache::Create(*backend, TestOptions(std::move(groups))).status();
   };
-  const auto invalid = [](const char* text) { return Fails(StatusCode::kInvalidArgument, text); };
-  EXPECT_THAT(create({}), invalid("groups.size()"));
-  EXPECT_THAT(create({TestGroup({0}, 0)}), invalid("groups[0].num_pages"));
-  EXPECT_THAT(create({TestGroup({0}, 1), TestGroup({0}, 1)}), invalid("groups[1].layers"));
-  EXPECT_THAT(create({TestGroup({0}, 1), TestGroup({1}, 1, -1, 8)}), invalid("page_size is 8"));
+  EXPECT_EQ(create({}), Invalid("groups.size()"));
+  EXPECT_EQ(create({TestGroup({0}, 0)}), Invalid("groups[0].num_pages"));
+  EXPECT_EQ(create({TestGroup({0}, 1), TestGroup({0}, 1)}), Invalid("groups[1].layers"));
+  EXPECT_EQ(create({TestGroup({0}, 1), TestGroup({1}, 1, -1, 8)}), Invalid("page_size is 8"));
 }
 
 TEST(FitPagesTest, GivesWhatAWindowCannotUseToTheFullGroup) {
@@ -290,7 +313,44 @@ TEST(FitPagesTest, GivesWhatAWindowCannotUseToTheFullGroup) {
   ASSERT_EQ(FitPages(10 << 20, options), kOk);
   EXPECT_EQ(options.groups[1].num_pages, 2 * (8 * 4 + 256));
   EXPECT_EQ(options.groups[0].num_pages, 10240 - 2 * 576);
-  EXPECT_THAT(FitPages(3000, options), Fails(StatusCode::kInvalidArgument, "takes 3072"));
+  EXPECT_EQ(FitPages(3000, options), Invalid("takes 3072"));
+}
+
+TEST(FitPagesTest, AWindowKeepsAsManyPrefixesAsTheFullGroup) {
+  CacheOptions options = TestOptions({TestGroup({0}, 0), TestGroup({1, 2}, 0, 7)});
+  ASSERT_EQ(FitPages(30 << 20, options), kOk);
+  EXPECT_EQ(options.groups[0].num_pages, 10240);
+  EXPECT_EQ(options.groups[1].num_pages, 10240);
+}
+
+TEST(CacheThreadsTest, AStepEndsWhileAnotherStepsKernelRuns) {
+  bool block = false;
+  std::promise<void> running;
+  std::promise<void> ended;
+  const auto hook = [&] {
+    if (block) {
+      running.set_value();
+      ended.get_future().wait();
+    }
+    return kOk;
+  };
+  const auto backend = MakeTestBackend(TestDevice::kHost, hook).value();
+  CheckedCache cache(*backend, TestOptions({TestGroup({0}, 8)}, /*host_pages=*/16));
+  const auto admit = [&] { return cache.Admit({}).value().sequence; };
+  const SequenceId drafting = admit();
+  const StepId tree = cache.BeginStep({{drafting, Count(1, 3), {0b1, 0b11, 0b101}}}).value();
+  const StepId aborted = cache.BeginStep({{admit(), {1}}}).value();
+  const StepId slow = cache.BeginStep({{admit(), {1}}}).value();
+  cache.Attend(tree, 0);
+  block = true;
+  std::jthread kernel([&] { cache.Attend(slow, 0); });
+  running.get_future().wait();
+  EXPECT_EQ(cache.CommitPaths(tree, {{0, 2}}), kOk);
+  EXPECT_EQ(cache->Abort(aborted), kOk);
+  ended.set_value();
+  kernel.join();
+  block = false;
+  EXPECT_EQ(cache.Step({{drafting, {4}}}), kOk) << "its path was moved by a later call";
 }
 
 TEST(CacheThreadsTest, ThreadsShareOnePrefixAndLeakNothing) {
@@ -332,6 +392,27 @@ TEST(SipHashTest, MatchesAnotherImplementation) {
   for (int value = 16; value < 27; ++value) body.push_back(static_cast<std::byte>(value));
   EXPECT_EQ(SipHash128(counting, counting, body),
             (Digest{.low = 0xe4eaa669af48f2ab, .high = 0x94eb9e122febd3bf}));
+}
+
+// The values that xxHash's users test against.
+TEST(ChecksumTest, IsXxh64) {
+  const auto of = [](std::string_view text) { return Checksum(AsBytes(text)); };
+  EXPECT_EQ(of(""), 0xef46db3751d8e999);
+  EXPECT_EQ(of("a"), 0xd24ec4f1a98c6e5b);
+  EXPECT_EQ(of("Nobody inspects the spammish repetition"), 0xfbcea83c8a378bf1);
+}
+
+TEST(TokenHistoryTest, CopiesOfALongHistoryDivergeAndEndWithoutRecursion) {
+  TokenHistory history;
+  for (TokenId token = 0; token < 200'000; ++token) {
+    history.Append({token});
+    history.Close(1, {});
+  }
+  TokenHistory copy = history;
+  copy.Truncate(2);
+  copy.Append({7});
+  EXPECT_EQ(copy.All(), (Tokens{0, 1, 7}));
+  EXPECT_EQ(history.All(), Count(0, 200'000));
 }
 
 }  // namespace
