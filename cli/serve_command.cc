@@ -1,5 +1,6 @@
 #include "cli/serve_command.h"
 
+#include <malloc.h>
 #include <signal.h>  // NOLINT(modernize-deprecated-headers): POSIX declares its part here.
 
 #include <algorithm>
@@ -8,16 +9,19 @@
 #include <map>
 #include <optional>
 #include <utility>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
 #include "cli/remote_bench.h"
 #include "cli/server_flags.h"
 #include "cli/version.h"
+#include "quire/registry.h"
 #include "server/log.h"
 #include "server/server.h"
 #include "util/errors.h"
+#include "util/printable.h"
 #include "util/status_macros.h"
-#include "util/text_file.h"
 
 namespace quire {
 namespace {
@@ -37,32 +41,66 @@ milliseconds FromSeconds(double seconds) {
 
 double ToSeconds(milliseconds time) { return std::chrono::duration<double>(time).count(); }
 
-// Keeps SIGTERM and SIGINT for Await. Threads inherit that, so create it before any of them.
-class StopSignals {
+// glibc gives threads heaps of their own, and each keeps what it has freed. The process would then
+// hold the sum of their peaks, however few messages are in memory at once.
+void UseOneHeap() {
+#ifdef M_ARENA_MAX
+  mallopt(M_ARENA_MAX, 1);
+#endif
+}
+
+// Keeps SIGTERM, SIGINT and SIGUSR1 for AwaitStop. Threads inherit that, so create it before any.
+class Signals {
  public:
-  StopSignals() {
+  Signals() {
     sigemptyset(&signals_);
-    sigaddset(&signals_, SIGTERM);
-    sigaddset(&signals_, SIGINT);
+    for (const int number : {SIGTERM, SIGINT, SIGUSR1}) sigaddset(&signals_, number);
     pthread_sigmask(SIG_BLOCK, &signals_, nullptr);
     signal(SIGPIPE, SIG_IGN);  // A log's reader may go away.
   }
 
-  // Whether one arrives within `time`, which is under a second.
-  bool Await(milliseconds time) const {
+  // Whether one that stops the server arrives within `time`, which is under a second.
+  bool AwaitStop(milliseconds time, Service& service) const {
     const timespec timeout = {.tv_sec = 0, .tv_nsec = std::chrono::nanoseconds(time).count()};
-    return sigtimedwait(&signals_, nullptr, &timeout) > 0;
+    const int number = sigtimedwait(&signals_, nullptr, &timeout);
+    if (number != SIGUSR1) return number > 0;
+    service.cache().DropPrefixes();
+    Log(LogLevel::kInfo, "all prefixes were dropped");
+    return false;
   }
 
  private:
   sigset_t signals_ = {};
 };
 
+void LogStart(const Service& service, const Server& server, const ModelShape& model,
+              const std::vector<Credential>& credentials) {
+  for (const absl::string_view line : absl::StrSplit(Describe(model), '\n')) {
+    Log(LogLevel::kInfo, "model", {{"shape", std::string(line)}});
+  }
+  std::map<std::string, int64_t> tokens;
+  for (const Credential& credential : credentials) ++tokens[credential.tenant];
+  for (const auto& [tenant, count] : tokens) {
+    Log(LogLevel::kInfo, "tenant", {{"name", tenant}, {"tokens", count}});
+  }
+  const v1::GetInfoResponse& info = service.info();
+  Log(LogLevel::kInfo, "serving",
+      {{"address", server.address().ToString()},
+       {"version", info.version()},
+       {"backend", info.backend()},
+       {"device", info.device()},
+       {"model", info.model().name()},
+       {"pages", service.GetStats().total_pages()},
+       {"cache_bytes", info.cache_bytes()},
+       {"host_cache_bytes", info.host_cache_bytes()}});
+}
+
 class ServeCommand final : public Command {
  public:
   void DeclareFlags(Flags& flags) override {
     flags.Text("--listen", "HOST:PORT", listen_, "Or unix:PATH; port 0 picks a free one");
     shape_.Declare(flags);
+    flags.TakeLast("--backend");
     flags.Switch("--allow-shm", regions_.shared_memory, "Accept POSIX shared-memory regions");
     flags.Switch("--allow-cuda-ipc", regions_.cuda_ipc, "Accept CUDA IPC regions");
     DeclareLimits(flags);
@@ -86,35 +124,34 @@ class ServeCommand final : public Command {
 
   absl::Status Run(const Flags& flags) override {
     QUIRE_RETURN_IF_ERROR(CheckFlags(flags));
-    const StopSignals signals;
+    SizeMessages(flags);
+    UseOneHeap();
+    const Signals signals;
     StartLog();
     QUIRE_ASSIGN_OR_RETURN(const ServerOptions server_options, ReadServerOptions());
     QUIRE_ASSIGN_OR_RETURN(const std::optional<Address> metrics, ReadMetricsAddress());
-    QUIRE_ASSIGN_OR_RETURN(ModelShape model, shape_.Model());
+    QUIRE_ASSIGN_OR_RETURN(const ModelShape model, shape_.Model());
     QUIRE_ASSIGN_OR_RETURN(const auto backend, shape_.Backend());
-    QUIRE_ASSIGN_OR_RETURN(const auto service, CreateService(*backend, std::move(model)));
+    if (shape_.backend == "auto" && backend->name() != "cuda") {
+      Log(LogLevel::kWarning, "no GPU answers, so auto chose the CPU",
+          {{"reason", std::string(CreateBackend("cuda").status().message())}});
+    }
+    QUIRE_ASSIGN_OR_RETURN(const auto service, CreateService(*backend, model));
     std::string announcement;
     if (metrics) {
       QUIRE_ASSIGN_OR_RETURN(const Address bound, service->metrics().Expose(*metrics));
       announcement = absl::StrCat("metrics on ", bound.ToString(), "\n");
     }
     QUIRE_ASSIGN_OR_RETURN(const auto server, Server::Start(*service, server_options));
-    const v1::GetInfoResponse& info = service->info();
-    Log(LogLevel::kInfo, "serving",
-        {{"address", server->address().ToString()},
-         {"version", info.version()},
-         {"backend", info.backend()},
-         {"device", info.device()},
-         {"model", info.model().name()},
-         {"pages", service->GetStats().total_pages()}});
+    LogStart(*service, *server, model, server_options.tokens);
     std::cout << "listening on " << server->address().ToString() << "\n"
               << announcement << std::flush;
 
-    while (service->fault().ok() && !signals.Await(milliseconds(100))) {
+    while (service->fault().ok() && !signals.AwaitStop(milliseconds(100), *service)) {
     }
     const milliseconds grace = service->fault().ok() ? FromSeconds(grace_) : kGraceAfterFault;
     Log(LogLevel::kInfo, "draining", {{"grace_ms", grace.count()}});
-    server->Stop(grace, /*hurry=*/[&] { return signals.Await({}); });
+    server->Stop(grace, /*hurry=*/[&] { return signals.AwaitStop({}, *service); });
     Log(LogLevel::kInfo, "stopped");
     return service->fault();
   }
@@ -122,6 +159,10 @@ class ServeCommand final : public Command {
  private:
   void DeclareLimits(Flags& flags) {
     flags.Bytes("--max-message-bytes", limits_.max_message_bytes, "Of a request or a response");
+    flags.Bytes("--max-message-memory", limits_.max_message_memory,
+                "Of all requests and responses in progress; 8 times the last or more");
+    flags.Bytes("--max-import-bytes", limits_.max_import_bytes,
+                "Of an import (default: whatever fits in the pages)");
     flags.Bytes("--max-staging-bytes", limits_.max_staging_bytes,
                 "Of the tensors on their way to and from the device");
     flags.Number("--max-sessions", limits_.max_sessions, 1, "Open at once");
@@ -150,8 +191,19 @@ class ServeCommand final : public Command {
           "--max-benchmark-bytes is 0; give a size, or refuse benchmarks with --benchmark-timeout "
           "0");
     }
+    if (flags.Given("--max-import-bytes") && limits_.max_import_bytes == 0) {
+      return InvalidArgument("--max-import-bytes is 0; give a size, or 1 to refuse every import");
+    }
     if (!metrics_.empty()) return absl::OkStatus();
     return RefuseGiven(flags, {"--allow-public-metrics"}, "without --metrics");
+  }
+
+  // Of the two limits on messages, one that was not given makes way for one that was.
+  void SizeMessages(const Flags& flags) {
+    uint64_t& each = limits_.max_message_bytes;
+    uint64_t& all = limits_.max_message_memory;
+    if (!flags.Given("--max-message-bytes")) each = std::min(each, all / kMinMessagesInMemory);
+    if (!flags.Given("--max-message-memory")) all = std::max(all, each * kMinMessagesInMemory);
   }
 
   void StartLog() const {

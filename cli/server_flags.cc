@@ -8,8 +8,10 @@
 #include "quire/dtype.h"
 #include "quire/paged_kv_cache.h"
 #include "quire/registry.h"
+#include "server/service_options.h"
 #include "server/tokens.h"
 #include "util/errors.h"
+#include "util/printable.h"
 #include "util/status_macros.h"
 #include "util/text_file.h"
 
@@ -41,7 +43,11 @@ void ServerFlags::Declare(Flags& flags) {
   flags.Bytes("--cache-size", cache_size,
               "As in 8GiB (default: half of a GPU's free memory; on a CPU up to 2GiB)");
   flags.AtMostOneOf({"--pages", "--cache-size"});
+  flags.Bytes("--host-cache-size", host_cache_size,
+              "Pinned host memory that keeps the prefixes which the device evicts");
   flags.Number("--page-size", page_size, 1, "Tokens of a page");
+  flags.Switch("--batch-invariant", batch_invariant,
+               "Give a row the same bits in any batch and at any page size, at a cost in speed");
   flags.Number("--max-sequences", max_sequences, 1, "Sequences of all sessions together");
   flags.Number("--max-sequence-length", max_sequence_length, 1, "Tokens of a sequence");
   flags.Number("--max-step-tokens", max_step_tokens, 1, "Tokens of a step");
@@ -58,6 +64,7 @@ std::vector<std::string> ServerFlags::ToArguments() const {
   std::vector<std::string> arguments = {"--backend=" + backend, "--model=" + model,
                                         "--dtype=" + dtype};
   if (!kv_dtype.empty()) arguments.push_back("--kv-dtype=" + kv_dtype);
+  if (batch_invariant) arguments.emplace_back("--batch-invariant");
   const auto add = [&](const char* flag, auto value) {
     if (value != 0) arguments.push_back(absl::StrCat(flag, "=", value));
   };
@@ -67,6 +74,7 @@ std::vector<std::string> ServerFlags::ToArguments() const {
   add("--tp", tensor_parallel);
   add("--pages", pages);
   add("--cache-size", cache_size);
+  add("--host-cache-size", host_cache_size);
   add("--page-size", page_size);
   add("--max-sequences", max_sequences);
   add("--max-sequence-length", max_sequence_length);
@@ -84,7 +92,9 @@ absl::StatusOr<ModelShape> ServerFlags::Model() const {
   if (!kv_dtype.empty()) {
     QUIRE_ASSIGN_OR_RETURN(options.kv_type, ParseDTypeFlag("--kv-dtype", kv_dtype));
   }
-  return LoadModel(model, options);
+  QUIRE_ASSIGN_OR_RETURN(ModelShape shape, LoadModel(model, options));
+  for (ModelGroup& group : shape.groups) group.config.batch_invariant = batch_invariant;
+  return shape;
 }
 
 absl::StatusOr<std::unique_ptr<AttentionBackend>> ServerFlags::Backend() const {
@@ -92,12 +102,11 @@ absl::StatusOr<std::unique_ptr<AttentionBackend>> ServerFlags::Backend() const {
 }
 
 absl::StatusOr<CacheOptions> ServerFlags::Cache(const ModelShape& shape, const Device& on) const {
-  CacheOptions options = {.max_sequences = max_sequences,
-                          .max_sequence_length = max_sequence_length,
-                          .max_step_tokens = max_step_tokens};
-  for (const ModelGroup& group : shape.groups) {
-    options.groups.push_back({group.config, group.layers, pages});
-  }
+  CacheOptions options = CacheFor(shape, pages,
+                                  {.max_sequences = max_sequences,
+                                   .max_sequence_length = max_sequence_length,
+                                   .max_step_tokens = max_step_tokens,
+                                   .host_bytes = host_cache_size});
   if (pages > 0) return options;
   size_t bytes = cache_size;
   if (bytes == 0) {

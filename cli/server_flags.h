@@ -30,7 +30,9 @@ struct ServerFlags {
   std::string kv_dtype;
   int32_t pages = 0;        // Of each layer group. 0 if not given.
   uint64_t cache_size = 0;  // 0 if not given.
+  uint64_t host_cache_size = 0;
   int32_t page_size = 16;
+  bool batch_invariant = false;
   int32_t max_sequences = CacheOptions{}.max_sequences;
   int32_t max_sequence_length = CacheOptions{}.max_sequence_length;
   int32_t max_step_tokens = CacheOptions{}.max_step_tokens;

@@ -1,6 +1,6 @@
 # quire::client_session needs no gRPC: it builds requests for any transport.
 quire_library(client_session
-  SOURCES client_session.cc shared_memory.cc
+  SOURCES client_session.cc moves.cc shared_memory.cc
   PUBLIC quire::proto absl::span
   PRIVATE absl::cleanup absl::str_format rt)
 

@@ -18,8 +18,8 @@
 #include "proto/convert.h"
 #include "quire/v1/attention.grpc.pb.h"
 #include "util/errors.h"
+#include "util/printable.h"
 #include "util/status_macros.h"
-#include "util/text_file.h"
 
 namespace quire {
 namespace {
@@ -34,6 +34,15 @@ struct Connection {
   std::shared_ptr<grpc::Channel> channel;
   std::unique_ptr<v1::AttentionService::Stub> stub;
   v1::GetInfoResponse info = {};
+
+  // Authorize, for a call with one request.
+  absl::Status Announce(const google::protobuf::Message& request,
+                        grpc::ClientContext& context) const {
+    QUIRE_RETURN_IF_ERROR(CheckSize(request));
+    Authorize(context);
+    context.AddMetadata(kRequestBytesHeader, absl::StrCat(request.ByteSizeLong()));
+    return absl::OkStatus();
+  }
 
   void Authorize(grpc::ClientContext& context) const {
     if (!options.token.empty()) context.AddMetadata("authorization", "Bearer " + options.token);
@@ -99,10 +108,13 @@ class GrpcSession final : public ClientSession {
       results_.emplace(ticket, std::move(status));
       return ticket;
     }
-    unanswered_.push_back(ticket);
-    stream_->Write(request, Begin(control_));
-    Await(control_);
-    if (!control_.ok) End().IgnoreError();
+    const int64_t unreserved = connection_->info.limits().max_unreserved_bytes();
+    if (unreserved > 0 && request.GetCachedSize() > unreserved) {
+      v1::SessionRequest reserve;
+      reserve.mutable_reserve()->set_bytes(request.GetCachedSize());
+      Write(reserve, kNobody);
+    }
+    Write(request, ticket);
     return ticket;
   }
 
@@ -142,6 +154,24 @@ class GrpcSession final : public ClientSession {
     bool pending = false;
     bool ok = false;
   };
+
+  // Stands for a response that is dropped.
+  static constexpr Ticket kNobody = {};
+
+  void Write(const v1::SessionRequest& request, Ticket ticket) {
+    if (!stream_status_.ok()) {
+      Keep(ticket, stream_status_);
+      return;
+    }
+    unanswered_.push_back(ticket);
+    stream_->Write(request, Begin(control_));
+    Await(control_);
+    if (!control_.ok) End().IgnoreError();
+  }
+
+  void Keep(Ticket ticket, absl::StatusOr<v1::SessionResponse> result) {
+    if (ticket != kNobody) results_.emplace(ticket, std::move(result));
+  }
 
   static void* Begin(Operation& operation) {
     operation.pending = true;
@@ -183,9 +213,9 @@ class GrpcSession final : public ClientSession {
   void Store(v1::SessionResponse response) {
     if (unanswered_.empty()) return;
     if (response.code() == 0) {
-      results_.emplace(unanswered_.front(), std::move(response));
+      Keep(unanswered_.front(), std::move(response));
     } else {
-      results_.emplace(unanswered_.front(), StatusOf(response));
+      Keep(unanswered_.front(), StatusOf(response));
     }
     unanswered_.pop_front();
   }
@@ -198,7 +228,7 @@ class GrpcSession final : public ClientSession {
     Await(control_);
     stream_status_ =
         status.ok() ? absl::FailedPreconditionError("the session is closed") : FromGrpc(status);
-    for (const Ticket ticket : unanswered_) results_.emplace(ticket, stream_status_);
+    for (const Ticket ticket : unanswered_) Keep(ticket, stream_status_);
     unanswered_.clear();
     return FromGrpc(status);
   }
@@ -229,9 +259,8 @@ template <typename Response, typename Request, typename Method>
 absl::StatusOr<Response> CallUnary(const Connection& connection, Method method,
                                    const Request& request,
                                    std::optional<std::chrono::milliseconds> timeout = {}) {
-  QUIRE_RETURN_IF_ERROR(connection.CheckSize(request));
   grpc::ClientContext context;
-  connection.Authorize(context);
+  QUIRE_RETURN_IF_ERROR(connection.Announce(request, context));
   context.set_deadline(timeout ? std::chrono::system_clock::now() + *timeout
                                : connection.deadline());
   Response response;
@@ -279,9 +308,8 @@ class GrpcClient final : public Client {
   absl::Status Benchmark(
       const v1::BenchmarkRequest& request,
       const std::function<bool(const v1::BenchmarkResponse&)>& on_result) override {
-    QUIRE_RETURN_IF_ERROR(connection_->CheckSize(request));
     grpc::ClientContext context;
-    connection_->Authorize(context);
+    QUIRE_RETURN_IF_ERROR(connection_->Announce(request, context));
     const auto stream = connection_->stub->Benchmark(&context, request);
     bool wanted = true;
     for (v1::BenchmarkResponse result; stream->Read(&result);) {

@@ -19,6 +19,14 @@ void Fill(const TensorSource& from, v1::Tensor& to) {
   }
 }
 
+template <typename Message>
+void FillPrompt(absl::Span<const int32_t> prompt, std::string_view salt,
+                absl::Span<const v1::Content> content, Message& to) {
+  to.mutable_tokens()->Add(prompt.begin(), prompt.end());
+  to.set_salt(std::string(salt));
+  to.mutable_content()->Add(content.begin(), content.end());
+}
+
 v1::SessionRequest RegisterRequest(uint64_t region, uint64_t size) {
   v1::SessionRequest request;
   request.mutable_register_region()->set_region(region);
@@ -29,12 +37,29 @@ v1::SessionRequest RegisterRequest(uint64_t region, uint64_t size) {
 }  // namespace
 
 Ticket ClientSession::Admit(uint64_t sequence, absl::Span<const int32_t> prompt,
-                            std::string_view salt) {
+                            std::string_view salt, absl::Span<const v1::Content> content) {
   v1::SessionRequest request;
-  v1::Admit& admit = *request.mutable_admit();
-  admit.set_sequence(sequence);
-  admit.mutable_tokens()->Add(prompt.begin(), prompt.end());
-  admit.set_salt(std::string(salt));
+  request.mutable_admit()->set_sequence(sequence);
+  FillPrompt(prompt, salt, content, *request.mutable_admit());
+  return Send(std::move(request));
+}
+
+Ticket ClientSession::Lookup(absl::Span<const int32_t> prompt, std::string_view salt,
+                             absl::Span<const v1::Content> content) {
+  v1::SessionRequest request;
+  FillPrompt(prompt, salt, content, *request.mutable_lookup());
+  return Send(std::move(request));
+}
+
+Ticket ClientSession::GetLength(uint64_t sequence) {
+  v1::SessionRequest request;
+  request.mutable_get_length()->set_sequence(sequence);
+  return Send(std::move(request));
+}
+
+Ticket ClientSession::DropPrefixes() {
+  v1::SessionRequest request;
+  request.mutable_drop_prefixes();
   return Send(std::move(request));
 }
 
@@ -46,6 +71,7 @@ Ticket ClientSession::BeginStep(uint64_t step, absl::Span<const SessionEntry> en
     v1::BeginStep::Entry& added = *begin.add_entries();
     added.set_sequence(entry.sequence);
     added.mutable_tokens()->Add(entry.tokens.begin(), entry.tokens.end());
+    added.mutable_tree_mask()->Add(entry.tree_mask.begin(), entry.tree_mask.end());
   }
   return Send(std::move(request));
 }
@@ -68,6 +94,16 @@ Ticket ClientSession::Commit(uint64_t step, absl::Span<const int32_t> keep_count
   v1::SessionRequest request;
   request.mutable_commit()->set_step(step);
   request.mutable_commit()->mutable_keep_counts()->Add(keep_counts.begin(), keep_counts.end());
+  return Send(std::move(request));
+}
+
+Ticket ClientSession::CommitPaths(uint64_t step,
+                                  absl::Span<const absl::Span<const int32_t>> paths) {
+  v1::SessionRequest request;
+  request.mutable_commit()->set_step(step);
+  for (const absl::Span<const int32_t> path : paths) {
+    request.mutable_commit()->add_paths()->mutable_indices()->Add(path.begin(), path.end());
+  }
   return Send(std::move(request));
 }
 

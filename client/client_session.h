@@ -38,8 +38,8 @@ struct TensorSource {
 
 struct LayerTensors {
   TensorSource query = {};
-  TensorSource key = {};
-  TensorSource value = {};  // Left empty for a latent group.
+  TensorSource key = {};    // Left empty for a layer that borrows keys.
+  TensorSource value = {};  // Left empty for such a layer, and for a latent group.
   bool return_lse = false;
   // Without these, the results are in the response, as attended().output().data() and so on.
   std::optional<Slice> output = {};
@@ -49,6 +49,7 @@ struct LayerTensors {
 struct SessionEntry {
   uint64_t sequence = 0;
   absl::Span<const int32_t> tokens = {};
+  absl::Span<const uint64_t> tree_mask = {};
 };
 
 // The caller chooses the numbers that name sequences, steps and regions. A response is kept until
@@ -60,7 +61,7 @@ class ClientSession {
 
   // Sends `request`, whose id it sets. It may block while the server is behind, and receives
   // responses meanwhile. A request above the server's message limit is not sent: its ticket gives
-  // ResourceExhausted and the session goes on.
+  // ResourceExhausted and the session goes on. Any other large one follows a Reserve.
   virtual Ticket Send(v1::SessionRequest request) = 0;
 
   // The response if the request succeeded, and otherwise its status or the stream's.
@@ -79,10 +80,16 @@ class ClientSession {
   virtual void Cancel() = 0;
 
   // Send, for each operation.
-  Ticket Admit(uint64_t sequence, absl::Span<const int32_t> prompt, std::string_view salt = {});
+  Ticket Admit(uint64_t sequence, absl::Span<const int32_t> prompt, std::string_view salt = {},
+               absl::Span<const v1::Content> content = {});
+  Ticket Lookup(absl::Span<const int32_t> prompt, std::string_view salt = {},
+                absl::Span<const v1::Content> content = {});
+  Ticket GetLength(uint64_t sequence);
+  Ticket DropPrefixes();
   Ticket BeginStep(uint64_t step, absl::Span<const SessionEntry> entries);
   Ticket Attend(uint64_t step, int32_t layer, const LayerTensors& tensors);
   Ticket Commit(uint64_t step, absl::Span<const int32_t> keep_counts = {});
+  Ticket CommitPaths(uint64_t step, absl::Span<const absl::Span<const int32_t>> paths);
   Ticket Abort(uint64_t step);
   Ticket Fork(uint64_t parent, uint64_t child);
   Ticket Truncate(uint64_t sequence, int32_t length);

@@ -13,5 +13,6 @@ COPY --from=build /src/bundle /opt/quire
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 65532:65532
 EXPOSE 50051
-ENTRYPOINT ["/opt/quire/quire", "serve", "--listen=0.0.0.0:50051", \
+# Without a GPU it stops and says why. A later --backend overrides this one.
+ENTRYPOINT ["/opt/quire/quire", "serve", "--backend=cuda", "--listen=0.0.0.0:50051", \
             "--token-file=/run/secrets/quire-tokens", "--log-format=json"]

@@ -5,7 +5,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "util/text_file.h"
+#include "util/printable.h"
 
 namespace quire {
 

@@ -9,8 +9,11 @@
 
 namespace quire {
 
+inline constexpr char kServiceName[] = "quire.v1.AttentionService";
 // The response header with which a server accepts a session.
 inline constexpr char kSessionAcceptedHeader[] = "quire-session";
+// The request header with which a client says how large a call's one request is.
+inline constexpr char kRequestBytesHeader[] = "quire-request-bytes";
 
 // HOST:PORT, [IPV6]:PORT or unix:PATH.
 struct Address {

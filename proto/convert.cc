@@ -4,9 +4,35 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
+#include "util/errors.h"
 #include "util/status_macros.h"
 
 namespace quire {
+namespace {
+
+absl::Status CheckLayerNumbers(const ModelShape& model) {
+  std::vector<int32_t> storing;
+  for (const ModelGroup& group : model.groups) {
+    storing.insert(storing.end(), group.layers.begin(), group.layers.end());
+  }
+  std::vector<int32_t> layers = storing;
+  layers.insert(layers.end(), model.without_attention.begin(), model.without_attention.end());
+  for (const auto& [layer, source] : model.borrowed_keys) {
+    if (std::find(storing.begin(), storing.end(), source) == storing.end()) {
+      return InvalidArgument("model.borrowed_keys[%d] is %d, which stores no keys", layer, source);
+    }
+    layers.push_back(layer);
+  }
+  std::sort(layers.begin(), layers.end());
+  for (int32_t layer = 0; layer < std::ssize(layers); ++layer) {
+    if (layers[layer] != layer) {
+      return InvalidArgument("model must name each of layers 0 to %d once", layers.size() - 1);
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
 
 v1::DataType ToProto(DType type) {
   switch (type) {
@@ -47,8 +73,13 @@ v1::Model ToProto(const ModelShape& model) {
     entry.set_scale(group.scale);
     entry.set_soft_cap(group.soft_cap);
     entry.set_has_sinks(group.has_sinks);
+    entry.set_batch_invariant(group.config.batch_invariant);
     entry.mutable_layers()->Add(group.layers.begin(), group.layers.end());
   }
+  message.mutable_borrowed_keys()->insert(model.borrowed_keys.begin(), model.borrowed_keys.end());
+  *message.mutable_without_attention() = {model.without_attention.begin(),
+                                          model.without_attention.end()};
+  *message.mutable_placeholder_ids() = {model.placeholder_ids.begin(), model.placeholder_ids.end()};
   return message;
 }
 
@@ -76,8 +107,12 @@ absl::StatusOr<AttentionConfig> FromProto(const v1::AttentionShape& shape) {
 }
 
 absl::StatusOr<ModelShape> FromProto(const v1::Model& model) {
-  ModelShape shape = {.name = model.name()};
-  std::vector<int32_t> layers;
+  ModelShape shape = {
+      .name = model.name(),
+      .without_attention = {model.without_attention().begin(), model.without_attention().end()},
+      .placeholder_ids = {model.placeholder_ids().begin(), model.placeholder_ids().end()}};
+  for (const auto& [layer, source] : model.borrowed_keys()) shape.borrowed_keys[layer] = source;
+  std::sort(shape.without_attention.begin(), shape.without_attention.end());
   for (const v1::LayerGroup& entry : model.groups()) {
     ModelGroup group = {.layers = {entry.layers().begin(), entry.layers().end()},
                         .scale = entry.scale(),
@@ -86,16 +121,10 @@ absl::StatusOr<ModelShape> FromProto(const v1::Model& model) {
     QUIRE_ASSIGN_OR_RETURN(group.config, FromProto(entry.shape()));
     QUIRE_ASSIGN_OR_RETURN(group.config.kv_type, FromProto(entry.cache_type(), "cache_type"));
     group.config.page_size = entry.page_size();
-    layers.insert(layers.end(), group.layers.begin(), group.layers.end());
+    group.config.batch_invariant = entry.batch_invariant();
     shape.groups.push_back(std::move(group));
   }
-  std::sort(layers.begin(), layers.end());
-  for (int32_t layer = 0; layer < std::ssize(layers); ++layer) {
-    if (layers[layer] != layer) {
-      return absl::InvalidArgumentError(
-          absl::StrFormat("model.groups must name each of layers 0 to %d once", layers.size() - 1));
-    }
-  }
+  QUIRE_RETURN_IF_ERROR(CheckLayerNumbers(shape));
   return shape;
 }
 

@@ -5,8 +5,10 @@
 #include <algorithm>
 #include <chrono>
 #include <condition_variable>
+#include <cstdint>
 #include <functional>
 #include <mutex>
+#include <optional>
 #include <string>
 
 #include "absl/status/status.h"
@@ -16,10 +18,12 @@ namespace quire {
 using Clock = std::chrono::steady_clock;
 
 struct Call {
-  std::string tenant = {};  // Empty without authentication.
-  std::string peer = {};    // For logs.
+  std::string tenant = {};                     // Empty without authentication.
+  bool sole_tenant = false;                    // The server has no others.
+  std::string peer = {};                       // For logs.
+  std::optional<uint64_t> request_bytes = {};  // What the caller says of the call's one request.
   Clock::time_point deadline = Clock::time_point::max();
-  // Optional. It may cost a system call, so only calls that wait ask it.
+  // Optional. It may cost a system call, so only calls that wait or run long ask it.
   std::function<bool()> cancelled = {};
   // Optional. Ends the call from any thread, so that its reads and writes return.
   std::function<void()> cancel = {};
@@ -29,10 +33,12 @@ struct Call {
     return absl::DeadlineExceededError("the deadline passed while the call waited; it did not run");
   }
 
+  bool Gone() const { return cancelled && cancelled(); }
+
   // OK while the caller still wants an answer.
   absl::Status CheckWanted() const {
     absl::Status status = CheckDeadline();
-    if (status.ok() && cancelled && cancelled()) return absl::CancelledError("the caller has gone");
+    if (status.ok() && Gone()) return absl::CancelledError("the caller has gone");
     return status;
   }
 

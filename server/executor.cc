@@ -5,6 +5,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "quire/interrupt.h"
 #include "server/log.h"
 #include "util/status_macros.h"
 
@@ -18,6 +19,7 @@ absl::Status Executor::Run(const Call& call, const std::function<absl::Status(St
   QUIRE_RETURN_IF_ERROR(TakeTurn(call));
   const absl::Cleanup pass = [this] { PassTurn(); };
   metrics_.ObserveQueueTime(Clock::now() - arrived);
+  const InterruptScope interrupt([&] { return call.Gone(); });
   return Observe(work(stream_->get()));
 }
 

@@ -30,7 +30,7 @@ class Executor {
 
   // Runs `work` with the device's stream once it is this call's turn. It does not run if the queue
   // is full (ResourceExhausted), the call expires or is cancelled first, or the device has failed
-  // (Unavailable).
+  // (Unavailable). A kernel on the host is abandoned once the caller has gone (Cancelled).
   absl::Status Run(const Call& call, const std::function<absl::Status(Stream)>& work);
 
   // Returns `status`. If it is DataLoss, the device has failed, and no call will run again.

@@ -6,6 +6,7 @@
 #include <prometheus/registry.h>
 
 #include <exception>
+#include <initializer_list>
 #include <utility>
 #include <vector>
 
@@ -24,23 +25,32 @@ class StatsCollector final : public prometheus::Collectable {
 
   std::vector<MetricFamily> Collect() const override {
     const v1::GetStatsResponse stats = stats_();
-    MetricFamily pages = {"quire_pages", "Pages of the KV cache.", MetricType::Gauge, {}};
-    for (const auto& [state, count] :
-         {std::pair{"in_use", stats.pages_in_use()}, std::pair{"cached", stats.cached_pages()},
-          std::pair{"free", stats.free_pages()}}) {
-      pages.metric.push_back(Sample(count));
-      pages.metric.back().label = {{"state", state}};
-    }
-    return {pages,
-            Gauge("quire_sessions", "Open sessions.", stats.sessions()),
-            Gauge("quire_sequences", "Live sequences.", stats.sequences()),
-            Gauge("quire_queued_calls", "Calls waiting for the device.", stats.queued_calls()),
-            Counter("quire_admitted_tokens_total", "Tokens of admitted prompts.",
-                    stats.admitted_tokens()),
-            Counter("quire_cached_tokens_total", "Admitted tokens that were in the cache.",
-                    stats.cached_tokens()),
-            Counter("quire_evicted_pages_total", "Cached pages whose room was needed.",
-                    stats.evicted_pages())};
+    return {
+        States("quire_pages", "Pages of the KV cache.",
+               {{"in_use", stats.pages_in_use()},
+                {"cached", stats.cached_pages()},
+                {"free", stats.free_pages()}}),
+        States("quire_host_pages", "Pages of the host tier.",
+               {{"cached", stats.host_cached_pages()},
+                {"other", stats.host_pages() - stats.host_cached_pages()}}),
+        Gauge("quire_sessions", "Open sessions.", stats.sessions()),
+        Gauge("quire_sequences", "Live sequences.", stats.sequences()),
+        Gauge("quire_queued_calls", "Calls waiting for the device.", stats.queued_calls()),
+        Counter("quire_admitted_tokens_total", "Tokens of admitted prompts.",
+                stats.admitted_tokens()),
+        Counter("quire_cached_tokens_total", "Admitted tokens that were in the cache.",
+                stats.cached_tokens()),
+        Counter("quire_evicted_pages_total", "Cached pages whose room was needed.",
+                stats.evicted_pages()),
+        Counter("quire_host_tokens_total", "Cached tokens that only the host tier had.",
+                stats.host_tokens()),
+        Counter("quire_saved_pages_total", "Pages copied to the host tier.", stats.saved_pages()),
+        Counter("quire_loaded_pages_total", "Pages copied back from the host tier.",
+                stats.loaded_pages()),
+        Counter("quire_host_evicted_pages_total", "Pages pushed out of the host tier.",
+                stats.host_evicted_pages()),
+        Counter("quire_unsaved_pages_total", "Evicted pages that the host tier did not keep.",
+                stats.unsaved_pages())};
   }
 
  private:
@@ -48,6 +58,15 @@ class StatsCollector final : public prometheus::Collectable {
     prometheus::ClientMetric sample;
     sample.gauge.value = sample.counter.value = static_cast<double>(value);
     return sample;
+  }
+  static MetricFamily States(const char* name, const char* help,
+                             std::initializer_list<std::pair<const char*, int64_t>> counts) {
+    MetricFamily family = {name, help, MetricType::Gauge, {}};
+    for (const auto& [state, count] : counts) {
+      family.metric.push_back(Sample(count));
+      family.metric.back().label = {{"state", state}};
+    }
+    return family;
   }
   static MetricFamily Gauge(const char* name, const char* help, int64_t value) {
     return {name, help, MetricType::Gauge, {Sample(value)}};

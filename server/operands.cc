@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "backend/kv_format.h"
 #include "quire/dtype.h"
 #include "util/errors.h"
 #include "util/status_macros.h"
@@ -27,7 +28,7 @@ absl::Status ValidatePerHead(const char* field, const Floats& values, int32_t he
 absl::Status ValidateScales(const char* field, const Floats& scales,
                             const AttentionConfig& config) {
   if (scales.empty()) return absl::OkStatus();
-  if (config.kv_type != DType::kFloat8E4M3) {
+  if (!FormatOf(config).takes_scales()) {
     return InvalidArgument("%s is set, but the cache is %s; only an fp8 cache has scales", field,
                            DTypeName(config.kv_type));
   }
@@ -69,21 +70,12 @@ absl::Status ValidateLayer(const v1::ConfigureLayer& layer, const AttentionConfi
 absl::StatusOr<Operands> Operands::Add(const AttentionConfig& config, const OperandFields& fields,
                                        Transfer& transfer, v1::AttendResponse& response) {
   const int64_t queries = fields.query_tokens;
-  const int64_t keys = fields.kv_tokens;
   const DType type = config.query_type;
   Operands operands(config, fields.parameters);
   QUIRE_ASSIGN_OR_RETURN(operands.query_,
                          transfer.AddInput(fields.query, {"query", queries, config.query_heads,
                                                           config.key_dim, type}));
-  QUIRE_ASSIGN_OR_RETURN(operands.key_, transfer.AddInput(fields.key, {"key", keys, config.kv_heads,
-                                                                       config.key_dim, type}));
-  if (!config.latent) {
-    QUIRE_ASSIGN_OR_RETURN(
-        operands.value_,
-        transfer.AddInput(fields.value, {"value", keys, config.kv_heads, config.value_dim, type}));
-  } else if (fields.value.ByteSizeLong() > 0) {
-    return InvalidArgument("value is set, but a latent value is the start of its key; omit it");
-  }
+  QUIRE_RETURN_IF_ERROR(operands.AddKeysAndValues(fields, transfer));
 
   const bool as_values = !fields.query.values().empty();
   QUIRE_ASSIGN_OR_RETURN(
@@ -106,6 +98,25 @@ absl::StatusOr<Operands> Operands::Add(const AttentionConfig& config, const Oper
   operands.key_scales_ = add(fields.parameters.key_scales());
   operands.value_scales_ = add(fields.parameters.value_scales());
   return operands;
+}
+
+absl::Status Operands::AddKeysAndValues(const OperandFields& fields, Transfer& transfer) {
+  const bool has_value = fields.value.ByteSizeLong() > 0;
+  if (fields.borrows_keys) {
+    if (!has_value && fields.key.ByteSizeLong() == 0) return absl::OkStatus();
+    return InvalidArgument("key or value is set, but this layer borrows another's; omit both");
+  }
+  const auto add = [&](const char* field, const v1::Tensor& tensor, int32_t dim) {
+    return transfer.AddInput(tensor,
+                             {field, fields.kv_tokens, config_.kv_heads, dim, config_.query_type});
+  };
+  QUIRE_ASSIGN_OR_RETURN(key_, add("key", fields.key, config_.key_dim));
+  if (!config_.latent) {
+    QUIRE_ASSIGN_OR_RETURN(value_, add("value", fields.value, config_.value_dim));
+  } else if (has_value) {
+    return InvalidArgument("value is set, but a latent value is the start of its key; omit it");
+  }
+  return absl::OkStatus();
 }
 
 AttendArgs Operands::Args(const Transfer& transfer) const {

@@ -22,6 +22,7 @@ absl::Status ValidateLayer(const v1::ConfigureLayer& layer, const AttentionConfi
 struct OperandFields {
   int64_t query_tokens = 0;
   int64_t kv_tokens = 0;
+  bool borrows_keys = false;  // Then `key` and `value` are absent.
   const v1::Tensor& query;
   const v1::Tensor& key;
   const v1::Tensor& value;
@@ -45,6 +46,8 @@ class Operands {
 
   Operands(const AttentionConfig& config, const v1::ConfigureLayer& parameters)
       : config_(config), parameters_(parameters) {}
+
+  absl::Status AddKeysAndValues(const OperandFields& fields, Transfer& transfer);
 
   const AttentionConfig& config_;
   const v1::ConfigureLayer& parameters_;

@@ -4,9 +4,12 @@
 #include <grpc/support/log.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/grpcpp.h>
+#include <grpcpp/support/method_handler.h>
+#include <grpcpp/support/proto_buffer_reader.h>
 
 #include <algorithm>
 #include <atomic>
+#include <deque>
 #include <limits>
 #include <mutex>
 #include <optional>
@@ -14,11 +17,12 @@
 #include <utility>
 
 #include "absl/memory/memory.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
-#include "quire/v1/attention.grpc.pb.h"
 #include "server/health.h"
 #include "server/log.h"
+#include "server/unix_socket.h"
 #include "util/errors.h"
 #include "util/status_macros.h"
 
@@ -33,11 +37,26 @@ constexpr std::chrono::milliseconds kMinClientPingInterval(5000);
 // For the last responses to leave once their calls have returned.
 constexpr std::chrono::milliseconds kFlushTime(200);
 
-using SessionStream = grpc::ServerReaderWriter<v1::SessionResponse, v1::SessionRequest>;
+bool Authenticates(const ServerOptions& options) {
+  return !options.tokens.empty() || !options.client_ca.empty();
+}
 
-class GrpcSessionTransport final : public SessionTransport {
+// Requests stay bytes here, so that the service can weigh them before they are decoded.
+using RawStream = grpc::ServerReaderWriter<google::protobuf::Message, grpc::ByteBuffer>;
+
+class GrpcMessage final : public EncodedMessage {
  public:
-  GrpcSessionTransport(grpc::ServerContext& context, SessionStream& stream)
+  size_t size() const override { return bytes.Length(); }
+  std::unique_ptr<google::protobuf::io::ZeroCopyInputStream> Open() override {
+    return std::make_unique<grpc::ProtoBufferReader>(&bytes);
+  }
+
+  grpc::ByteBuffer bytes;
+};
+
+class GrpcTransport final : public Transport {
+ public:
+  GrpcTransport(grpc::ServerContext& context, RawStream& stream)
       : context_(context), stream_(stream) {}
 
   void Accept() override {
@@ -45,94 +64,73 @@ class GrpcSessionTransport final : public SessionTransport {
     stream_.SendInitialMetadata();
   }
 
-  // gRPC reports the stream's end and a message that does not parse alike, but only parsing
-  // clears the request.
-  Received Read(v1::SessionRequest& request) override {
-    constexpr uint64_t kUntouched = std::numeric_limits<uint64_t>::max();
-    request.set_id(kUntouched);
-    if (stream_.Read(&request)) return Received::kRequest;
-    return request.id() == kUntouched ? Received::kEnd : Received::kUndecodable;
+  std::unique_ptr<EncodedMessage> Read() override {
+    auto message = std::make_unique<GrpcMessage>();
+    if (!stream_.Read(&message->bytes)) return nullptr;
+    return message;
   }
 
-  bool Write(const v1::SessionResponse& response) override { return stream_.Write(response); }
+  bool Write(const google::protobuf::Message& response) override { return stream_.Write(response); }
 
  private:
   grpc::ServerContext& context_;
-  SessionStream& stream_;
+  RawStream& stream_;
 };
 
-// The calls with large requests read them as streams do, and so only once the caller is known.
-using Methods = v1::AttentionService::WithStreamedUnaryMethod_Attend<
-    v1::AttentionService::WithSplitStreamingMethod_Benchmark<v1::AttentionService::Service>>;
+std::optional<std::string> HeaderOf(const grpc::ServerContext& context, const char* name) {
+  const auto found = context.client_metadata().find(name);
+  if (found == context.client_metadata().end()) return std::nullopt;
+  return std::string(found->second.data(), found->second.size());
+}
 
-class Handlers final : public Methods {
+// On the wire every kind of call is a stream. Served as one, a call is read only once its caller is
+// known and there is memory for it, where generated handlers would have decoded it already.
+class Handlers final : public grpc::Service {
  public:
-  Handlers(quire::Service& service, std::vector<Credential> tokens)
-      : service_(service), tokens_(std::move(tokens)) {}
+  Handlers(quire::Service& service, const ServerOptions& options)
+      : service_(service), tokens_(options.tokens), authenticates_(Authenticates(options)) {
+    Offer("GetInfo", [this](const Call&, Transport& transport) {
+      transport.Write(service_.info());
+      return absl::OkStatus();
+    });
+    Offer("GetStats", [this](const Call&, Transport& transport) {
+      transport.Write(service_.GetStats());
+      return absl::OkStatus();
+    });
+    Offer("Session", std::bind_front(&quire::Service::RunSession, &service));
+    Offer("Attend", std::bind_front(&quire::Service::Attend, &service));
+    Offer("Benchmark", std::bind_front(&quire::Service::Benchmark, &service));
+  }
 
   bool idle() const { return calls_ == 0; }
 
-  grpc::Status GetInfo(grpc::ServerContext* context, const v1::GetInfoRequest* /*request*/,
-                       v1::GetInfoResponse* response) override {
-    return Serve("GetInfo", *context, [&](const Call& /*call*/) {
-      *response = service_.info();
-      return absl::OkStatus();
-    });
-  }
-
-  grpc::Status GetStats(grpc::ServerContext* context, const v1::GetStatsRequest* /*request*/,
-                        v1::GetStatsResponse* response) override {
-    return Serve("GetStats", *context, [&](const Call& /*call*/) {
-      *response = service_.GetStats();
-      return absl::OkStatus();
-    });
-  }
-
-  grpc::Status Session(grpc::ServerContext* context, SessionStream* stream) override {
-    return Serve("Session", *context, [&](const Call& call) {
-      GrpcSessionTransport transport(*context, *stream);
-      return service_.RunSession(call, transport);
-    });
-  }
-
-  grpc::Status StreamedAttend(
-      grpc::ServerContext* context,
-      grpc::ServerUnaryStreamer<v1::AttendRequest, v1::AttendResponse>* stream) override {
-    return Serve("Attend", *context, [&](const Call& call) {
-      v1::AttendRequest request;
-      if (!stream->Read(&request)) return Unreadable(call, "AttendRequest");
-      v1::AttendResponse response;
-      QUIRE_RETURN_IF_ERROR(service_.Attend(call, request, response));
-      stream->Write(response);
-      return absl::OkStatus();
-    });
-  }
-
-  grpc::Status StreamedBenchmark(
-      grpc::ServerContext* context,
-      grpc::ServerSplitStreamer<v1::BenchmarkRequest, v1::BenchmarkResponse>* stream) override {
-    return Serve("Benchmark", *context, [&](const Call& call) {
-      v1::BenchmarkRequest request;
-      if (!stream->Read(&request)) return Unreadable(call, "BenchmarkRequest");
-      return service_.Benchmark(
-          call, request, [&](const v1::BenchmarkResponse& result) { stream->Write(result); });
-    });
-  }
-
  private:
-  // If the request was too large or the call is over, gRPC has told the client so already.
-  static absl::Status Unreadable(const Call& call, const char* type) {
-    QUIRE_RETURN_IF_ERROR(call.CheckWanted());
-    return InvalidArgument("the message is not a quire.v1.%s", type);
+  using Handler = std::function<absl::Status(const Call&, Transport&)>;
+
+  // Registers a method as generated code does.
+  void Offer(const char* method, Handler handle) {
+    const auto serve = [method, handle = std::move(handle)](
+                           Handlers* self, grpc::ServerContext* context, RawStream* stream) {
+      GrpcTransport transport(*context, *stream);
+      return self->Serve(method, *context,
+                         [&](const Call& call) { return handle(call, transport); });
+    };
+    AddMethod(new grpc::internal::RpcServiceMethod(
+        paths_.emplace_back(absl::StrCat("/", kServiceName, "/", method)).c_str(),
+        grpc::internal::RpcMethod::BIDI_STREAMING,
+        new grpc::internal::BidiStreamingHandler<Handlers, grpc::ByteBuffer,
+                                                 google::protobuf::Message>(serve, this)));
   }
 
   grpc::Status Serve(const std::string& method, grpc::ServerContext& context,
                      const std::function<absl::Status(const Call&)>& handle) {
-    Call call = {.peer = context.peer(),
+    Call call = {.sole_tenant = !authenticates_,
+                 .peer = context.peer(),
                  .deadline = DeadlineOf(context),
                  .cancelled = [&] { return context.IsCancelled(); },
                  .cancel = [&] { context.TryCancel(); }};
     absl::Status status = Authenticate(context, call.tenant);
+    status.Update(ReadRequestBytes(context, call));
     if (status.ok()) {
       ++calls_;
       status = handle(call);
@@ -150,6 +148,13 @@ class Handlers final : public Methods {
     return left > std::chrono::years(1) ? Clock::time_point::max() : Clock::now() + left;
   }
 
+  static absl::Status ReadRequestBytes(const grpc::ServerContext& context, Call& call) {
+    const std::optional<std::string> header = HeaderOf(context, kRequestBytesHeader);
+    if (!header || absl::SimpleAtoi(*header, &call.request_bytes.emplace()))
+      return absl::OkStatus();
+    return InvalidArgument("the header %s must be a number of bytes", kRequestBytesHeader);
+  }
+
   absl::Status Authenticate(const grpc::ServerContext& context, std::string& tenant) const {
     if (tokens_.empty()) {
       const auto peer = context.auth_context();
@@ -159,12 +164,11 @@ class Handlers final : public Methods {
       }
       return absl::OkStatus();
     }
-    const auto header = context.client_metadata().find("authorization");
-    if (header == context.client_metadata().end()) {
+    const std::optional<std::string> header = HeaderOf(context, "authorization");
+    if (!header) {
       return absl::UnauthenticatedError("this server needs `authorization: Bearer TOKEN`");
     }
-    std::optional<std::string> found =
-        FindTenant(tokens_, {header->second.data(), header->second.size()});
+    std::optional<std::string> found = FindTenant(tokens_, *header);
     if (!found) return absl::UnauthenticatedError("the bearer token is not one of this server's");
     tenant = *std::move(found);
     return absl::OkStatus();
@@ -172,6 +176,8 @@ class Handlers final : public Methods {
 
   quire::Service& service_;
   const std::vector<Credential> tokens_;
+  const bool authenticates_;
+  std::deque<std::string> paths_;  // gRPC keeps pointers to them.
   std::atomic<int> calls_ = 0;
 };
 
@@ -197,8 +203,12 @@ void ApplyLimits(const v1::Limits& limits, const ServerOptions& options,
   // Each call in progress has a thread. gRPC refuses any call beyond these.
   const int64_t threads =
       int64_t{limits.max_sessions()} + limits.max_queued_calls() + kSpareThreads;
-  builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(
-      static_cast<int>(std::min<int64_t>(threads, std::numeric_limits<int>::max()))));
+  grpc::ResourceQuota quota;
+  quota.SetMaxThreads(
+      static_cast<int>(std::min<int64_t>(threads, std::numeric_limits<int>::max())));
+  // The last resort, for bytes that nobody announced: past this, gRPC ends streams.
+  quota.Resize(MessageMemory::TransportBytes(limits));
+  builder.SetResourceQuota(quota);
   // Otherwise a second server would quietly take half of this one's connections.
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
 
@@ -218,8 +228,7 @@ absl::Status ValidateServerOptions(const ServerOptions& options) {
       (options.certificate.empty() && !options.client_ca.empty())) {
     return InvalidArgument("TLS needs both --tls-cert and --tls-key");
   }
-  const bool authenticates = !options.tokens.empty() || !options.client_ca.empty();
-  if (!options.listen.IsLocal() && !authenticates && !options.allow_unauthenticated) {
+  if (!options.listen.IsLocal() && !Authenticates(options) && !options.allow_unauthenticated) {
     return absl::FailedPreconditionError(
         absl::StrCat("anyone who reaches ", options.listen.ToString(),
                      " could use the server and read cached prompts' keys; give --token-file or "
@@ -260,18 +269,21 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(Service& service,
     Log(LogLevel::kWarning, "without TLS, tokens and tensors cross the network in the clear");
   }
 
-  auto state = absl::WrapUnique(new State{service, {service, options.tokens}, options.listen});
+  auto state = absl::WrapUnique(new State{service, {service, options}, options.listen});
   grpc::ServerBuilder builder;
   int port = 0;
   builder.AddListeningPort(options.listen.ToString(), CredentialsFor(options), &port);
-  builder.RegisterService(&state->handlers).RegisterService(&state->health);
+  builder.RegisterService(&state->handlers);
+  state->health.Register(builder);
   ApplyLimits(service.info().limits(), options, builder);
+  QUIRE_ASSIGN_OR_RETURN(const auto claim, UnixSocketClaim::Take(options.listen));
   state->server = builder.BuildAndStart();
   if (state->server == nullptr || port == 0) {
     return absl::UnavailableError(absl::StrCat(
         "cannot listen on ", options.listen.ToString(), "; check that the address is free here",
         options.key.empty() ? "" : ", and that the TLS files are PEM and belong together"));
   }
+  state->health.Start();
   if (state->address.port == 0) state->address.port = port;
   return absl::WrapUnique(new Server(std::move(state)));
 }
@@ -292,6 +304,7 @@ void Server::Stop(std::chrono::milliseconds grace, const std::function<bool()>& 
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
   }
   state_->server->Shutdown(std::chrono::system_clock::now() + std::min(grace, kFlushTime));
+  state_->health.Stop();
   state_->server.reset();
 }
 

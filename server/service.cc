@@ -9,6 +9,7 @@
 #include "absl/memory/memory.h"
 #include "absl/strings/str_format.h"
 #include "proto/convert.h"
+#include "quire/interrupt.h"
 #include "server/log.h"
 #include "server/stateless.h"
 #include "util/errors.h"
@@ -26,6 +27,11 @@ absl::Status ValidateOptions(const ServiceOptions& options, const Device& device
     return InvalidArgument("max_message_bytes is %d, but must be from %d to %d",
                            limits.max_message_bytes, kMinMessageBytes, kMaxMessageBytes);
   }
+  if (limits.max_message_memory / kMinMessagesInMemory < limits.max_message_bytes) {
+    return InvalidArgument(
+        "max_message_memory is %d, but must be at least %d times max_message_bytes, %d",
+        limits.max_message_memory, kMinMessagesInMemory, limits.max_message_bytes);
+  }
   if (limits.max_staging_bytes < kMinMessageBytes) {
     return InvalidArgument("max_staging_bytes is %d, but must be at least %d",
                            limits.max_staging_bytes, kMinMessageBytes);
@@ -37,22 +43,8 @@ absl::Status ValidateOptions(const ServiceOptions& options, const Device& device
   return absl::OkStatus();
 }
 
-v1::GetInfoResponse Describe(const AttentionBackend& backend, const ServiceOptions& options) {
-  v1::GetInfoResponse info;
-  info.set_version(options.version);
-  info.set_backend(std::string(backend.name()));
-  info.set_device(backend.device().info().name);
-  info.set_device_index(backend.device().info().index);
-  info.set_shared_memory(options.regions.shared_memory);
-  info.set_cuda_ipc(options.regions.cuda_ipc);
-  const CacheOptions& cache = options.cache;
-  *info.mutable_model() = ToProto(options.model);
-  for (int group = 0; group < info.model().groups_size(); ++group) {
-    info.mutable_model()->mutable_groups(group)->set_pages(cache.groups[group].num_pages);
-  }
-
-  const ServiceLimits& from = options.limits;
-  v1::Limits& to = *info.mutable_limits();
+v1::Limits Describe(const ServiceLimits& from, const CacheOptions& cache) {
+  v1::Limits to;
   to.set_max_message_bytes(static_cast<int64_t>(from.max_message_bytes));
   to.set_max_step_tokens(cache.max_step_tokens);
   to.set_max_queued_calls(from.max_queued_calls);
@@ -67,6 +59,30 @@ v1::GetInfoResponse Describe(const AttentionBackend& backend, const ServiceOptio
   to.set_max_session_regions(from.max_session_regions);
   to.set_max_staging_bytes(static_cast<int64_t>(from.max_staging_bytes));
   to.set_step_timeout_ms(from.step_timeout.count());
+  to.set_max_message_memory(static_cast<int64_t>(from.max_message_memory));
+  to.set_max_unreserved_bytes(kMaxUnreservedBytes);
+  to.set_max_import_bytes(static_cast<int64_t>(from.max_import_bytes));
+  return to;
+}
+
+v1::GetInfoResponse Describe(const AttentionBackend& backend, const ServiceOptions& options) {
+  v1::GetInfoResponse info;
+  info.set_version(options.version);
+  info.set_backend(std::string(backend.name()));
+  info.set_device(backend.device().info().name);
+  info.set_device_index(backend.device().info().index);
+  info.set_shared_memory(options.regions.shared_memory);
+  info.set_cuda_ipc(options.regions.cuda_ipc);
+  const CacheOptions& cache = options.cache;
+  info.set_host_cache_bytes(static_cast<int64_t>(cache.host_bytes));
+  *info.mutable_model() = ToProto(options.model);
+  for (int group = 0; group < info.model().groups_size(); ++group) {
+    const LayerGroup& pool = cache.groups[group];
+    info.mutable_model()->mutable_groups(group)->set_pages(pool.num_pages);
+    info.set_cache_bytes(info.cache_bytes() +
+                         static_cast<int64_t>(PageBytes(pool)) * pool.num_pages);
+  }
+  *info.mutable_limits() = Describe(options.limits, cache);
   return info;
 }
 
@@ -96,7 +112,8 @@ Service::Service(AttentionBackend& backend, ServiceOptions options,
       executor_(std::move(stream), options_.limits.max_queued_calls, metrics_),
       cache_(std::move(cache)),
       staging_(backend.device(), options_.limits.max_staging_bytes),
-      access_{backend.device(), executor_, staging_, options_.limits.max_message_bytes},
+      messages_(info_.limits()),
+      access_{backend.device(), executor_, staging_, messages_},
       session_context_{options_.model, info_.limits(), options_.regions, *cache_,
                        access_,        metrics_,       draining_} {}
 
@@ -120,6 +137,13 @@ v1::GetStatsResponse Service::GetStats() const {
   stats.set_evicted_pages(cache.evicted_pages);
   stats.set_sequences(static_cast<int32_t>(cache.sequences));
   stats.set_queued_calls(executor_.queued());
+  stats.set_host_pages(cache.host_pages.total);
+  stats.set_host_cached_pages(cache.host_pages.cached);
+  stats.set_host_tokens(cache.host_tokens);
+  stats.set_saved_pages(cache.saved_pages);
+  stats.set_loaded_pages(cache.loaded_pages);
+  stats.set_host_evicted_pages(cache.host_evicted_pages);
+  stats.set_unsaved_pages(cache.unsaved_pages);
   return stats;
 }
 
@@ -129,7 +153,7 @@ absl::Status Service::CheckOpen() const {
   return absl::UnavailableError("a benchmark has the device; try again when it has ended");
 }
 
-absl::Status Service::RunSession(const Call& call, SessionTransport& transport) {
+absl::Status Service::RunSession(const Call& call, Transport& transport) {
   {
     const std::lock_guard lock(mutex_);
     QUIRE_RETURN_IF_ERROR(CheckOpen());
@@ -149,17 +173,37 @@ absl::Status Service::RunSession(const Call& call, SessionTransport& transport) 
   return call.CheckWanted();
 }
 
-absl::Status Service::Attend(const Call& call, const v1::AttendRequest& request,
-                             v1::AttendResponse& response) {
+absl::Status Service::Attend(const Call& call, Transport& transport) {
   {
     const std::lock_guard lock(mutex_);
     QUIRE_RETURN_IF_ERROR(CheckOpen());
+    // Wherever they wait, for memory, staging or the device, each has a thread. One may be running.
+    if (attend_calls_ > options_.limits.max_queued_calls) {
+      return absl::ResourceExhaustedError(
+          absl::StrFormat("%d Attend calls are waiting, which is max_queued_calls; try again later",
+                          attend_calls_ - 1));
+    }
+    ++attend_calls_;
   }
-  return AttendStateless(backend_, access_, info_.limits(), call, request, response);
+  const absl::Cleanup leave = [this] {
+    const std::lock_guard lock(mutex_);
+    --attend_calls_;
+  };
+  Exchange exchange(messages_, watchdog_, call, transport);
+  ByteBudget::Lease response_memory;
+  v1::AttendResponse response;
+  {
+    v1::AttendRequest request;
+    QUIRE_RETURN_IF_ERROR(exchange.ReceiveOnly(request));
+    QUIRE_ASSIGN_OR_RETURN(response_memory, AttendStateless(backend_, access_, info_.limits(), call,
+                                                            request, response));
+  }
+  exchange.ReleaseRequest();
+  exchange.Send(response);
+  return absl::OkStatus();
 }
 
-absl::Status Service::Benchmark(const Call& call, const v1::BenchmarkRequest& request,
-                                const std::function<void(const v1::BenchmarkResponse&)>& emit) {
+absl::Status Service::Benchmark(const Call& call, Transport& transport) {
   if (!options_.benchmark || options_.limits.benchmark_timeout.count() == 0) {
     return Unimplemented("this server runs no benchmarks");
   }
@@ -177,21 +221,20 @@ absl::Status Service::Benchmark(const Call& call, const v1::BenchmarkRequest& re
     const std::lock_guard lock(mutex_);
     benchmarking_ = false;
   };
-  return RunBenchmark(call, request, emit);
+  return RunBenchmark(call, transport);
 }
 
-absl::Status Service::RunBenchmark(const Call& call, const v1::BenchmarkRequest& request,
-                                   const std::function<void(const v1::BenchmarkResponse&)>& emit) {
+absl::Status Service::RunBenchmark(const Call& call, Transport& transport) {
+  Exchange exchange(messages_, watchdog_, call, transport);
+  v1::BenchmarkRequest request;
+  QUIRE_RETURN_IF_ERROR(exchange.ReceiveOnly(request));
   const std::chrono::milliseconds timeout = options_.limits.benchmark_timeout;
   const Clock::time_point end = Clock::now() + timeout;
   absl::Status stopped;
-  std::atomic<bool> emitting = false;
   BenchmarkContext context = {.backend = backend_,
                               .max_bytes = options_.limits.max_benchmark_bytes};
   context.should_stop = [&] {
-    if (call.cancelled && call.cancelled()) {
-      stopped.Update(absl::CancelledError("it was cancelled"));
-    }
+    if (call.Gone()) stopped.Update(absl::CancelledError("it was cancelled"));
     if (draining_) stopped.Update(Stopping());
     if (Clock::now() >= end) {
       stopped.Update(absl::DeadlineExceededError(absl::StrFormat(
@@ -200,14 +243,8 @@ absl::Status Service::RunBenchmark(const Call& call, const v1::BenchmarkRequest&
     return !stopped.ok();
   };
   context.emit = [&](const v1::BenchmarkResponse& result) {
-    emitting = true;
-    emit(result);
-    emitting = false;
+    if (stopped.ok()) exchange.Send(result);  // A case that was cut short is no failure of its own.
   };
-  // A client that does not read would otherwise keep the device for ever.
-  const Watchdog::Watch watch(watchdog_, [&] {
-    if (Clock::now() >= end && emitting && call.cancel) call.cancel();
-  });
 
   Log(LogLevel::kInfo, "a benchmark began", {{"peer", call.peer}, {"tenant", call.tenant}});
   return executor_.Run(call, [&](Stream stream) {
@@ -217,6 +254,7 @@ absl::Status Service::RunBenchmark(const Call& call, const v1::BenchmarkRequest&
       QUIRE_ASSIGN_OR_RETURN(const size_t free_bytes, device.FreeBytes());
       context.max_bytes = std::max<size_t>(free_bytes / 2, 1);
     }
+    const InterruptScope interrupt(context.should_stop);
     const absl::Status status = options_.benchmark(request, context);
     // The runner reports a kernel's fault as one failed case, but the device does not recover.
     QUIRE_RETURN_IF_ERROR(device.Synchronize(stream));

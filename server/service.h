@@ -4,7 +4,6 @@
 
 #include <atomic>
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <mutex>
 
@@ -14,6 +13,7 @@
 #include "quire/paged_kv_cache.h"
 #include "quire/v1/attention.pb.h"
 #include "server/call.h"
+#include "server/exchange.h"
 #include "server/executor.h"
 #include "server/metrics.h"
 #include "server/service_options.h"
@@ -34,11 +34,12 @@ class Service {
   // The calls of attention.proto.
   const v1::GetInfoResponse& info() const { return info_; }
   v1::GetStatsResponse GetStats() const;
-  absl::Status RunSession(const Call& call, SessionTransport& transport);
-  absl::Status Attend(const Call& call, const v1::AttendRequest& request,
-                      v1::AttendResponse& response);
-  absl::Status Benchmark(const Call& call, const v1::BenchmarkRequest& request,
-                         const std::function<void(const v1::BenchmarkResponse&)>& emit);
+  absl::Status RunSession(const Call& call, Transport& transport);
+  absl::Status Attend(const Call& call, Transport& transport);
+  absl::Status Benchmark(const Call& call, Transport& transport);
+
+  // For what no client may ask, such as dropping every tenant's prefixes.
+  PagedKvCache& cache() { return *cache_; }
 
   // Refuses new calls and new sequences, and stops a benchmark. All else goes on.
   void Drain() { draining_ = true; }
@@ -57,8 +58,7 @@ class Service {
 
   // OK if a new call may use the device. REQUIRES: mutex_ is held.
   absl::Status CheckOpen() const;
-  absl::Status RunBenchmark(const Call& call, const v1::BenchmarkRequest& request,
-                            const std::function<void(const v1::BenchmarkResponse&)>& emit);
+  absl::Status RunBenchmark(const Call& call, Transport& transport);
 
   AttentionBackend& backend_;
   const ServiceOptions options_;
@@ -67,6 +67,7 @@ class Service {
   Executor executor_;
   const std::unique_ptr<PagedKvCache> cache_;  // Destroyed before the executor's stream.
   StagingPool staging_;
+  MessageMemory messages_;
   const DeviceAccess access_;
   std::atomic<bool> draining_ = false;
   const SessionContext session_context_;
@@ -74,6 +75,7 @@ class Service {
 
   mutable std::mutex mutex_;
   int32_t sessions_ = 0;
+  int32_t attend_calls_ = 0;
   bool benchmarking_ = false;
 };
 

@@ -1,10 +1,11 @@
 #include "server/session.h"
 
+#include <algorithm>
 #include <chrono>
 #include <numeric>
+#include <string_view>
 #include <utility>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "proto/convert.h"
@@ -18,26 +19,32 @@ namespace {
 
 constexpr size_t kMaxSaltBytes = 1024;
 
-v1::ConfigureLayer WithDefaults(v1::ConfigureLayer layer, const ModelGroup& group) {
-  layer.DiscardUnknownFields();
-  v1::ScoreOptions& scores = *layer.mutable_scores();
-  if (!scores.has_scale()) scores.set_scale(group.scale);
-  if (!scores.has_soft_cap()) scores.set_soft_cap(group.soft_cap);
-  return layer;
+std::vector<Content> ContentOf(const google::protobuf::RepeatedPtrField<v1::Content>& content) {
+  std::vector<Content> runs;
+  runs.reserve(content.size());
+  for (const v1::Content& run : content)
+    runs.push_back({run.position(), run.length(), run.digest()});
+  return runs;
 }
 
-// Equal exactly if the layers' FP8 scales are.
-std::string EncodeScales(const std::vector<v1::ConfigureLayer>& layers) {
-  std::string encoded;
-  for (size_t layer = 0; layer < layers.size(); ++layer) {
-    for (const float scale : layers[layer].key_scales()) {
-      absl::StrAppendFormat(&encoded, "k%d=%a;", layer, scale);
-    }
-    for (const float scale : layers[layer].value_scales()) {
-      absl::StrAppendFormat(&encoded, "v%d=%a;", layer, scale);
-    }
+// Ends the step as `request` says. Returns how many of its `tokens` were kept.
+absl::StatusOr<int64_t> Keep(PagedKvCache& cache, StepId step, int64_t tokens,
+                             const v1::Commit& request) {
+  const auto& counts = request.keep_counts();
+  if (request.paths().empty()) {
+    QUIRE_RETURN_IF_ERROR(cache.Commit(step, counts));
+    return counts.empty() ? tokens : std::accumulate(counts.begin(), counts.end(), int64_t{0});
   }
-  return encoded;
+  if (!counts.empty()) return InvalidArgument("keep_counts and paths are both set; set one");
+  std::vector<absl::Span<const int32_t>> paths;
+  paths.reserve(request.paths_size());
+  int64_t kept = 0;
+  for (const v1::Commit::Path& path : request.paths()) {
+    paths.emplace_back(path.indices());
+    kept += path.indices_size();
+  }
+  QUIRE_RETURN_IF_ERROR(cache.CommitPaths(step, paths));
+  return kept;
 }
 
 absl::Status UnknownSequence(const char* field, uint64_t sequence) {
@@ -47,18 +54,16 @@ absl::Status UnknownSequence(const char* field, uint64_t sequence) {
 
 }  // namespace
 
-Session::Session(const SessionContext& context, Call call)
+Session::Session(const SessionContext& context, Exchange& exchange, Call call)
     : context_(context),
+      exchange_(exchange),
       quota_(context.limits.max_session_pages() > 0
                  ? std::make_shared<PageQuota>(context.limits.max_session_pages())
                  : nullptr),
       call_(std::move(call)),
       regions_(context.access.device, context.regions, context.limits.max_session_regions()),
-      layers_(context.model.num_layers()) {
-  for (const ModelGroup& group : context.model.groups) {
-    for (const int32_t layer : group.layers) layers_[layer] = WithDefaults({}, group);
-  }
-}
+      layers_(context.model),
+      moves_(context.cache, context.limits) {}
 
 Session::~Session() {
   // Neither call can fail: the handles are live.
@@ -77,7 +82,6 @@ Reply Session::Handle(const v1::SessionRequest& request) {
     reply.transfer.reset();
     SetStatus(context_.access.executor.Observe(status), reply.response);
   }
-  ExpireStepsLocked();
   return reply;
 }
 
@@ -105,6 +109,28 @@ absl::Status Session::Dispatch(const v1::SessionRequest& request, Reply& reply) 
       return regions_.Register(request.register_region());
     case v1::SessionRequest::kUnregisterRegion:
       return regions_.Unregister(request.unregister_region().region());
+    case v1::SessionRequest::kReserve:
+      return exchange_.Reserve(request.reserve().bytes(), call_);
+    case v1::SessionRequest::kLookup:
+      return Lookup(request.lookup(), reply.response);
+    case v1::SessionRequest::kGetLength:
+      return GetLength(request.get_length(), reply.response);
+    case v1::SessionRequest::kDropPrefixes:
+      return DropPrefixes();
+    case v1::SessionRequest::kBeginExport:
+      return BeginExport(request.begin_export(), *reply.response.mutable_export_size());
+    case v1::SessionRequest::kReadExport:
+      return moves_.ReadExport(request.read_export().number(), *reply.response.mutable_piece());
+    case v1::SessionRequest::kAbortExport:
+      return moves_.AbortExport(request.abort_export().number());
+    case v1::SessionRequest::kBeginImport:
+      return BeginImport(request.begin_import());
+    case v1::SessionRequest::kWriteImport:
+      return moves_.WriteImport(request.write_import().number(), request.write_import().data());
+    case v1::SessionRequest::kFinishImport:
+      return FinishImport(request.finish_import(), reply.response);
+    case v1::SessionRequest::kAbortImport:
+      return moves_.EndImport(request.abort_import().number()).status();
     case v1::SessionRequest::OPERATION_NOT_SET:
       break;
   }
@@ -112,23 +138,37 @@ absl::Status Session::Dispatch(const v1::SessionRequest& request, Reply& reply) 
 }
 
 absl::Status Session::Admit(const v1::Admit& request, v1::Admitted& result) {
-  if (context_.draining) {
-    return absl::UnavailableError("the server is stopping; admit the sequence on another");
-  }
+  QUIRE_RETURN_IF_ERROR(CheckAdmitting());
   QUIRE_RETURN_IF_ERROR(CheckRoomFor("sequence", request.sequence()));
-  if (request.salt().size() > kMaxSaltBytes) {
-    return InvalidArgument("salt has %d bytes, but must have at most %d; send a hash of it",
-                           request.salt().size(), kMaxSaltBytes);
-  }
-  if (request.tokens_size() > context_.limits.max_sequence_length()) {
-    return InvalidArgument("tokens has %d entries, but max_sequence_length is %d; send fewer",
-                           request.tokens_size(), context_.limits.max_sequence_length());
-  }
-  const PrefixScope scope = {.tenant = call_.tenant, .salt = request.salt(), .adapter = scales_};
+  QUIRE_ASSIGN_OR_RETURN(const PrefixScope scope, ScopeOf(request.tokens_size(), request.salt()));
+  const std::vector<Content> content = ContentOf(request.content());
   QUIRE_ASSIGN_OR_RETURN(const Admission admission,
-                         context_.cache.Admit(request.tokens(), {scope, quota_}));
+                         context_.cache.Admit(request.tokens(), {scope, quota_, content}));
   sequences_[request.sequence()] = {admission.sequence};
   result.set_cached_tokens(admission.cached_tokens);
+  return absl::OkStatus();
+}
+
+absl::Status Session::Lookup(const v1::Lookup& request, v1::SessionResponse& response) const {
+  QUIRE_ASSIGN_OR_RETURN(const PrefixScope scope, ScopeOf(request.tokens_size(), request.salt()));
+  response.set_length(context_.cache.Lookup(request.tokens(), scope, ContentOf(request.content())));
+  return absl::OkStatus();
+}
+
+absl::Status Session::GetLength(const v1::GetLength& request, v1::SessionResponse& response) const {
+  const auto found = sequences_.find(request.sequence());
+  if (found == sequences_.end()) return UnknownSequence("sequence", request.sequence());
+  QUIRE_ASSIGN_OR_RETURN(const int32_t length, context_.cache.Length(found->second.id));
+  response.set_length(length);
+  return absl::OkStatus();
+}
+
+absl::Status Session::DropPrefixes() {
+  // Dropping them all also frees their pages at once.
+  context_.cache.DropPrefixes(call_.sole_tenant ? std::nullopt
+                                                : std::optional<std::string_view>(call_.tenant));
+  Log(LogLevel::kInfo, "a tenant's prefixes were dropped",
+      {{"peer", call_.peer}, {"tenant", call_.tenant}});
   return absl::OkStatus();
 }
 
@@ -154,7 +194,7 @@ absl::Status Session::BeginStep(const v1::BeginStep& request) {
       return {id.status().code(),
               absl::StrCat("entries[", entries.size(), "].", id.status().message())};
     }
-    entries.push_back({*id, entry.tokens()});
+    entries.push_back({*id, entry.tokens(), entry.tree_mask()});
     step.sequences.push_back(entry.sequence());
     step.tokens += entry.tokens_size();
   }
@@ -170,44 +210,36 @@ absl::Status Session::BeginStep(const v1::BeginStep& request) {
 
 absl::Status Session::AttendLayer(const v1::AttendLayer& request, Reply& reply) {
   QUIRE_ASSIGN_OR_RETURN(const Steps::iterator found, FindStep(request.step()));
-  Step& step = found->second;
-  // Time spent waiting for the device is not the client's silence.
-  const absl::Cleanup touch = [&] { step.last_named = Clock::now(); };
+  const Step& step = found->second;
   const int32_t layer = request.layer();
-  QUIRE_RETURN_IF_ERROR(CheckLayer(layer));
-  const ModelGroup& group = context_.model.GroupOf(layer);
-  if (group.has_sinks && layers_[layer].scores().sinks().empty()) {
-    return absl::FailedPreconditionError(absl::StrFormat(
-        "layer %d has sinks; supply them through ConfigureLayer before the first Admit", layer));
-  }
+  QUIRE_ASSIGN_OR_RETURN(const v1::ConfigureLayer* const parameters, layers_.Find(layer));
+  const int32_t keys_layer = context_.model.KeysOf(layer);
 
   reply.transfer = std::make_unique<Transfer>(context_.access, &regions_);
   Transfer& transfer = *reply.transfer;
   const OperandFields fields = {.query_tokens = step.tokens,
                                 .kv_tokens = step.tokens,
+                                .borrows_keys = keys_layer != layer,
                                 .query = request.query(),
                                 .key = request.key(),
                                 .value = request.value(),
-                                .parameters = layers_[layer],
+                                .parameters = *parameters,
                                 .return_lse = request.return_lse(),
                                 .output = request.has_output() ? &request.output() : nullptr,
                                 .lse = request.has_lse() ? &request.lse() : nullptr};
-  QUIRE_ASSIGN_OR_RETURN(
-      const Operands operands,
-      Operands::Add(group.config, fields, transfer, *reply.response.mutable_attended()));
+  QUIRE_ASSIGN_OR_RETURN(const Operands operands,
+                         Operands::Add(context_.model.GroupOf(layer).config, fields, transfer,
+                                       *reply.response.mutable_attended()));
   return transfer.Run(call_, [&](Stream stream) {
-    return context_.cache.Attend(step.id, layer, operands.Args(transfer), stream);
+    return context_.cache.Attend(step.id, keys_layer, operands.Args(transfer), stream);
   });
 }
 
 absl::Status Session::Commit(const v1::Commit& request) {
   QUIRE_ASSIGN_OR_RETURN(const Steps::iterator found, FindStep(request.step()));
   const Step& step = found->second;
-  const auto& kept = request.keep_counts();
-  QUIRE_RETURN_IF_ERROR(context_.cache.Commit(step.id, kept));
-  context_.metrics.ObserveStep(
-      Clock::now() - step.began,
-      kept.empty() ? step.tokens : std::accumulate(kept.begin(), kept.end(), int64_t{0}));
+  QUIRE_ASSIGN_OR_RETURN(const int64_t kept, Keep(context_.cache, step.id, step.tokens, request));
+  context_.metrics.ObserveStep(Clock::now() - step.began, kept);
   Forget(found);
   return absl::OkStatus();
 }
@@ -239,22 +271,53 @@ absl::Status Session::Free(const v1::Free& request) {
 }
 
 absl::Status Session::ConfigureLayer(const v1::ConfigureLayer& request) {
-  QUIRE_RETURN_IF_ERROR(CheckLayer(request.layer()));
-  const ModelGroup& group = context_.model.GroupOf(request.layer());
-  QUIRE_RETURN_IF_ERROR(ValidateLayer(request, group.config));
-  if (!sequences_.empty() || !steps_.empty()) {
-    return absl::FailedPreconditionError(absl::StrFormat(
-        "this session has %d sequences and %d open steps; configure layers while it has none",
-        sequences_.size(), steps_.size()));
+  QUIRE_RETURN_IF_ERROR(layers_.Validate(request));
+  if (!sequences_.empty() || !steps_.empty() || moves_.importing()) {
+    return absl::FailedPreconditionError(
+        absl::StrFormat("this session has %d sequences, %d open steps and %d imports; configure "
+                        "layers while it has none",
+                        sequences_.size(), steps_.size(), int{moves_.importing()}));
   }
-  layers_[request.layer()] = WithDefaults(request, group);
-  scales_ = EncodeScales(layers_);
+  layers_.Set(request);
   return absl::OkStatus();
 }
 
-absl::Status Session::CheckLayer(int32_t layer) const {
-  if (layer >= 0 && layer < std::ssize(layers_)) return absl::OkStatus();
-  return InvalidArgument("layer is %d, but must be from 0 to %d", layer, layers_.size() - 1);
+absl::Status Session::BeginExport(const v1::BeginExport& request, v1::ExportSize& result) {
+  QUIRE_ASSIGN_OR_RETURN(const SequenceId id, FindIdle("sequence", request.sequence()));
+  return moves_.BeginExport(request.number(), id, result);
+}
+
+absl::Status Session::BeginImport(const v1::BeginImport& request) {
+  QUIRE_RETURN_IF_ERROR(CheckAdmitting());
+  ImportOptions options = {.tenant = call_.tenant, .adapter = layers_.Key(), .quota = quota_};
+  if (request.has_max_bytes()) options.max_bytes = request.max_bytes();
+  return moves_.BeginImport(request.number(), std::move(options));
+}
+
+absl::Status Session::FinishImport(const v1::FinishImport& request, v1::SessionResponse& response) {
+  QUIRE_ASSIGN_OR_RETURN(const auto import, moves_.EndImport(request.number()));
+  QUIRE_RETURN_IF_ERROR(CheckRoomFor("sequence", request.sequence()));
+  QUIRE_ASSIGN_OR_RETURN(const Admission admission, import->Finish());
+  sequences_[request.sequence()] = {admission.sequence};
+  response.set_length(admission.cached_tokens);
+  return absl::OkStatus();
+}
+
+absl::Status Session::CheckAdmitting() const {
+  if (!context_.draining) return absl::OkStatus();
+  return absl::UnavailableError("the server is stopping; admit the sequence on another");
+}
+
+absl::StatusOr<PrefixScope> Session::ScopeOf(int prompt_tokens, const std::string& salt) const {
+  if (salt.size() > kMaxSaltBytes) {
+    return InvalidArgument("salt has %d bytes, but must have at most %d; send a hash of it",
+                           salt.size(), kMaxSaltBytes);
+  }
+  if (prompt_tokens > context_.limits.max_sequence_length()) {
+    return InvalidArgument("tokens has %d entries, but max_sequence_length is %d; send fewer",
+                           prompt_tokens, context_.limits.max_sequence_length());
+  }
+  return PrefixScope{.tenant = call_.tenant, .salt = salt, .adapter = layers_.Key()};
 }
 
 absl::Status Session::CheckRoomFor(const char* field, uint64_t sequence) const {
@@ -290,6 +353,7 @@ absl::StatusOr<Session::Steps::iterator> Session::FindStep(uint64_t step) {
         step, context_.limits.step_timeout_ms()));
   }
   found->second.last_named = Clock::now();
+  found->second.silence = {};
   return found;
 }
 
@@ -302,16 +366,13 @@ Session::Steps::iterator Session::Forget(Steps::iterator step) {
   return steps_.erase(step);
 }
 
-void Session::ExpireSteps() {
+void Session::CountSilence(Clock::time_point since) {
   const std::unique_lock lock(mutex_, std::try_to_lock);
-  if (lock.owns_lock()) ExpireStepsLocked();
-}
-
-void Session::ExpireStepsLocked() {
-  const Clock::time_point oldest =
-      Clock::now() - std::chrono::milliseconds(context_.limits.step_timeout_ms());
+  if (!lock.owns_lock()) return;  // A request has just come.
+  const Clock::time_point now = Clock::now();
   for (auto step = steps_.begin(); step != steps_.end();) {
-    if (step->second.last_named >= oldest) {
+    step->second.silence += now - std::max(since, step->second.last_named);
+    if (step->second.silence < std::chrono::milliseconds(context_.limits.step_timeout_ms())) {
       ++step;
       continue;
     }

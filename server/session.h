@@ -18,7 +18,10 @@
 #include "quire/paged_kv_cache.h"
 #include "quire/v1/attention.pb.h"
 #include "server/call.h"
+#include "server/exchange.h"
+#include "server/layer_settings.h"
 #include "server/metrics.h"
+#include "server/moves.h"
 #include "server/region.h"
 #include "server/transfer.h"
 
@@ -46,13 +49,14 @@ struct Reply {
 // destroyed by then.
 class Session {
  public:
-  Session(const SessionContext& context, Call call);
+  Session(const SessionContext& context, Exchange& exchange, Call call);
   ~Session();
 
   Reply Handle(const v1::SessionRequest& request);
 
-  // Aborts the steps that have timed out, unless a request is in progress: Handle then does.
-  void ExpireSteps();
+  // The server has been waiting for this client from `since` until now. Aborts the steps that have
+  // had step_timeout of such waiting since a request last named them.
+  void CountSilence(Clock::time_point since);
 
  private:
   struct Sequence {
@@ -66,12 +70,16 @@ class Session {
     int64_t tokens = 0;
     Clock::time_point began = {};
     Clock::time_point last_named = {};
+    Clock::duration silence = {};
   };
 
   using Steps = std::map<uint64_t, Step>;
 
   absl::Status Dispatch(const v1::SessionRequest& request, Reply& reply);
   absl::Status Admit(const v1::Admit& request, v1::Admitted& result);
+  absl::Status Lookup(const v1::Lookup& request, v1::SessionResponse& response) const;
+  absl::Status GetLength(const v1::GetLength& request, v1::SessionResponse& response) const;
+  absl::Status DropPrefixes();
   absl::Status BeginStep(const v1::BeginStep& request);
   absl::Status AttendLayer(const v1::AttendLayer& request, Reply& reply);
   absl::Status Commit(const v1::Commit& request);
@@ -80,15 +88,19 @@ class Session {
   absl::Status Truncate(const v1::Truncate& request);
   absl::Status Free(const v1::Free& request);
   absl::Status ConfigureLayer(const v1::ConfigureLayer& request);
+  absl::Status BeginExport(const v1::BeginExport& request, v1::ExportSize& result);
+  absl::Status BeginImport(const v1::BeginImport& request);
+  absl::Status FinishImport(const v1::FinishImport& request, v1::SessionResponse& response);
 
-  absl::Status CheckLayer(int32_t layer) const;
+  absl::Status CheckAdmitting() const;
+  absl::StatusOr<PrefixScope> ScopeOf(int prompt_tokens, const std::string& salt) const;
   absl::Status CheckRoomFor(const char* field, uint64_t sequence) const;
   absl::StatusOr<SequenceId> FindIdle(const char* field, uint64_t sequence) const;
   absl::StatusOr<Steps::iterator> FindStep(uint64_t step);
   Steps::iterator Forget(Steps::iterator step);
-  void ExpireStepsLocked();
 
   const SessionContext& context_;
+  Exchange& exchange_;
   const std::shared_ptr<PageQuota> quota_;
 
   std::mutex mutex_;
@@ -96,8 +108,8 @@ class Session {
   std::unordered_map<uint64_t, Sequence> sequences_;
   Steps steps_;
   RegionTable regions_;
-  std::vector<v1::ConfigureLayer> layers_;  // With the model's scale and cap filled in.
-  std::string scales_;                      // All FP8 scales, as a part of the prefix scope.
+  LayerSettings layers_;
+  Moves moves_;
 };
 
 }  // namespace quire

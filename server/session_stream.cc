@@ -5,6 +5,7 @@
 #include <condition_variable>
 #include <deque>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <thread>
 #include <utility>
@@ -31,8 +32,8 @@ std::string OperationName(v1::SessionRequest::OperationCase operation) {
 // Completes replies and writes them, in order. The destructor waits for all of them.
 class ReplyWriter {
  public:
-  ReplyWriter(SessionTransport& transport, Metrics& metrics, const Call& call)
-      : transport_(transport), metrics_(metrics), call_(call) {}
+  ReplyWriter(Exchange& exchange, Metrics& metrics, const Call& call)
+      : exchange_(exchange), metrics_(metrics), call_(call) {}
 
   ~ReplyWriter() {
     if (!thread_.joinable()) return;
@@ -63,19 +64,11 @@ class ReplyWriter {
     changed_.wait(lock, [this] { return pending_.size() < kMaxPendingReplies; });
   }
 
-  // Returns once every reply has been written or dropped.
-  void Flush() {
-    std::unique_lock lock(mutex_);
-    changed_.wait(lock, [this] { return pending_.empty(); });
-  }
-
   bool client_gone() const { return client_gone_; }
 
-  // Whether a write has been blocked for longer than `limit`. True once for each such write.
-  bool TakeStall(Clock::duration limit) {
-    Clock::time_point since = writing_since_;
-    return since < Clock::now() - limit &&
-           writing_since_.compare_exchange_strong(since, Clock::time_point::max());
+  bool idle() {
+    const std::lock_guard lock(mutex_);
+    return pending_.empty();
   }
 
  private:
@@ -104,26 +97,25 @@ class ReplyWriter {
 
   void Write(Reply& reply) {
     v1::SessionResponse& response = reply.response;
+    absl::StatusOr<ByteBudget::Lease> memory = ByteBudget::Lease();
     if (reply.transfer != nullptr) {
-      const absl::Status status = reply.transfer->Finish();
+      memory = reply.transfer->Finish(call_);
       reply.transfer.reset();  // Lets go of staging and regions before the client hears.
-      if (!status.ok()) SetStatus(status, response);
+      if (!memory.ok()) SetStatus(memory.status(), response);
     }
     const std::string operation = OperationName(reply.operation);
     const auto code = static_cast<absl::StatusCode>(response.code());
     metrics_.CountRequest(operation, code);
     if (code != absl::StatusCode::kOk) LogFailure(operation, call_.peer, StatusOf(response));
-    writing_since_ = Clock::now();
-    if (!client_gone_ && !transport_.Write(response)) client_gone_ = true;
-    writing_since_ = Clock::time_point::max();
+    if (!client_gone_ && !exchange_.Send(response)) client_gone_ = true;
+    response.clear_result();  // Before its lease ends.
   }
 
-  SessionTransport& transport_;
+  Exchange& exchange_;
   Metrics& metrics_;
   const Call& call_;
   bool sends_ahead_ = false;
   std::atomic<bool> client_gone_ = false;
-  std::atomic<Clock::time_point> writing_since_ = Clock::time_point::max();
 
   std::mutex mutex_;
   std::condition_variable changed_;
@@ -132,38 +124,39 @@ class ReplyWriter {
   std::thread thread_;
 };
 
-Reply UndecodableReply() {
-  Reply reply;
-  SetStatus(absl::InvalidArgumentError(
-                "the message is not a quire.v1.SessionRequest, so its id is unknown too"),
-            reply.response);
-  return reply;
+// The answer to the next request, or none at the stream's end.
+std::optional<Reply> AnswerNext(Exchange& exchange, Session& session) {
+  v1::SessionRequest request;
+  const std::optional<absl::Status> received = exchange.Receive(request);
+  if (!received) return std::nullopt;
+  if (received->ok()) return session.Handle(request);
+  Reply refusal;
+  refusal.response.set_id(request.id());
+  SetStatus(*received, refusal.response);
+  return refusal;
 }
 
 }  // namespace
 
 void ServeSession(const SessionContext& context, Watchdog& watchdog, const Call& call,
-                  SessionTransport& transport) {
-  Session session(context, call);
-  ReplyWriter writer(transport, context.metrics, call);
+                  Transport& transport) {
+  Exchange exchange(context.access.messages, watchdog, call, transport);
+  Session session(context, exchange, call);
+  ReplyWriter writer(exchange, context.metrics, call);
+  Clock::time_point last_check = Clock::now();
   const Watchdog::Watch watch(watchdog, [&] {
-    session.ExpireSteps();
-    if (writer.TakeStall(std::chrono::milliseconds(context.limits.step_timeout_ms()))) {
-      Log(LogLevel::kWarning, "a session does not read its responses, and is ended",
-          {{"peer", call.peer}});
-      if (call.cancel) call.cancel();
-    }
+    const Clock::time_point since = std::exchange(last_check, Clock::now());
+    // While the server owes a response, the silence is its own.
+    if (exchange.reading() && writer.idle()) session.CountSilence(since);
   });
 
   transport.Accept();
   while (!writer.client_gone()) {
-    v1::SessionRequest request;
-    const SessionTransport::Received received = transport.Read(request);
-    if (received == SessionTransport::Received::kEnd) break;
-    writer.Push(received == SessionTransport::Received::kRequest ? session.Handle(request)
-                                                                 : UndecodableReply());
+    std::optional<Reply> reply = AnswerNext(exchange, session);
+    if (!reply) break;
+    exchange.ReleaseRequest();
+    writer.Push(*std::move(reply));
   }
-  writer.Flush();  // While the watchdog can still end a stall.
 }
 
 }  // namespace quire

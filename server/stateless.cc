@@ -78,9 +78,11 @@ CacheTensor AsRagged(const InputRows& rows) {
 
 }  // namespace
 
-absl::Status AttendStateless(AttentionBackend& backend, const DeviceAccess& access,
-                             const v1::Limits& limits, const Call& call,
-                             const v1::AttendRequest& request, v1::AttendResponse& response) {
+absl::StatusOr<ByteBudget::Lease> AttendStateless(AttentionBackend& backend,
+                                                  const DeviceAccess& access,
+                                                  const v1::Limits& limits, const Call& call,
+                                                  const v1::AttendRequest& request,
+                                                  v1::AttendResponse& response) {
   QUIRE_ASSIGN_OR_RETURN(const AttentionConfig config, ReadShape(request));
   QUIRE_RETURN_IF_ERROR(backend.Supports(config));
   QUIRE_RETURN_IF_ERROR(ValidateScores(request.scores(), config));
@@ -104,8 +106,13 @@ absl::Status AttendStateless(AttentionBackend& backend, const DeviceAccess& acce
   *parameters.mutable_scores() = request.scores();
   std::unique_ptr<Plan> plan;  // Outlives the transfer, and so the kernels.
   Transfer transfer(access, /*regions=*/nullptr);
-  const OperandFields fields = {queries.total,   keys.total, request.query(),     request.key(),
-                                request.value(), parameters, request.return_lse()};
+  const OperandFields fields = {.query_tokens = queries.total,
+                                .kv_tokens = keys.total,
+                                .query = request.query(),
+                                .key = request.key(),
+                                .value = request.value(),
+                                .parameters = parameters,
+                                .return_lse = request.return_lse()};
   QUIRE_ASSIGN_OR_RETURN(const Operands operands,
                          Operands::Add(config, fields, transfer, response));
 
@@ -137,7 +144,7 @@ absl::Status AttendStateless(AttentionBackend& backend, const DeviceAccess& acce
     args.append = {};
     return plan->Attend(args, stream);
   }));
-  return transfer.Finish();
+  return transfer.Finish(call);
 }
 
 }  // namespace quire

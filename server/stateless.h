@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "quire/backend.h"
 #include "quire/v1/attention.pb.h"
 #include "server/call.h"
@@ -10,8 +10,11 @@
 
 namespace quire {
 
-absl::Status AttendStateless(AttentionBackend& backend, const DeviceAccess& access,
-                             const v1::Limits& limits, const Call& call,
-                             const v1::AttendRequest& request, v1::AttendResponse& response);
+// Keep the lease until `response` has been sent.
+absl::StatusOr<ByteBudget::Lease> AttendStateless(AttentionBackend& backend,
+                                                  const DeviceAccess& access,
+                                                  const v1::Limits& limits, const Call& call,
+                                                  const v1::AttendRequest& request,
+                                                  v1::AttendResponse& response);
 
 }  // namespace quire

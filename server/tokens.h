@@ -17,7 +17,9 @@ struct Credential {
 };
 
 // Reads lines of `TENANT TOKEN`, or `TOKEN` for a tenant of its own. `#` starts a comment. There is
-// at least one, and no token is given twice. Errors name the line and never quote it.
+// at least one, and no token is given twice. A line that may mean something else is refused: a
+// token of plain words, a name that looks like a token, or a repeated label such as Bearer. Errors
+// name the line and never quote it.
 absl::StatusOr<std::vector<Credential>> ParseTokens(const std::string& text);
 
 // ParseTokens of a file. Errors name it.

@@ -18,7 +18,6 @@ constexpr size_t kAlignment = 256;
 constexpr size_t kMaxInStreamBytes = size_t{256} << 10;
 // Up to here a kernel stores its results across the bus sooner than a copy would start.
 constexpr size_t kMaxDirectOutputBytes = size_t{64} << 10;
-constexpr uint64_t kResponseFramingBytes = 64;
 
 absl::Status WrongSize(const std::string& field, uint64_t found, uint64_t needed, const char* unit,
                        const TensorSpec& spec) {
@@ -84,10 +83,11 @@ absl::StatusOr<Transfer::Part> Transfer::AddOutput(const TensorSpec& spec,
   item.reply = &reply;
   item.as_values = as_values;
   reply_bytes_ += as_values ? spec.elements() * sizeof(float) : item.bytes;
-  if (reply_bytes_ + kResponseFramingBytes > access_.max_message_bytes) {
+  const uint64_t limit = access_.messages.max_message_bytes();
+  if (reply_bytes_ + kResponseFramingBytes > limit) {
     return absl::ResourceExhaustedError(absl::StrFormat(
         "%s would make a response of %d bytes, but max_message_bytes is %d; send fewer tokens",
-        spec.field, reply_bytes_ + kResponseFramingBytes, access_.max_message_bytes));
+        spec.field, reply_bytes_ + kResponseFramingBytes, limit));
   }
   return Add(std::move(item));
 }
@@ -200,13 +200,14 @@ void* Transfer::Address(Part part) const {
 
 bool Transfer::Ready() const { return staging_->done->Reached().value_or(true); }
 
-absl::Status Transfer::Finish() {
+absl::StatusOr<ByteBudget::Lease> Transfer::Finish(const Call& call) {
   QUIRE_RETURN_IF_ERROR(access_.executor.Observe(staging_->done->Synchronize()));
   in_flight_ = false;
+  QUIRE_ASSIGN_OR_RETURN(ByteBudget::Lease lease, access_.messages.ForResponse(reply_bytes_, call));
   for (const Item& item : items_) {
     if (item.role == Role::kOutput && item.staged()) QUIRE_RETURN_IF_ERROR(Deliver(item));
   }
-  return absl::OkStatus();
+  return lease;
 }
 
 absl::Status Transfer::Deliver(const Item& item) const {

@@ -15,6 +15,7 @@
 #include "quire/device.h"
 #include "quire/v1/attention.pb.h"
 #include "server/call.h"
+#include "server/exchange.h"
 #include "server/executor.h"
 #include "server/region.h"
 #include "server/staging.h"
@@ -26,7 +27,7 @@ struct DeviceAccess {
   Device& device;
   Executor& executor;
   StagingPool& staging;
-  uint64_t max_message_bytes;
+  MessageMemory& messages;
 };
 
 // What a request's tensor must be. `field` is a literal that names it in errors.
@@ -77,8 +78,9 @@ class Transfer {
   // After Run has succeeded: whether Finish would return without waiting for the device.
   bool Ready() const;
 
-  // After Run has succeeded: waits for the results and delivers them.
-  absl::Status Finish();
+  // After Run has succeeded: waits for the results, and for memory to hold those that go in the
+  // response, and delivers them. Keep the lease until the response has been sent.
+  absl::StatusOr<ByteBudget::Lease> Finish(const Call& call);
 
  private:
   enum class Role : uint8_t { kInput, kOutput, kScratch };

@@ -2,13 +2,13 @@
 
 #include <google/protobuf/io/coded_stream.h>
 
-#include <optional>
 #include <string>
 #include <vector>
 
 #include "quire/registry.h"
 #include "server/service.h"
 #include "tests/fuzz/fuzzer.h"
+#include "tests/server/scripted_transport.h"
 
 namespace quire {
 namespace {
@@ -35,59 +35,39 @@ Conversation Split(const uint8_t* data, size_t size) {
 // One head of 8, so that a token's tensor is 16 bytes; a window, sinks and FP8, for their paths.
 ServiceOptions Options() {
   constexpr char kConfig[] = R"({"model_type": "gpt_oss", "num_hidden_layers": 2,
-      "num_attention_heads": 1, "head_dim": 8, "sliding_window": 3})";
+      "num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 8, "sliding_window": 3})";
   ServiceOptions options = {
       .model = ParseModelConfig(kConfig, "fuzz", {.kv_type = DType::kFloat8E4M3, .page_size = 2})
                    .value(),
-      .cache = {.max_sequences = 4, .max_sequence_length = 16, .max_step_tokens = 8},
       .limits = {.max_message_bytes = 1 << 16, .max_staging_bytes = 1 << 18}};
-  for (const ModelGroup& group : options.model.groups) {
-    options.cache.groups.push_back({group.config, group.layers, /*num_pages=*/6});
-  }
+  options.cache = CacheFor(
+      options.model, /*pages=*/6,
+      {.max_sequences = 4, .max_sequence_length = 16, .max_step_tokens = 8, .host_bytes = 1 << 12});
   return options;
 }
 
-class Replay final : public SessionTransport {
- public:
-  explicit Replay(const std::vector<std::string>& requests) : requests_(requests) {}
-
-  void Accept() override {}
-
-  Received Read(v1::SessionRequest& request) override {
-    Require(!awaited_, "each request gets a response");
-    if (next_ == requests_.size()) return Received::kEnd;
-    const bool decoded = request.ParseFromString(requests_[next_++]);
-    awaited_ = decoded ? request.id() : 0;
-    return decoded ? Received::kRequest : Received::kUndecodable;
-  }
-
-  bool Write(const v1::SessionResponse& response) override {
-    Require(awaited_ == response.id(), "a response has its request's id");
-    Require((response.code() == 0) == response.message().empty(), "a failure has a message");
-    Require(v1::SessionResponse().ParseFromString(response.SerializeAsString()),
-            "a client can decode the response");
-    awaited_.reset();
-    return true;
-  }
-
- private:
-  const std::vector<std::string>& requests_;
-  size_t next_ = 0;
-  std::optional<uint64_t> awaited_;
-};
+void CheckResponse(const std::string& encoded_request, const std::string& encoded) {
+  v1::SessionResponse response;
+  Require(response.ParseFromString(encoded), "a client can decode the response");
+  Require((response.code() == 0) == response.message().empty(), "a failure has a message");
+  if (response.code() != 0) return;
+  v1::SessionRequest request;
+  Require(request.ParseFromString(encoded_request) && request.id() == response.id(),
+          "a response has its request's id");
+}
 
 void Answer(const Conversation& conversation) {
   static const auto backend = CreateBackend("cpu", {.threads = 1}).value();
   static const ServiceOptions options = Options();
   const auto service = Service::Create(*backend, options).value();
-  Replay replay(conversation.session);
-  Require(service->RunSession({}, replay).ok(), "no request ends a session");
+  ScriptedTransport session(conversation.session);
+  Require(service->RunSession({}, session).ok(), "no request ends a session");
+  Require(session.responses.size() == conversation.session.size(), "each request gets a response");
+  for (size_t i = 0; i < session.responses.size(); ++i)
+    CheckResponse(conversation.session[i], session.responses[i]);
   for (const std::string& encoded : conversation.attend) {
-    v1::AttendRequest request;
-    if (!request.ParseFromString(encoded)) continue;
-    v1::AttendResponse response;
-    const absl::Status status = service->Attend({}, request, response);
-    Require(!absl::IsInternal(status), "a bad request is blamed on its sender");
+    ScriptedTransport call({encoded});
+    Require(!absl::IsInternal(service->Attend({}, call)), "a bad request is blamed on its sender");
   }
   const v1::GetStatsResponse stats = service->GetStats();
   Require(stats.pages_in_use() == 0 && stats.sequences() == 0, "a session leaves nothing behind");

@@ -4,8 +4,8 @@ quire_library(service_testing
 target_compile_options(quire_service_testing PRIVATE -O0)
 
 quire_test(service_test
-  SOURCES region_test.cc session_test.cc sharing_test.cc soak_test.cc stateless_test.cc
-          tokens_test.cc
+  SOURCES memory_test.cc moves_test.cc region_test.cc session_test.cc sharing_test.cc
+          soak_test.cc stateless_test.cc tokens_test.cc
   LIBRARIES quire::service_testing)
 
 # The program with one more backend, for tests/cli/test_serve.py.

@@ -3,10 +3,13 @@
 #include <algorithm>
 #include <numeric>
 #include <span>
+#include <utility>
 
 #include "absl/strings/str_format.h"
+#include "backend/kv_format.h"
 #include "backend/numeric.h"
 #include "backend/reference/exact_row.h"
+#include "client/moves.h"
 #include "util/status_macros.h"
 
 namespace quire {
@@ -67,11 +70,11 @@ CheckedClient::CheckedClient(ClientSession& session, const ModelShape& model, fl
     : session_(session), model_(model), fp8_scale_(fp8_scale) {}
 
 float CheckedClient::ScaleOf(const AttentionConfig& config, int32_t kv_head) const {
-  return config.kv_type == DType::kFloat8E4M3 ? fp8_scale_ * static_cast<float>(1 + kv_head) : 1;
+  return FormatOf(config).takes_scales() ? fp8_scale_ * static_cast<float>(1 + kv_head) : 1;
 }
 
 absl::Status CheckedClient::Configure() {
-  for (int32_t layer = 0; layer < model_.num_layers(); ++layer) {
+  for (const int32_t layer : model_.AttentionLayers()) {
     const ModelGroup& group = model_.GroupOf(layer);
     const AttentionConfig& config = group.config;
     v1::ConfigureLayer parameters;
@@ -79,7 +82,8 @@ absl::Status CheckedClient::Configure() {
     for (int32_t head = 0; group.has_sinks && head < config.query_heads; ++head) {
       parameters.mutable_scores()->add_sinks(SinkOf(layer, head));
     }
-    for (int32_t head = 0; config.kv_type == DType::kFloat8E4M3 && head < config.kv_heads; ++head) {
+    const bool scaled = FormatOf(config).takes_scales() && model_.KeysOf(layer) == layer;
+    for (int32_t head = 0; scaled && head < config.kv_heads; ++head) {
       parameters.add_key_scales(ScaleOf(config, head));
       if (!config.latent) parameters.add_value_scales(ScaleOf(config, head));
     }
@@ -89,9 +93,10 @@ absl::Status CheckedClient::Configure() {
 }
 
 absl::StatusOr<int32_t> CheckedClient::Admit(uint64_t sequence, const Tokens& prompt,
-                                             const std::string& salt) {
+                                             const std::string& salt,
+                                             absl::Span<const v1::Content> content) {
   QUIRE_ASSIGN_OR_RETURN(const auto response,
-                         session_.Wait(session_.Admit(sequence, prompt, salt)));
+                         session_.Wait(session_.Admit(sequence, prompt, salt, content)));
   const int32_t cached = response.admitted().cached_tokens();
   sequences_[sequence] = {prompt.begin(), prompt.begin() + cached};
   return cached;
@@ -120,6 +125,56 @@ absl::Status CheckedClient::Free(uint64_t sequence) {
   return session_.Wait(session_.Free(sequence)).status();
 }
 
+absl::StatusOr<std::string> CheckedClient::Export(uint64_t sequence) {
+  std::string bytes;
+  QUIRE_RETURN_IF_ERROR(ExportSequence(session_, sequence, [&](std::string_view piece) {
+    bytes += piece;
+    return absl::OkStatus();
+  }));
+  return bytes;
+}
+
+absl::Status CheckedClient::Import(uint64_t sequence, const std::string& bytes, Tokens tokens) {
+  std::string_view unsent = bytes;
+  QUIRE_ASSIGN_OR_RETURN(const int32_t length,
+                         ImportSequence(session_, sequence, /*max_message_bytes=*/4000,
+                                        [&] { return std::exchange(unsent, {}); }));
+  if (length != std::ssize(tokens)) return absl::DataLossError("the import has the wrong length");
+  sequences_[sequence] = std::move(tokens);
+  return absl::OkStatus();
+}
+
+absl::Status CheckedClient::Speculate(uint64_t sequence, const Tokens& drafts) {
+  const uint64_t step = ++last_step_;
+  const Batch rejected = {{sequence, {drafts.at(0), drafts.at(1)}}};
+  const Batch accepted = {{sequence, {drafts.at(0), drafts.at(2)}}};
+  const auto second_half = [](const std::string& rows) { return rows.substr(rows.size() / 2); };
+  absl::Status status =
+      session_.Wait(session_.BeginStep(step, {{sequence, drafts, {0b1, 0b11, 0b101}}})).status();
+  for (const int32_t layer : model_.AttentionLayers()) {
+    LayerData data = Inputs(rejected, layer);
+    const LayerData other = Inputs(accepted, layer);
+    data.query += second_half(other.query);
+    data.key += second_half(other.key);
+    data.value += second_half(other.value);
+    const auto response = session_.Wait(session_.Attend(step, layer, data.Inline()));
+    status.Update(response.status());
+    if (!status.ok()) break;
+    const std::string& rows = response->attended().output().data();
+    const size_t row = rows.size() / 3;
+    status.Update(Check(rejected, layer, rows.substr(0, 2 * row)));
+    status.Update(Check(accepted, layer, rows.substr(0, row) + rows.substr(2 * row)));
+  }
+  if (status.ok()) status = session_.Wait(session_.CommitPaths(step, {{0, 2}})).status();
+  if (!status.ok()) {
+    session_.Wait(session_.Abort(step)).IgnoreError();  // It may never have begun.
+    return status;
+  }
+  Tokens& held = sequences_.at(sequence);
+  held.insert(held.end(), {drafts[0], drafts[2]});
+  return absl::OkStatus();
+}
+
 Ticket CheckedClient::Begin(uint64_t step, const Batch& batch) {
   std::vector<SessionEntry> entries;
   for (const auto& [sequence, tokens] : batch) entries.push_back({sequence, tokens});
@@ -129,18 +184,20 @@ Ticket CheckedClient::Begin(uint64_t step, const Batch& batch) {
 absl::Status CheckedClient::Step(const Batch& batch, int32_t keep) {
   const uint64_t step = ++last_step_;
   const Ticket begun = Begin(step, batch);
-  std::vector<Ticket> layers(model_.num_layers());
-  for (int32_t layer = 0; layer < std::ssize(layers); ++layer) {
+  std::map<int32_t, Ticket> layers;
+  for (const int32_t layer : model_.AttentionLayers()) {
     layers[layer] = session_.Attend(step, layer, Inputs(batch, layer).Inline());
   }
   const Ticket committed = session_.Commit(step, Tokens(keep < 0 ? 0 : batch.size(), keep));
 
   absl::Status status = session_.Wait(begun).status();
-  for (int32_t layer = 0; layer < std::ssize(layers); ++layer) {
-    const absl::StatusOr<v1::SessionResponse> response = session_.Wait(layers[layer]);
+  outputs_.clear();
+  for (const auto& [layer, ticket] : layers) {
+    const absl::StatusOr<v1::SessionResponse> response = session_.Wait(ticket);
     status.Update(response.status());
     if (!status.ok()) continue;
     const v1::AttendResponse& result = response->attended();
+    outputs_ += result.output().data();
     status = result.lse().data().empty()
                  ? absl::DataLossError("the LSE is missing")
                  : Check(batch, layer, result.output().data(), result.lse().data());
@@ -164,7 +221,7 @@ std::vector<CheckedClient::TokenRows> CheckedClient::RowsOf(uint64_t sequence, c
   const size_t held = tokens.size();
   tokens.insert(tokens.end(), added.begin(), added.end());
   std::vector<TokenRows> rows;
-  uint64_t prefix = Mix(7, layer + 100);
+  uint64_t prefix = Mix(7, model_.KeysOf(layer) + 100);
   for (const int32_t token : tokens) {
     prefix = Mix(prefix, token + 1);
     rows.push_back(
@@ -182,6 +239,7 @@ LayerData CheckedClient::Inputs(const Batch& batch, int32_t layer) const {
     for (const TokenRows& token : RowsOf(sequence, added, layer)) {
       if (token.query.empty()) continue;
       Append(type, token.query, data.query);
+      if (model_.KeysOf(layer) != layer) continue;
       Append(type, token.key, data.key);
       Append(type, token.value, data.value);
     }

@@ -42,12 +42,21 @@ class CheckedClient {
 
   // Returns the number of cached tokens.
   absl::StatusOr<int32_t> Admit(uint64_t sequence, const Tokens& prompt,
-                                const std::string& salt = {});
+                                const std::string& salt = {},
+                                absl::Span<const v1::Content> content = {});
   // Admit, and a Step for the tokens that were not cached.
   absl::StatusOr<int32_t> Prefill(uint64_t sequence, const Tokens& prompt);
   absl::Status Fork(uint64_t parent, uint64_t child);
   absl::Status Truncate(uint64_t sequence, int32_t length);
   absl::Status Free(uint64_t sequence);
+
+  // The sequence's export, which Import takes with the sequence's tokens.
+  absl::StatusOr<std::string> Export(uint64_t sequence);
+  absl::Status Import(uint64_t sequence, const std::string& bytes, Tokens tokens);
+
+  // A step of three drafts, of which the last two are children of the first, and a commit of the
+  // first and the last. The steps that follow show whether those two were kept.
+  absl::Status Speculate(uint64_t sequence, const Tokens& drafts);
 
   // A whole step, pipelined. Each sequence keeps all of its tokens, or the first `keep`.
   absl::Status Step(const Batch& batch, int32_t keep = -1);
@@ -60,6 +69,8 @@ class CheckedClient {
                      const std::string& lse = {}) const;
 
   const std::map<uint64_t, Tokens>& sequences() const { return sequences_; }
+  // The outputs of the last Step, layer after layer.
+  const std::string& outputs() const { return outputs_; }
 
  private:
   struct TokenRows;
@@ -70,6 +81,7 @@ class CheckedClient {
   const ModelShape& model_;
   const float fp8_scale_;
   std::map<uint64_t, Tokens> sequences_;
+  std::string outputs_;
   uint64_t last_step_ = 1000;  // Above those that tests choose.
 };
 

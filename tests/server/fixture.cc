@@ -25,12 +25,10 @@ bool Eventually(const std::function<bool()>& condition) {
 }
 
 ServiceOptions SmallOptions(const std::string& model, ModelOptions shape, int32_t pages) {
-  ServiceOptions options = {
-      .model = LoadModel(model, shape).value(),
-      .cache = {.max_sequences = 64, .max_sequence_length = 512, .max_step_tokens = 256}};
-  for (const ModelGroup& group : options.model.groups) {
-    options.cache.groups.push_back({group.config, group.layers, pages});
-  }
+  ServiceOptions options = {.model = LoadModel(model, shape).value()};
+  options.cache =
+      CacheFor(options.model, pages,
+               {.max_sequences = 64, .max_sequence_length = 512, .max_step_tokens = 256});
   return options;
 }
 
@@ -45,6 +43,20 @@ v1::AttendRequest SmallAttendRequest(int32_t keys) {
   request.mutable_key()->mutable_values()->Resize(8 * keys, 0);
   request.mutable_value()->mutable_values()->Resize(8 * keys, 2);
   return request;
+}
+
+absl::Status AttendOnce(Service& service, const Call& call, const v1::AttendRequest& request,
+                        v1::AttendResponse& response) {
+  ScriptedTransport transport({request.SerializeAsString()});
+  absl::Status status = service.Attend(call, transport);
+  if (status.ok() && !response.ParseFromString(transport.responses.at(0))) {
+    return absl::InternalError("the response does not decode");
+  }
+  return status;
+}
+
+std::future<Code> Async(std::function<absl::Status()> call) {
+  return std::async(std::launch::async, [call = std::move(call)] { return call().code(); });
 }
 
 void Gate::Close() {
@@ -86,7 +98,7 @@ std::unique_ptr<ClientSession> ServiceFixture::Open(const std::string& tenant) {
 
 absl::Status ServiceFixture::Attend(const Call& call) {
   v1::AttendResponse response;
-  return service->Attend(call, SmallAttendRequest(), response);
+  return AttendOnce(*service, call, SmallAttendRequest(), response);
 }
 
 }  // namespace quire

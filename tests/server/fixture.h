@@ -7,6 +7,7 @@
 
 #include <condition_variable>
 #include <functional>
+#include <future>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -15,6 +16,7 @@
 #include "tests/kv_cache/test_backend.h"
 #include "tests/server/checked_client.h"
 #include "tests/server/local_session.h"
+#include "tests/server/scripted_transport.h"
 
 #define ASSERT_OK(...) ASSERT_EQ(::quire::AsStatus(__VA_ARGS__), absl::OkStatus())
 #define EXPECT_OK(...) EXPECT_EQ(::quire::AsStatus(__VA_ARGS__), absl::OkStatus())
@@ -46,6 +48,14 @@ ServiceOptions SmallOptions(const std::string& model = "tiny",
 
 // One bf16 head of 8 over `keys` keys, whose output is 2 everywhere.
 v1::AttendRequest SmallAttendRequest(int32_t keys = 2);
+
+// Service::Attend, with messages at both ends.
+absl::Status AttendOnce(Service& service, const Call& call, const v1::AttendRequest& request,
+                        v1::AttendResponse& response);
+
+// Runs `call` on another thread. Only the code crosses, since the thread sanitizer cannot see a
+// Status's reference count.
+std::future<Code> Async(std::function<absl::Status()> call);
 
 // Holds kernels until the test lets them go. It starts open. Thread-safe.
 class Gate {

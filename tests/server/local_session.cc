@@ -8,12 +8,13 @@
 #include <utility>
 
 #include "proto/convert.h"
+#include "tests/server/scripted_transport.h"
 #include "util/status_macros.h"
 
 namespace quire {
 namespace {
 
-class LocalSession final : public ClientSession, SessionTransport {
+class LocalSession final : public ClientSession, Transport {
  public:
   LocalSession(Service& service, const std::string& tenant, size_t window) : window_(window) {
     thread_ = std::thread([this, &service, tenant] {
@@ -41,7 +42,7 @@ class LocalSession final : public ClientSession, SessionTransport {
 
   Ticket Send(v1::SessionRequest request) override {
     request.set_id(++sent_);
-    Change([&] { requests_.push_back(std::move(request)); });
+    Change([&] { requests_.push_back(request.SerializeAsString()); });
     return Ticket{sent_};
   }
 
@@ -85,19 +86,19 @@ class LocalSession final : public ClientSession, SessionTransport {
     Change([&] { accepted_ = true; });
   }
 
-  Received Read(v1::SessionRequest& request) override {
+  std::unique_ptr<EncodedMessage> Read() override {
     const auto lock = Await([&] { return !requests_.empty() || closed_ || cancelled_; });
-    if (cancelled_ || requests_.empty()) return Received::kEnd;
-    request = std::move(requests_.front());
+    if (cancelled_ || requests_.empty()) return nullptr;
+    auto request = std::make_unique<StringMessage>(std::move(requests_.front()));
     requests_.pop_front();
-    return Received::kRequest;
+    return request;
   }
 
-  bool Write(const v1::SessionResponse& response) override {
+  bool Write(const google::protobuf::Message& response) override {
     const auto lock = Await([&] { return responses_.size() < window_ || cancelled_; });
     if (cancelled_) return false;
     // By position, so that a response out of order fails the test that waits for it.
-    responses_[++answered_] = response;
+    responses_[++answered_].CopyFrom(response);
     changed_.notify_all();
     return true;
   }
@@ -124,7 +125,7 @@ class LocalSession final : public ClientSession, SessionTransport {
 
   mutable std::mutex mutex_;
   std::condition_variable changed_;
-  std::deque<v1::SessionRequest> requests_;
+  std::deque<std::string> requests_;
   std::map<uint64_t, v1::SessionResponse> responses_;
   uint64_t answered_ = 0;
   bool accepted_ = false;

@@ -33,6 +33,7 @@ TEST_P(SessionModelTest, PrefillDecodeForkAndSpeculationMatchTheReference) {
   ASSERT_OK(client.Fork(2, 4));
   EXPECT_OK(client.Step({{1, {5}}, {2, {6}}, {3, {7, 8, 9}}, {4, {10}}}));
   EXPECT_OK(client.Step({{2, {11, 12, 13, 14}}, {4, {15, 16, 17, 18}}}, /*keep=*/1));
+  EXPECT_OK(client.Speculate(4, {30, 31, 32}));
   ASSERT_OK(client.Truncate(3, 10));
   EXPECT_OK(client.Step({{2, {19}}, {3, {20}}, {4, {21}}}));
 
@@ -52,6 +53,8 @@ INSTANTIATE_TEST_SUITE_P(
     testing::Combine(testing::Values(ModelCase{"Gqa", "tiny", DType::kBFloat16},
                                      ModelCase{"GqaFp8", "tiny", DType::kFloat8E4M3},
                                      ModelCase{"Hybrid", "tiny-hybrid", DType::kBFloat16},
+                                     ModelCase{"Linear", "tiny-linear", DType::kBFloat16},
+                                     ModelCase{"BorrowedFp8", "tiny-shared", DType::kFloat8E4M3},
                                      ModelCase{"Mla", "tiny-mla", DType::kBFloat16},
                                      ModelCase{"MlaFp8", "tiny-mla", DType::kFloat8E4M3}),
                      testing::Values(TestDevice::kHost, TestDevice::kSimulatedGpu,
@@ -96,6 +99,84 @@ TEST_F(SessionTest, PrefixesAreSharedOnlyWithinATenantSaltAndScales) {
   EXPECT_EQ(cached("a", "y", 0.5), 0);
   EXPECT_EQ(cached("a", "x", 0.25), 0);
   EXPECT_EQ(cached("a", "x", 0.5), 8);
+}
+
+v1::SessionRequest Parsed(const std::string& text) {
+  v1::SessionRequest request;
+  EXPECT_TRUE(google::protobuf::TextFormat::ParseFromString(text, &request)) << text;
+  return request;
+}
+
+int32_t Found(ClientSession& session, const Tokens& prompt,
+              absl::Span<const v1::Content> content = {}) {
+  return session.Wait(session.Lookup(prompt, "", content)).value().length();
+}
+
+TEST_F(SessionTest, EveryLayerSettingKeepsPrefixesApart) {
+  Start();
+  ASSERT_OK(CheckedClient(*Open(), options.model).Prefill(1, Count(9)));
+  const auto found = [&](const std::string& settings) {
+    const auto session = Open();
+    EXPECT_EQ(Found(*session, Count(9)), 8);
+    EXPECT_OK(session->Wait(session->Send(Parsed("configure_layer {" + settings + "}"))));
+    return session->Wait(session->Admit(1, Count(9))).value().admitted().cached_tokens();
+  };
+  EXPECT_EQ(found("scores {scale: 3}"), 0);
+  EXPECT_EQ(found("layer: 1 scores {soft_cap: 30}"), 0);
+  EXPECT_EQ(found("scores {sinks: [1, 2, 3, 4]}"), 0);
+  EXPECT_EQ(found("scores {alibi_slopes: [1, 2, 3, 4]}"), 0);
+  EXPECT_EQ(found("layer: 1 scores {scale: 0.125 soft_cap: 0}"), 8) << "these are the model's";
+}
+
+TEST_F(SessionTest, AnImagesPagesAreSharedOnlyUnderItsDigest) {
+  options = SmallOptions("tiny-vision");
+  Start();
+  const auto session = Open();
+  const Tokens prompt = {1, 2, 3, 4, 9, 9, 9, 9, 5, 6, 7, 8, 1};
+  const auto image = [](const char* digest) {
+    return Parsed(std::string("admit {content {position: 4 length: 4 digest: '") + digest + "'}}")
+        .admit()
+        .content(0);
+  };
+  CheckedClient client(*session, options.model);
+  ASSERT_OK(client.Prefill(1, prompt));
+  EXPECT_EQ(Found(*session, prompt), 4);
+  EXPECT_EQ(Found(*session, prompt, {image("cat")}), 4);
+
+  ASSERT_OK(client.Admit(2, prompt, "", {image("cat")}));
+  ASSERT_OK(client.Step({{2, Tokens(prompt.begin() + 4, prompt.end())}}));
+  EXPECT_EQ(Found(*session, prompt, {image("cat")}), 12);
+  EXPECT_EQ(Found(*session, prompt, {image("dog")}), 4);
+  EXPECT_EQ(Found(*session, prompt), 4);
+}
+
+TEST_F(SessionTest, ATenantDropsItsOwnPrefixesAndTheOperatorEveryones) {
+  Start();
+  const auto first = Open("a");
+  const auto second = Open("b");
+  for (ClientSession* session : {first.get(), second.get()}) {
+    ASSERT_OK(CheckedClient(*session, options.model).Prefill(1, Count(9)));
+  }
+  ASSERT_OK(first->Wait(first->DropPrefixes()));
+  EXPECT_EQ(Found(*first, Count(9)), 0);
+  EXPECT_EQ(Found(*second, Count(9)), 8);
+  service->cache().DropPrefixes();
+  EXPECT_EQ(Found(*second, Count(9)), 0);
+  EXPECT_EQ(second->Wait(second->GetLength(1)).value().length(), 9);
+}
+
+TEST_F(SessionTest, LayersWithoutKeysOfTheirOwnRefuseThem) {
+  const auto attend = [&](const char* model, int32_t layer) {
+    options = SmallOptions(model);
+    Start();
+    const auto session = Open();
+    CheckedClient client(*session, options.model);
+    EXPECT_OK(client.Admit(1, {}));
+    client.Begin(1, {{1, {7}}});
+    return session->Wait(session->Attend(1, layer, client.Inputs({{1, {7}}}, 1).Inline()));
+  };
+  EXPECT_TRUE(Fails(attend("tiny-linear", 2), Code::kInvalidArgument, "no attention"));
+  EXPECT_TRUE(Fails(attend("tiny-shared", 3), Code::kInvalidArgument, "borrows"));
 }
 
 TEST_F(SessionTest, NamesBelongToTheirSession) {
@@ -188,8 +269,7 @@ TEST_P(BadRequestTest, NamesTheFieldAndChangesNothing) {
   ASSERT_OK(session->Wait(client.Begin(1, {{1, {9}}})));
   const std::string before = stats().DebugString();
 
-  v1::SessionRequest request;
-  ASSERT_TRUE(google::protobuf::TextFormat::ParseFromString(GetParam().request, &request));
+  const v1::SessionRequest request = Parsed(GetParam().request);
   EXPECT_TRUE(Fails(session->Wait(session->Send(request)), GetParam().code, GetParam().names))
       << GetParam().request;
 
@@ -240,6 +320,15 @@ constexpr BadRequest kBadRequests[] = {
     {"register_region {size: 1 cuda_ipc_handle: 'x'}", Code::kFailedPrecondition,
      "--allow-cuda-ipc"},
     {"unregister_region {region: 5}", Code::kNotFound, "region 5"},
+    {"admit {sequence: 3 tokens: 1 content {length: 1}}", kInvalid, "content[0].digest"},
+    {"begin_step {entries {sequence: 2 tokens: [1, 2] tree_mask: 1}}", kInvalid, "tree_mask"},
+    {"commit {step: 1 keep_counts: 1 paths {}}", kInvalid, "keep_counts and paths"},
+    {"get_length {sequence: 3}", Code::kNotFound, "sequence is 3"},
+    {"reserve {bytes: 300000000}", Code::kResourceExhausted, "max_message_bytes"},
+    {"begin_export {sequence: 1}", Code::kFailedPrecondition, "in step 1"},
+    {"read_export {number: 4}", Code::kNotFound, "not an open export"},
+    {"write_import {number: 4}", Code::kNotFound, "not an open import"},
+    {"finish_import {number: 4}", Code::kNotFound, "not an open import"},
 };
 
 INSTANTIATE_TEST_SUITE_P(Requests, BadRequestTest, testing::ValuesIn(kBadRequests));

@@ -6,17 +6,13 @@
 #include <thread>
 #include <vector>
 
+#include "quire/interrupt.h"
 #include "tests/server/fixture.h"
 
 namespace quire {
 namespace {
 
 using namespace std::chrono_literals;  // NOLINT(google-build-using-namespace)
-
-// Only the code crosses threads, since the thread sanitizer cannot see a Status's reference count.
-std::future<Code> Async(std::function<absl::Status()> call) {
-  return std::async(std::launch::async, [call = std::move(call)] { return call().code(); });
-}
 
 class SharingTest : public ServiceFixture {
  protected:
@@ -45,7 +41,8 @@ class SharingTest : public ServiceFixture {
   }
 
   absl::Status Benchmark(const Call& call = {}) {
-    return service->Benchmark(call, {}, [](const v1::BenchmarkResponse&) {});
+    ScriptedTransport transport({""});
+    return service->Benchmark(call, transport);
   }
 
   std::atomic<size_t> benchmark_bytes = 0;
@@ -144,6 +141,67 @@ TEST_F(SharingTest, ASilentClientLosesItsStepButNotItsSequence) {
   EXPECT_TRUE(Eventually([&] { return stats().pages_in_use() == 0; }));
   EXPECT_TRUE(Fails(session->Wait(session->Commit(1)), Code::kNotFound, "500 ms"));
   EXPECT_OK(session->Wait(client.Begin(1, {{1, Count(9)}})));
+}
+
+TEST_F(SharingTest, CommitDoesNotWaitForAnotherSessionsKernel) {
+  Start();
+  const auto decoding = Open();
+  CheckedClient client(*decoding, options.model);
+  ASSERT_OK(client.Admit(1, {}));
+  const CheckedClient::Batch batch = {{1, {7}}};
+  client.Begin(1, batch);
+  for (const int32_t layer : {0, 1})
+    decoding->Attend(1, layer, client.Inputs(batch, layer).Inline());
+  ASSERT_OK(decoding->WaitAll());
+
+  const auto prefilling = Open();
+  gate.Close();
+  std::future<Code> prefill = Async(
+      [&] { return CheckedClient(*prefilling, options.model).Prefill(1, Count(9)).status(); });
+  ASSERT_TRUE(Eventually([&] { return gate.arrivals() == 3; }));
+  EXPECT_OK(decoding->Wait(decoding->Commit(1)));
+  EXPECT_EQ(gate.arrivals(), 3) << "the kernel gave up waiting first";
+  gate.Open();
+  EXPECT_EQ(prefill.get(), Code::kOk);
+}
+
+TEST_F(SharingTest, WaitingForTheDeviceExpiresNoneOfASessionsSteps) {
+  options.limits.step_timeout = 300ms;
+  for (const TestDevice device : {TestDevice::kHost, TestDevice::kSimulatedGpu}) {
+    Start(device);
+    const auto session = Open();
+    CheckedClient client(*session, options.model);
+    for (const uint64_t name : {1, 2}) ASSERT_OK(client.Admit(name, {}));
+    const LayerData data = client.Inputs({{1, {7}}}, 0);
+    gate.Close();
+    for (const uint64_t name : {1, 2}) client.Begin(name, {{name, {7}}});
+    session->Attend(1, 0, data.Inline());
+    std::this_thread::sleep_for(2 * options.limits.step_timeout);
+    gate.Open();
+    session->Abort(2);
+    EXPECT_OK(session->WaitAll());
+  }
+}
+
+TEST_F(SharingTest, AKernelOnTheHostIsAbandonedOnceItsCallerHasGone) {
+  std::atomic<int> kernels = 0;
+  backend = MakeTestBackend(TestDevice::kHost, [&] {
+              const bool interrupted = ++kernels <= 2 && Eventually(InterruptScope::IsWanted);
+              return interrupted ? absl::CancelledError("interrupted") : absl::OkStatus();
+            }).value();
+  service = Service::Create(*backend, options).value();
+  EXPECT_TRUE(Fails(Attend({.cancelled = [&] { return kernels == 1; }}), Code::kCancelled));
+
+  auto session = Open();
+  CheckedClient client(*session, options.model);
+  ASSERT_OK(client.Admit(1, {}));
+  client.Begin(1, {{1, {7}}});
+  const Ticket attended = session->Attend(1, 0, client.Inputs({{1, {7}}}, 0).Inline());
+  ASSERT_TRUE(Eventually([&] { return kernels == 2; }));
+  session->Cancel();
+  EXPECT_TRUE(Fails(session->Wait(attended), Code::kCancelled));
+  EXPECT_EQ(stats().pages_in_use(), 0);
+  EXPECT_OK(Attend());
 }
 
 TEST_F(SharingTest, AClientThatDoesNotReadIsEnded) {

@@ -17,9 +17,11 @@ TEST(SoakTest, UnrulyClientsLeaveNothingBehind) {
         .attend =
             [&](const v1::AttendRequest& request, std::chrono::milliseconds deadline) {
               v1::AttendResponse response;
-              return service->Attend({.deadline = Clock::now() + deadline}, request, response);
+              return AttendOnce(*service, {.deadline = Clock::now() + deadline}, request, response);
             }};
     RunUnrulyClients(*service, connector);
+    // The simulated GPU ends a copy only when somebody waits for it, which nobody does here.
+    EXPECT_TRUE(service->GetStats().saved_pages() > 0 || device != TestDevice::kHost);
   }
 }
 

@@ -52,7 +52,7 @@ TEST_P(StatelessTest, SequencesKeepToTheirOwnKeys) {
   const auto request =
       Flat("shape {causal: true} query_lengths: [3, 0, 1, 1] kv_lengths: [2, 1, 0, 2]", 5,
            {1, 3, 100, 4, 8});
-  ASSERT_OK(service->Attend({}, request, response));
+  ASSERT_OK(AttendOnce(*service, {}, request, response));
   EXPECT_THAT(FirstOfEachRow(), ElementsAre(0, 1, 2, 0, 6));
   const auto two = FloatNear(std::log(2.0F), 1e-4);
   EXPECT_THAT(response.lse().values(),
@@ -63,14 +63,14 @@ TEST_P(StatelessTest, AppliesAWindowAndASink) {
   const auto request =
       Flat("shape {causal: true window_left: 0} scores {sinks: 0} query_lengths: 1 kv_lengths: 2",
            1, {100, 4});
-  ASSERT_OK(service->Attend({}, request, response));
+  ASSERT_OK(AttendOnce(*service, {}, request, response));
   EXPECT_THAT(response.output().values(), Each(FloatNear(2, 1e-2)));
 }
 
 TEST_P(StatelessTest, TakesNoQueriesAndNoKeys) {
-  ASSERT_OK(service->Attend({}, Flat("query_lengths: 0 kv_lengths: 1", 0, {1}), response));
+  ASSERT_OK(AttendOnce(*service, {}, Flat("query_lengths: 0 kv_lengths: 1", 0, {1}), response));
   EXPECT_EQ(response.output().ByteSizeLong(), 0);
-  ASSERT_OK(service->Attend({}, Flat("query_lengths: 1 kv_lengths: 0", 1, {}), response));
+  ASSERT_OK(AttendOnce(*service, {}, Flat("query_lengths: 1 kv_lengths: 0", 1, {}), response));
   EXPECT_THAT(FirstOfEachRow(), ElementsAre(0));
 }
 
@@ -104,9 +104,9 @@ TEST_F(StatelessErrorTest, ABadRequestNamesItsField) {
   for (const auto& [change, names] : changes) {
     v1::AttendRequest request = SmallAttendRequest();
     ASSERT_TRUE(google::protobuf::TextFormat::MergeFromString(change, &request)) << change;
-    EXPECT_TRUE(Fails(service->Attend({}, request, response), Code::kInvalidArgument, names));
+    EXPECT_TRUE(Fails(AttendOnce(*service, {}, request, response), Code::kInvalidArgument, names));
   }
-  EXPECT_TRUE(Fails(service->Attend({}, {}, response), Code::kInvalidArgument, "shape"));
+  EXPECT_TRUE(Fails(AttendOnce(*service, {}, {}, response), Code::kInvalidArgument, "shape"));
   EXPECT_OK(Attend());
 }
 

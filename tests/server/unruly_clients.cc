@@ -60,6 +60,8 @@ class UnrulyClient {
     }
     const auto [sequence, tokens] = *std::next(sequences.begin(), Below(sequences.size()));
     const CheckedClient::Batch batch = {{sequence, Count(1 + Below(3), Below(3))}};
+    if (choice < 39) return Counted(client_->Speculate(sequence, Count(3, Below(3))));
+    if (choice < 44) return Move(sequence, tokens);
     if (choice < 63) return Counted(client_->Step(batch, /*keep=*/Below(3) - 1));
     if (choice < 69) return client_->Fork(sequence, ++last_name_);
     if (choice < 75) return client_->Truncate(sequence, Below(tokens.size() + 1));
@@ -69,6 +71,21 @@ class UnrulyClient {
 
   absl::Status Counted(absl::Status status) {
     if (status.ok()) ++tally_.checked_steps;
+    return status;
+  }
+
+  // Copies a sequence through an export, or leaves the export and an import half done and vanishes.
+  absl::Status Move(uint64_t sequence, const Tokens& tokens) {
+    QUIRE_ASSIGN_OR_RETURN(const std::string bytes, client_->Export(sequence));
+    if (Below(3) > 0) return client_->Import(++last_name_, bytes, tokens);
+    v1::SessionRequest request;
+    request.mutable_begin_export()->set_sequence(sequence);
+    session_->Send(request);
+    request.mutable_begin_import();
+    session_->Send(request);
+    request.mutable_write_import()->set_data(bytes.substr(0, Below(bytes.size())));
+    absl::Status status = session_->Wait(session_->Send(request)).status();
+    session_.reset();
     return status;
   }
 
@@ -116,6 +133,7 @@ ServiceOptions CrowdedOptions() {
                     .max_sessions = kClients - 1,
                     .max_queued_calls = kClients - 2,
                     .step_timeout = kStepTimeout};
+  options.cache.host_bytes = 1 << 20;
   options.regions.shared_memory = true;
   return options;
 }
