@@ -61,8 +61,8 @@ class BaseStep(abc.ABC):
     @abc.abstractmethod
     def _commit(self, keep_counts: list[int]) -> None: ...
 
-    def _commit_paths(self, paths: list[list[int]]) -> None:
-        raise NotImplementedError("this step takes no paths")
+    @abc.abstractmethod
+    def _commit_paths(self, paths: list[list[int]]) -> None: ...
 
     @abc.abstractmethod
     def _abort(self) -> None: ...

@@ -1,5 +1,6 @@
 """`quire serve` as an operator meets it: flags, credentials, probes, metrics, logs and signals."""
 
+import concurrent.futures
 import http.client
 import json
 import re
@@ -7,6 +8,7 @@ import shutil
 import signal
 import subprocess
 
+import grpc
 import numpy
 import pytest
 from serving import BUILD, PROGRAM, ROOT, eventually, serve
@@ -72,6 +74,10 @@ def pki(tmp_path_factory):
         ("--tp=3", "does not divide"),
         ("--allow-cuda-ipc", "GPU"),
         ("--max-message-bytes=3GiB", "max_message_bytes"),
+        ("--max-import-bytes=0", "--max-import-bytes is 0"),
+        ("--max-message-memory=1KiB", "max_message_bytes is 128"),
+        ("--host-cache-size=1KiB", "host_bytes"),
+        ("--host-cache-size=1000TiB", "pin"),
         ("--token-file=/dev/null", "no token"),
         ("--token-file=", "--token-file"),
         ("--tls-cert=/dev/null", "PEM"),
@@ -102,6 +108,10 @@ def test_tokens_keep_tenants_apart_over_tls(pki, tmp_path):
         for trusted in [None, (pki / "stranger.crt").read_bytes()]:
             with pytest.raises(ConnectionError):
                 Client(server.target, token="a" * 16, ca=trusted)
+        assert re.findall(r'tenant name="(.*)" tokens=(.)', server.log()) == [
+            ("ads", "1"),
+            ("search", "2"),
+        ]
         assert "a" * 16 not in server.log()
         assert "d" * 16 not in server.log()
 
@@ -195,7 +205,7 @@ def test_metrics_count_pages_hits_and_errors_and_are_documented():
 
 def test_a_json_log_holds_only_json_and_users_text_stays_text(pki, tmp_path):
     model = tmp_path / 'a"\n{"b'
-    model.write_text('{"n_layer": 1, "n_head": 1, "head_dim": 8}')
+    model.write_text('{"num_hidden_layers": 1, "num_attention_heads": 1, "head_dim": 8}')
     tls = "--tls-cert", pki / "server.crt", "--tls-key", pki / "server.key"
     with serve("--log-format=json", "--log-level=debug", "--model", model, *tls) as server:
         with pytest.raises(ConnectionError):
@@ -234,6 +244,55 @@ def test_a_health_watch_hears_of_the_drain():
             assert "NOT_SERVING" in watch.stdout.read()
 
 
+def test_hundreds_may_watch_health():
+    serving, not_serving = b"\x08\x01", b"\x08\x02"
+    with (
+        serve("--grace=600") as server,
+        grpc.insecure_channel(server.target, [("grpc.enable_http_proxy", 0)]) as channel,
+        Client(server.target) as client,
+        client.session(),
+    ):
+        watch = channel.unary_stream("/grpc.health.v1.Health/Watch")
+        watches = [watch(b"", timeout=60) for _ in range(400)]
+        assert {next(each) for each in watches} == {serving}
+        for each in watches[300:]:
+            each.cancel()
+        server.process.terminate()
+        assert [list(each) for each in watches[:300]] == [[not_serving]] * 300
+
+
+def test_a_long_call_on_the_cpu_ends_with_its_client_or_with_the_grace_period():
+    q, kv = numpy.zeros((16384, 64, 8), numpy.float16), numpy.zeros((131072, 1, 8), numpy.float16)
+    flags = "--dtype=fp32", "--threads=1", "--grace=0"
+    with serve(*flags) as server, Client(server.target) as client:
+        with pytest.raises(TimeoutError):
+            Client(server.target, timeout=2).attend(q, kv, kv)
+        assert client.attend(q[:1], kv[:1], kv[:1]).shape == (1, 64, 8)
+
+        with concurrent.futures.ThreadPoolExecutor() as threads:
+            calls = [threads.submit(client.attend, q, kv, kv) for _ in range(2)]
+            assert eventually(lambda: client.stats().queued_calls == 1)
+            server.process.terminate()
+            assert server.process.wait(30) == 0
+            assert all(isinstance(call.exception(), ConnectionError) for call in calls)
+
+
+def test_sigusr1_drops_every_prefix():
+    with serve("--dtype=fp32") as server, Client(server.target) as client:
+        assert [prefill(client), prefill(client)] == [0, 32]
+        server.process.send_signal(signal.SIGUSR1)
+        assert eventually(lambda: "dropped" in server.log())
+        assert prefill(client) == 0
+
+
+def test_the_log_shows_the_models_shape_and_why_auto_chose_the_cpu(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    with serve("--model=tiny-shared", "--log-format=json", backend="auto") as server:
+        events = [json.loads(line) for line in server.log().splitlines()]
+    assert any("64" in event.get("shape", "") for event in events)
+    assert any(event["level"] == "warning" and event.get("reason") for event in events)
+
+
 def test_the_grace_period_ends_an_idle_session():
     with serve("--grace=1") as server, Client(server.target) as client:
         session = client.session()
@@ -266,6 +325,13 @@ def test_a_device_fault_ends_the_process_with_a_failure():
             idle.admit()
 
 
-def test_a_unix_socket_serves_too(tmp_path):
-    with serve("--dtype=fp32", listen=f"unix:{tmp_path}/s") as server:
-        assert prefill(Client(server.target)) == 0
+def test_a_unix_socket_is_taken_only_once_its_server_has_gone(tmp_path):
+    address = f"unix:{tmp_path}/s"
+    for _ in range(2):  # The first is killed, and leaves its socket behind.
+        with serve("--dtype=fp32", listen=address) as server:
+            command = [PROGRAM, "serve", "--backend=cpu", "--pages=1", f"--listen={address}"]
+            second = subprocess.run(
+                command, capture_output=True, text=True, timeout=60, check=False
+            )
+            assert (second.returncode, "another process listens" in second.stderr) == (1, True)
+            assert prefill(Client(server.target)) == 0

@@ -23,6 +23,10 @@ class Server:
         assert line.startswith(prefix), self.log()
         return line.removeprefix(prefix).strip()
 
+    def peak_mib(self):
+        status = pathlib.Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+
     def log(self):
         return pathlib.Path(self._log.name).read_text()
 

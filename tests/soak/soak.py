@@ -1,7 +1,8 @@
 """Runs 16 client processes against `quire serve`, and kills and freezes them at random.
 
-The clients check every row, and themselves cancel, go silent and disconnect. At the end half of
-them are frozen for good, so that only keepalive can free their pages. The run passes if no row was
+The clients decode, speculate, export and import over a cache with a host tier. They check every
+row, and themselves cancel, go silent and disconnect. At the end half of them are frozen for good,
+so that only keepalive can free their pages. The run passes if no row was
 wrong, nothing is held at the end, and the server's memory was flat.
 """
 
@@ -28,6 +29,8 @@ STEP_TIMEOUT = 1.0
 MAX_GROWTH = 1.1
 SERVER_FLAGS = [
     "--dtype=fp32",
+    "--allow-shm",
+    "--host-cache-size=32MiB",
     "--keepalive=10",
     "--max-session-pages=96",
     f"--step-timeout={STEP_TIMEOUT}",
@@ -40,28 +43,65 @@ def values_of(tokens, layer):
     return numpy.fromiter(hashes, numpy.float32) / 1009
 
 
+def attend(open_step, layer, lineages):
+    """Attends for the last `count` tokens of each (tokens, count), and checks the rows.
+
+    With Q of zero, a row is the mean of the values up to its token.
+    """
+    new = numpy.concatenate([values_of(tokens, layer)[-count:] for tokens, count in lineages])
+    means = numpy.concatenate(
+        [
+            (values_of(tokens, layer).cumsum() / numpy.arange(1, len(tokens) + 1))[-count:]
+            for tokens, count in lineages
+        ]
+    )
+    q, k = (numpy.zeros((len(new), heads, 64), numpy.float32) for heads in (4, 2))
+    out = open_step.attend(layer, q, k, k + new[:, None, None])
+    assert abs(out - means[:, None, None]).max() < 1e-3, "a row is wrong"
+
+
 def step(session, held, batch, pause=0.0):
-    """With Q of zero, a row is the mean of the values so far."""
-    count = sum(map(len, batch.values()))
-    q, k = (numpy.zeros((count, heads, 64), numpy.float32) for heads in (4, 2))
+    lineages = [(held[sequence] + tokens, len(tokens)) for sequence, tokens in batch.items()]
     with session.begin_step(batch) as open_step:
         for layer in range(2):
-            new, means = [], []
-            for sequence, tokens in batch.items():
-                values = values_of(held[sequence] + tokens, layer)
-                new += list(values[-len(tokens) :])
-                means += list((values.cumsum() / numpy.arange(1, len(values) + 1))[-len(tokens) :])
-            out = open_step.attend(layer, q, k, k + numpy.array(new)[:, None, None])
-            assert abs(out - numpy.array(means)[:, None, None]).max() < 1e-3, "a row is wrong"
+            attend(open_step, layer, lineages)
             time.sleep(pause)
     for sequence, tokens in batch.items():
         held[sequence] += tokens
 
 
+def speculate(session, held, sequence, rng):
+    """A root with two children, of which the second has a child. Keeps the way to one of them."""
+    drafts, paths = rng.sample(range(100), 4), [[0], [0, 1], [0, 2], [0, 2, 3]]
+    lineages = [(held[sequence] + [drafts[index] for index in path], 1) for path in paths]
+    masks = [sum(1 << index for index in path) for path in paths]
+    accepted = rng.randrange(len(paths))
+    with session.begin_step({sequence: drafts}, tree_masks={sequence: masks}) as open_step:
+        for layer in range(2):
+            attend(open_step, layer, lineages)
+        open_step.commit(paths=[paths[accepted]])
+    held[sequence] = lineages[accepted][0]
+
+
+def move(session, held, sequence, rng):
+    """Copies a sequence through an export, slowly enough to be killed on the way."""
+
+    def pieces(export):
+        for piece in export:
+            for start in range(0, len(piece), 100_000):
+                time.sleep(0.05 * rng.random())
+                yield piece[start : start + 100_000]
+
+    with session.export_sequence(sequence) as export:
+        copy, length = session.import_sequence(pieces(export))
+    assert length == len(held[sequence])
+    held[copy] = list(held[sequence])
+
+
 def take_turn(session, held, rng):
     choice = rng.random()
     if not held or choice < 0.1:
-        prompt = list(range(rng.randrange(8), rng.randrange(20, 300)))
+        prompt = list(range(first := rng.randrange(100), first + rng.randrange(12, 300)))
         sequence, cached = session.admit(prompt)
         held[sequence] = prompt[:cached]
         step(session, held, {sequence: prompt[cached:]})
@@ -74,7 +114,13 @@ def take_turn(session, held, rng):
         del held[sequence]
         session.free(sequence)
         return "frees"
-    pause = 1.5 * STEP_TIMEOUT if choice < 0.255 else 0
+    if choice < 0.35:
+        speculate(session, held, sequence, rng)
+        return "trees"
+    if choice < 0.39:
+        move(session, held, sequence, rng)
+        return "moves"
+    pause = 1.5 * STEP_TIMEOUT if choice < 0.395 else 0
     step(session, held, {name: [rng.randrange(100)] for name in held}, pause)
     return "decodes"
 
@@ -89,13 +135,14 @@ def run_client(target, seed, events):
     rng = random.Random(seed)
     while True:
         with contextlib.suppress(ConnectionError, TimeoutError), Client(target) as client:
-            session, held = client.session(), {}
+            session, held = client.session(transport=rng.choice(["inline", "shm"])), {}
             for _ in range(rng.randrange(1, 200)):
                 try:
                     note(events, take_turn(session, held, rng))
                 except MemoryError:
                     note(events, "refusals")
-                    session.free(held.popitem()[0])
+                    if held:
+                        session.free(held.popitem()[0])
                 except LookupError:
                     note(events, "expiries")
                 time.sleep(0.1 * rng.random())
@@ -167,7 +214,8 @@ def main(seconds=600):
     print(", ".join(f"{count} {event}" for event, count in counts.most_common()))
     print("Peak resident MiB in each quarter:", *(f"{peak:.1f}" for peak in peaks))
     print(f"At the end: {stats.pages_in_use} pages in use, {stats.sessions} sessions")
-    assert counts["decodes"] > 0
+    print(f"The host tier took {stats.saved_pages} pages and gave back {stats.loaded_pages}")
+    assert min(counts["decodes"], counts["trees"], counts["moves"], stats.loaded_pages) > 0
     assert (stats.pages_in_use, stats.sequences, stats.sessions, stats.queued_calls) == (0, 0, 0, 0)
     assert peaks[3] <= MAX_GROWTH * peaks[1], "the server's memory grows"
 

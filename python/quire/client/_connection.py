@@ -1,7 +1,10 @@
 """A gRPC channel to the service, whose failures become Python's own exceptions."""
 
 import contextlib
+import ipaddress
+import re
 import sys
+import urllib.parse
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
@@ -13,7 +16,6 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 Message: TypeAlias = Any
 
 _SERVICE = "quire.v1.AttentionService"
-_SESSION_ACCEPTED = "quire-session"
 _CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", -1),  # The server bounds its responses.
     ("grpc.use_local_subchannel_pool", 1),
@@ -37,38 +39,31 @@ _ERRORS: dict[int, type[Exception]] = {
 }
 
 
+def error_of(code: int, message: str) -> Exception:
+    """The exception for a gRPC status."""
+    return _ERRORS.get(code, RuntimeError)(message)
+
+
 @contextlib.contextmanager
 def _translated(target: str) -> Iterator[None]:
     try:
         yield
     except grpc.RpcError as error:
-        kind = _ERRORS.get(error.code().value[0], RuntimeError)
-        raise kind(f"{target}: {error.details()}") from None
+        raise error_of(error.code().value[0], f"{target}: {error.details()}") from None
 
 
-class Responses:
-    """The server's side of a session."""
-
-    def __init__(self, target: str, call: Any) -> None:
-        self._target = target
-        self._call = call
-
-    def receive(self, request_id: int) -> Message:
-        """The response to that request. Earlier ones are those of calls that were interrupted."""
-        with _translated(self._target):
-            for response in self._call:
-                if response.id != request_id:
-                    continue
-                if response.code:
-                    raise _ERRORS.get(response.code, RuntimeError)(response.message)
-                return response
-        raise ConnectionError(f"{self._target}: the session has ended")
-
-    def drain(self) -> None:
-        """Waits for the stream's end. One that broke has freed its sequences just the same."""
-        with contextlib.suppress(grpc.RpcError):
-            for _ in self._call:
-                pass
+def _is_this_host(target: str) -> bool:
+    """Whether `target` means whichever host connects to it, and so another to a proxy."""
+    authority = re.sub(r"^(dns|ipv4|ipv6):(//[^/]*/)?", "", target)
+    try:
+        host = urllib.parse.urlsplit(f"//{authority}").hostname or ""
+        if host.rstrip(".").rpartition(".")[2] == "localhost":
+            return True
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    address = getattr(address, "ipv4_mapped", None) or address
+    return address.is_loopback or address.is_unspecified
 
 
 class Connection:
@@ -95,12 +90,13 @@ class Connection:
                 )
         if (certificate is None) != (key is None) or (ca is None and key is not None):
             raise ValueError("mutual TLS needs all of ca, certificate and key")
+        options = [*_CHANNEL_OPTIONS, ("grpc.enable_http_proxy", int(not _is_this_host(target)))]
         if ca is None:
-            self._channel = grpc.insecure_channel(target, _CHANNEL_OPTIONS)
+            self._channel = grpc.insecure_channel(target, options)
         else:
             credentials = grpc.ssl_channel_credentials(ca, key, certificate)
-            self._channel = grpc.secure_channel(target, credentials, _CHANNEL_OPTIONS)
-        self._target = target
+            self._channel = grpc.secure_channel(target, credentials, options)
+        self.target = target
         self._timeout = timeout
         self._metadata = [("authorization", f"Bearer {token.strip()}")] if token else []
         self._max_message_bytes = sys.maxsize
@@ -116,49 +112,64 @@ class Connection:
         self._channel.close()
 
     def request(self, method: str, **fields: Any) -> Message:
-        """A request for `method`. One that is too large would end a session, and is refused."""
-        request = message_factory.GetMessageClass(self._methods[method].input_type)(**fields)
-        if request.ByteSize() > self._max_message_bytes:
+        return message_factory.GetMessageClass(self._methods[method].input_type)(**fields)
+
+    def response(self, method: str, **fields: Any) -> Message:
+        return message_factory.GetMessageClass(self._methods[method].output_type)(**fields)
+
+    def size_of(self, request: Message) -> int:
+        """Its bytes. One that is too large would end a session, and is refused."""
+        size: int = request.ByteSize()
+        if size > self._max_message_bytes:
             raise MemoryError(
-                f"the request has {request.ByteSize()} bytes, but the server's max_message_bytes "
-                f"is {self._max_message_bytes}; send fewer tokens"
+                f"the request has {size} bytes, but the server's max_message_bytes is "
+                f"{self._max_message_bytes}; send fewer tokens"
             )
-        return request
+        return size
 
     def call(self, method: str, **fields: Any) -> Message:
-        stub = self._stub(self._channel.unary_unary, method)
-        with _translated(self._target):
-            return stub(self.request(method, **fields), self._timeout, self._metadata)
+        stub, request = (
+            self._stub(self._channel.unary_unary, method),
+            self.request(method, **fields),
+        )
+        with _translated(self.target):
+            # As a future, so that Ctrl-C cancels the call, and the server then abandons it.
+            call = stub.future(request, self._timeout, self._announce(request))
+            try:
+                return call.result()
+            finally:
+                call.cancel()
 
     def stream(self, method: str, **fields: Any) -> Iterator[Message]:
-        stub = self._stub(self._channel.unary_stream, method)
-        call = stub(self.request(method, **fields), metadata=self._metadata)
+        stub, request = (
+            self._stub(self._channel.unary_stream, method),
+            self.request(method, **fields),
+        )
+        call = stub(request, metadata=self._announce(request))
         try:
-            with _translated(self._target):
+            with _translated(self.target):
                 yield from call
         finally:
             call.cancel()
 
-    def open_session(self, requests: Iterator[Message]) -> Responses:
-        call = self._stub(self._channel.stream_stream, "Session")(requests, metadata=self._metadata)
-        responses = Responses(self._target, call)
-        if _SESSION_ACCEPTED not in dict(call.initial_metadata() or ()):
-            responses.receive(0)  # Raises the reason.
-        return responses
+    def open_session(self, requests: Iterator[Message]) -> Any:
+        """gRPC's own object for the call, which is an iterator of the responses."""
+        return self._stub(self._channel.stream_stream, "Session")(requests, metadata=self._metadata)
+
+    def _announce(self, request: Message) -> list[tuple[str, str]]:
+        return [*self._metadata, ("quire-request-bytes", str(self.size_of(request)))]
 
     def _stub(self, kind: Any, method: str) -> Any:
-        response = message_factory.GetMessageClass(self._methods[method].output_type)
-        return kind(
-            f"/{_SERVICE}/{method}", lambda sent: sent.SerializeToString(), response.FromString
-        )
+        decode = self.response(method).FromString
+        return kind(f"/{_SERVICE}/{method}", lambda sent: sent.SerializeToString(), decode)
 
     def _describe_service(self) -> Any:
         question = reflection_pb2.ServerReflectionRequest(file_containing_symbol=_SERVICE)
         reflection = reflection_pb2_grpc.ServerReflectionStub(self._channel)
-        with _translated(self._target):
+        with _translated(self.target):
             (answer,) = reflection.ServerReflectionInfo(iter([question]), timeout=self._timeout)
         if answer.HasField("error_response"):
-            raise ConnectionError(f"{self._target} is not a Quire server: it has no {_SERVICE}")
+            raise ConnectionError(f"{self.target} is not a Quire server: it has no {_SERVICE}")
         pool = descriptor_pool.DescriptorPool()
         pool.AddSerializedFile(answer.file_descriptor_response.file_descriptor_proto[0])
         return pool.FindServiceByName(_SERVICE)
