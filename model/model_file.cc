@@ -13,6 +13,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
 #include "model/model_config.h"
 #include "model/model_shape.h"
 #include "util/status_macros.h"
@@ -102,7 +103,10 @@ absl::StatusOr<ModelShape> ParseModelConfig(std::string_view text, const std::st
                                             const ModelOptions& options) {
   ConfigFields fields;
   FieldCollector collector(fields);
-  nlohmann::json::sax_parse(text, &collector, nlohmann::json::input_format_t::json,
+  // Python writes this word where JSON has none, as in Mamba layers' time_step_limit. The number
+  // is as long, so that an error's column stays right.
+  const std::string json = absl::StrReplaceAll(std::string(text), {{"Infinity", "1.00e308"}});
+  nlohmann::json::sax_parse(json, &collector, nlohmann::json::input_format_t::json,
                             /*strict=*/true, /*ignore_comments=*/true);
   // A path may hold any bytes, but the name goes into protobuf and JSON strings.
   return ReadModel(std::move(fields), DecodeText(name).value_or(""), options);

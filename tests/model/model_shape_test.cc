@@ -110,6 +110,7 @@ TEST(ModelShapeTest, OtherSpellingsReadLikeTheCleanFile) {
                "num_hidden_layers": 2, "num_attention_heads": 8, "num_key_value_heads": 2,
                "head_dim": 128}})",
            R"({"model_type": "qwen2", "sliding_window": 4096, "num_hidden_layers": 2,
+               "time_step_limit": [0.0, Infinity],
                "num_attention_heads": 8, "num_key_value_heads": 2, "hidden_size": 1024})",
        }) {
     EXPECT_EQ(Parse(text), Parse(kClean)) << text;
