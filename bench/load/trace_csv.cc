@@ -69,8 +69,7 @@ class CsvRows final : public RowSource {
       }
     }
     row_.comma_groups = header_.separator == ',';
-    const bool burst_gpt = std::ranges::any_of(
-        header_.names, [](const std::string& name) { return Letters(name) == "logtype"; });
+    const bool burst_gpt = std::ranges::count(header_.names, "logtype", Letters) > 0;
     if (burst_gpt) row_.usual_unit = 1;
     return absl::OkStatus();
   }

@@ -45,14 +45,15 @@ class JsonRows final : public RowSource {
   absl::StatusOr<const Row*> Next() override {
     if (std::exchange(started_, true) && !lines_.Next()) return nullptr;
     QUIRE_ASSIGN_OR_RETURN(const Json record, ParseObject(lines_.line()));
-    const bool bailian = record.contains("chat_id") && record.contains("parent_chat_id");
-    row_ = {.block_tokens = bailian ? kBailianBlockTokens : kBlockTokens};
-    if (options_.columns[kTime].empty()) row_.usual_unit = bailian ? 1 : 1e-3;
+    row_ = {};
     std::vector<std::string> keys;
     for (auto member = record.begin(); member != record.end(); ++member) {
       keys.push_back(member.key());
       QUIRE_RETURN_IF_ERROR(Take(member.key(), *member));
     }
+    const bool bailian = std::ranges::count(keys, "parentchatid", Letters) > 0;
+    if (bailian) row_.block_tokens = kBailianBlockTokens;
+    if (options_.columns[kTime].empty()) row_.usual_unit = bailian ? 1 : 1e-3;
     for (const Field field : {kTime, kInput, kOutput, kHashIds}) {
       if (row_.names[field].empty() && (field != kHashIds || !options_.columns[field].empty())) {
         return NoColumnFor(field, keys, options_);
