@@ -1,12 +1,13 @@
 """Bar and line charts as SVG that needs no style sheet."""
 
+import abc
 import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
 from xml.etree import ElementTree
 
-from .document import Chart
+from .document import Chart, size
 
 BLUE, ORANGE, GREY = "#0072b2", "#d55e00", "#8c959f"
 # Okabe and Ito's colours, which readers with colour blindness can tell apart.
@@ -82,13 +83,25 @@ def bar_chart(title: str, bars: Sequence[Bar], reference: float | None = None) -
     return canvas.finish()
 
 
-class _LogAxis:
-    """Maps positive values to pixels between `start` and `end`."""
+class _Axis(abc.ABC):
+    """Maps values to pixels between `start` and `end`."""
 
     def __init__(self, values: Sequence[float], start: float, end: float) -> None:
+        self._most = max(values)
         self._low, self._high = min(values) / 1.3, max(values) * 1.3
         self._start, self._end = start, end
 
+    @abc.abstractmethod
+    def __call__(self, value: float) -> float: ...
+
+    @abc.abstractmethod
+    def ticks(self) -> list[float]: ...
+
+    def label(self, tick: float) -> str:
+        return f"{tick:,.10g}"
+
+
+class _LogAxis(_Axis):
     def __call__(self, value: float) -> float:
         share = math.log(value / self._low) / math.log(self._high / self._low)
         return self._start + share * (self._end - self._start)
@@ -104,6 +117,31 @@ class _LogAxis:
         return ticks
 
 
+class _ByteAxis(_LogAxis):
+    def label(self, tick: float) -> str:
+        return size(tick)
+
+    def ticks(self) -> list[float]:
+        """Seven or fewer powers of two, or the axis's middle if it spans none."""
+        powers = range(math.ceil(math.log2(self._low)), math.floor(math.log2(self._high)) + 1)
+        ticks = [2.0**power for power in powers[:: -(1 + len(powers) // 8)]]
+        return ticks or [math.sqrt(self._low * self._high)]
+
+
+class _PercentAxis(_Axis):
+    """Linear, from zero."""
+
+    def __call__(self, value: float) -> float:
+        return self._start + value / self.ticks()[-1] * (self._end - self._start)
+
+    def label(self, tick: float) -> str:
+        return f"{tick:g}%"
+
+    def ticks(self) -> list[float]:
+        step = next((step for step in (1, 2, 5, 10) if self._most <= 6 * step), 20)
+        return [step * index for index in range(max(math.ceil(self._most / step), 1) + 1)]
+
+
 def _height_at(points: Sequence[tuple[float, float]], x: float) -> float:
     for (x0, y0), (x1, y1) in itertools.pairwise(points):
         if x0 <= x <= x1 and x0 < x1:
@@ -113,18 +151,30 @@ def _height_at(points: Sequence[tuple[float, float]], x: float) -> float:
 
 def line_chart(title: str, x_label: str, y_label: str, lines: Sequence[Line]) -> Chart:
     """Both axes are logarithmic. REQUIRES: each line has points, all positive, in order of x."""
+    return _plot(title, lines, (x_label, _LogAxis), (y_label, _LogAxis))
+
+
+def percent_by_size(title: str, x_label: str, y_label: str, lines: Sequence[Line]) -> Chart:
+    """Like line_chart, for points of bytes and a percentage, which may be zero."""
+    return _plot(title, lines, (x_label, _ByteAxis), (y_label, _PercentAxis))
+
+
+def _plot(
+    title: str, lines: Sequence[Line], across: tuple[str, type[_Axis]], up: tuple[str, type[_Axis]]
+) -> Chart:
+    (x_label, x_axis), (y_label, y_axis) = across, up
     left, right, top, bottom = 76, 516, 38, 288
     legend = 44 + _CHARACTER_WIDTH * max(len(line.label) for line in lines)
     canvas = _Canvas(title, right + legend, max(bottom + 46, top + 18 * len(lines)))
     everything = [point for line in lines for point in (*line.points, *line.bound)]
-    to_x = _LogAxis([x for x, _ in everything], left, right)
-    to_y = _LogAxis([y for _, y in everything], bottom, top)
+    to_x = x_axis([x for x, _ in everything], left, right)
+    to_y = y_axis([y for _, y in everything], bottom, top)
     for tick in to_x.ticks():
         canvas.add("line", x1=to_x(tick), x2=to_x(tick), y1=top, y2=bottom, stroke=_GRID)
-        canvas.text(to_x(tick), bottom + 16, f"{tick:,.10g}", text_anchor="middle")
+        canvas.text(to_x(tick), bottom + 16, to_x.label(tick), text_anchor="middle")
     for tick in to_y.ticks():
         canvas.add("line", x1=left, x2=right, y1=to_y(tick), y2=to_y(tick), stroke=_GRID)
-        canvas.text(left - 6, to_y(tick) + 4, f"{tick:,.10g}", text_anchor="end")
+        canvas.text(left - 6, to_y(tick) + 4, to_y.label(tick), text_anchor="end")
     canvas.text((left + right) / 2, bottom + 36, x_label, text_anchor="middle")
     canvas.text(-(top + bottom) / 2, 18, y_label, text_anchor="middle", transform="rotate(-90)")
 

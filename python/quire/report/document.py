@@ -60,6 +60,19 @@ def figure(value: float | None) -> str:
     return f"{value:,.{max(0, 2 - exponent)}f}"
 
 
+def size(count: float) -> str:
+    """Bytes to three digits, as in "60 GiB"."""
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1024
+    return f"{count:.3g} PiB"
+
+
+def whole(count: int | None) -> str:
+    return "-" if count is None else f"{count:,}"
+
+
 def ratio(value: float | None) -> str:
     return "-" if value is None else f"{value:.2f}x"
 

@@ -1,19 +1,16 @@
 """The report of one or more `quire load` runs."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 
-from . import charts
-from .document import Block, Chart, Heading, Paragraph, Table, figure
+from . import charts, sizing
+from .document import Block, Chart, Heading, Paragraph, Table, figure, whole
 from .results import Json, Run, list_facts
 
 _PERCENTILES = ("p50", "p90", "p99")
 _LATENCIES = {"ttft_ms": "Time to first token", "tpot_ms": "Time per output token"}
 # Runs that differ only in these settings are points on one curve of latency against load.
 _PACE = ("speed", "rate", "concurrency")
-
-
-def _count(value: int | None) -> str:
-    return "-" if value is None else f"{value:,}"
 
 
 def _ms(figures: Json, key: str, percentile: str) -> float | None:
@@ -43,8 +40,8 @@ def _outcomes(runs: Sequence[Run]) -> Table:
         [
             [
                 run.name,
-                *(_count(run.data["requests"][key]) for key in requests),
-                *(_count(run.data.get(key)) for key in counts),
+                *(whole(run.data["requests"][key]) for key in requests),
+                *(whole(run.data.get(key)) for key in counts),
             ]
             for run in runs
         ],
@@ -70,7 +67,8 @@ def _series(runs: Sequence[Run]) -> list[list[Run]]:
     groups: dict[str, list[Run]] = {}
     for run in runs:
         fixed = {k: v for k, v in run.data.get("settings", {}).items() if k not in _PACE}
-        groups.setdefault(repr((run.data.get("device"), fixed)), []).append(run)
+        setup = run.data.get("device"), run.data.get("host_cache_bytes", 0), fixed
+        groups.setdefault(repr(setup), []).append(run)
     return list(groups.values())
 
 
@@ -93,36 +91,75 @@ def _bars(run: Run) -> Iterator[Chart]:
             yield charts.bar_chart(f"{title}: {run.name}", bars)
 
 
-def _sweep(run: Run) -> Iterator[Block]:
-    sweep = run.data["sweep"]
-    best = f"{figure(sweep['best_rate'])} requests/s" if sweep["best_rate"] else "none"
-    yield Paragraph(
-        f"{run.name}: the highest rate that kept p99 within {sweep['max_ttft_ms']:g} ms to the"
-        f" first token and {sweep['max_tpot_ms']:g} ms per output token was {best}."
+def _answer(run: Run) -> Iterator[str]:
+    """What the run was made to find out, in sentences."""
+    data = run.data
+    if sweep := data.get("sweep"):
+        best = f"{figure(sweep['best_rate'])} requests/s" if sweep["best_rate"] else "none"
+        yield (
+            f"The highest rate that kept p99 within {sweep['max_ttft_ms']:g} ms to the first token"
+            f" and {sweep['max_tpot_ms']:g} ms per output token was {best}."
+        )
+    elif data.get("ttft_ms") and "sizes" not in data:
+        yield (
+            f"{figure(data['tokens_per_s'])} tokens/s, with the first token after"
+            f" {figure(data['ttft_ms']['p50'])} ms at p50 and {figure(data['ttft_ms']['p99'])} ms"
+            " at p99."
+        )
+    yield from sizing.answer(run)
+    for key in ("failed", "skipped"):
+        if count := sum(at["requests"][key] for at in sizing.sizes(run)):
+            yield f"Requests {key}, which the figures leave out: {count:,}."
+    if wrong := sum(at.get("wrong_rows", 0) for at in sizing.sizes(run)):
+        yield f"Wrong rows: {wrong:,}."
+
+
+def _what_is_timed(runs: Sequence[Run]) -> Paragraph:
+    overheads = sorted({run.data.get("settings", {}).get("step_overhead", 0) for run in runs})
+    if overheads == [0]:
+        return Paragraph("These times are for attention only: no other part of a model runs.")
+    added = " or ".join(f"{ms:g}" for ms in overheads)
+    return Paragraph(
+        f"These times are attention's, plus {added} ms a step for the rest of a model."
     )
-    paced = [(trial["rate"], trial) for trial in sweep["trials"] if trial["rate"]]
-    yield from _curves(run.name, "requests/s", paced)
+
+
+def _with_ranges_spelled(run: Run) -> Run:
+    """A flag's "64,256" is a range, but would be read as one number."""
+    settings = dict(run.data.get("settings", {}))
+    for key in settings.keys() & {"input_tokens", "output_tokens"}:
+        settings[key] = str(settings[key]).replace(",", " to ")
+    return dataclasses.replace(run, data=run.data | {"settings": settings})
 
 
 def body(runs: Sequence[Run], chart_lone_runs: bool = True) -> Iterator[Block]:
-    yield from _settings(runs)
+    yield from _settings([_with_ranges_spelled(run) for run in runs])
     yield _outcomes(runs)
     timed = [run for run in runs if run.data.get("tokens_per_s") and run.data.get("ttft_ms")]
     if not timed:
         return
-    yield Paragraph("These times are for attention only: no other part of a model runs.")
+    yield _what_is_timed(timed)
     yield _speeds(timed)
     for run in timed:
         if "sweep" in run.data:
-            yield from _sweep(run)
+            trials = run.data["sweep"]["trials"]
+            yield from _curves(
+                run.name, "requests/s", [(t["rate"], t) for t in trials if t["rate"]]
+            )
     for first, *others in _series([run for run in timed if "sweep" not in run.data]):
         if others:
             points = [(run.data["tokens_per_s"], run.data) for run in (first, *others)]
             yield from _curves(f"{first.name} and {len(others)} more", "tokens/s", points)
-        elif chart_lone_runs:
+        elif chart_lone_runs and "sizes" not in first.data:
             yield from _bars(first)
 
 
 def blocks(runs: Sequence[Run]) -> Iterator[Block]:
     yield Heading("Load")
+    for run in runs:
+        yield Paragraph(" ".join([f"{run.name}:", *_answer(run)]))
+    yield from sizing.blocks(runs)
+    yield Heading("Details", 3)
+    if any("sizes" in run.data for run in runs):
+        yield Paragraph("Where a file has several sizes, these are of its last.")
     yield from body(runs)

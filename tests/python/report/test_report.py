@@ -158,6 +158,49 @@ def test_load_runs_that_differ_in_pace_make_one_curve(report):
     assert len(first_token.findall("{*}circle")) == 9
 
 
+def sized(gib, host_gib, hit_rate):
+    return load(1, 10) | {
+        "settings": {"model": "llama", "trace": "chats.jsonl", "pages": gib},
+        "cache_bytes": gib << 30,
+        "host_cache_bytes": host_gib << 30,
+        "hit_rate": hit_rate,
+        "cached_tokens": 5,
+        "host_cached_tokens": 0,
+        "ttft_ms": None,
+    }
+
+
+def test_a_report_of_sizes_leads_with_the_hit_rates(report):
+    sizes = [sized(64, 0, 0), sized(64, 192, 0.1), sized(64, 960, 0.3)]
+    _, page = report(sizes[-1] | {"sizes": sizes})
+    assert re.search(r"<p>(.*)</p>", page)[1].startswith(
+        "run0.json: 0.0% of prompt tokens were cached with a cache of 64 GiB, "
+        "and 30.0% with a cache of 64 GiB and a host tier of 960 GiB."
+    )
+    (chart,) = charts(page)
+    x, y = ([float(dot.get(axis)) for dot in chart.findall("{*}circle")] for axis in ("cx", "cy"))
+    assert x[2] - x[1] == pytest.approx(x[1] - x[0], abs=0.2)
+    assert y[0] - y[2] == pytest.approx(3 * (y[0] - y[1]), abs=0.3)
+    assert {"1 TiB", "30%"} <= {text.text for text in chart.findall("{*}text")}
+
+
+def test_separate_runs_at_several_sizes_make_one_curve(report):
+    _, page = report(sized(8, 0, 0.1), sized(16, 0, 0.2))
+    assert [len(chart.findall("{*}circle")) for chart in charts(page)] == [2]
+
+
+def test_a_range_of_lengths_is_not_shown_as_one_number(report):
+    _, page = report(load(1, 10) | {"settings": {"input_tokens": "64,256"}})
+    assert "input_tokens 64 to 256" in page
+
+
+def test_times_with_a_step_overhead_are_not_called_attention_only(report):
+    assert "attention only" in report(load(1, 10))[1]
+    _, page = report(load(1, 10) | {"settings": {"step_overhead": 12}})
+    assert "attention only" not in page
+    assert "plus 12 ms a step" in page
+
+
 def test_a_sweep_is_drawn_without_its_unpaced_trial(report):
     trials = [load(1, ms) | {"rate": rate} for rate, ms in [(None, 900), (8, 70), (4, 20)]]
     sweep = {"max_ttft_ms": 100, "max_tpot_ms": 60, "best_rate": 4, "trials": trials}
