@@ -87,17 +87,26 @@ void LoadFlags::Declare(Flags& flags) {
   flags.ByteList("--cache-size", cache_sizes,
                  "As in 8GiB, or a list for a run at each (default: as `quire serve`)");
   flags.AtMostOneOf({"--pages", "--cache-size"});
+  flags.ByteList("--host-cache-size", host_cache_sizes,
+                 "Of the host tier, or a list, in which 0 is none");
 }
 
 absl::Status LoadFlags::CheckSizes(const Flags& flags) const {
-  QUIRE_RETURN_IF_ERROR(AtMost("the number of sizes", std::ssize(cache_sizes), kMaxSizes));
+  const size_t count = OrZero(cache_sizes).size() * OrZero(host_cache_sizes).size();
+  QUIRE_RETURN_IF_ERROR(
+      AtMost("the number of runs that the sizes ask for", static_cast<int64_t>(count), kMaxSizes));
   const std::vector<ServerFlags> servers = Servers();
-  for (const ServerFlags& sized : servers) QUIRE_RETURN_IF_ERROR(sized.Check(flags));
+  for (const ServerFlags& each : servers) QUIRE_RETURN_IF_ERROR(each.Check(flags));
   if (sweep && servers.size() > 1) {
     return InvalidArgument("--sweep takes one size of cache, not %d; run it for each",
                            servers.size());
   }
-  if (cache_sizes.empty() || flags.Given("--model")) return absl::OkStatus();
+  if (cache_only && cache_sizes.empty() && server.pages == 0) {
+    return RefuseGiven(flags, {"--host-cache-size"},
+                       "without --cache-size or --pages, since nothing is then evicted");
+  }
+  const bool sized = !cache_sizes.empty() || !host_cache_sizes.empty();
+  if (!sized || flags.Given("--model")) return absl::OkStatus();
   if (cache_only) {
     return InvalidArgument(
         "what a size holds depends on the model; give --model, as in --model llama-3-8b");
@@ -108,7 +117,13 @@ absl::Status LoadFlags::CheckSizes(const Flags& flags) const {
 
 std::vector<ServerFlags> LoadFlags::Servers() const {
   std::vector<ServerFlags> servers;
-  for (const uint64_t size : OrZero(cache_sizes)) servers.emplace_back(server).cache_size = size;
+  for (const uint64_t size : OrZero(cache_sizes)) {
+    for (const uint64_t host_size : OrZero(host_cache_sizes)) {
+      ServerFlags& sized = servers.emplace_back(server);
+      sized.cache_size = size;
+      sized.host_cache_size = host_size;
+    }
+  }
   return servers;
 }
 
@@ -128,23 +143,24 @@ absl::Status LoadFlags::Resolve(const Flags& flags) {
     QUIRE_RETURN_IF_ERROR(
         RefuseGiven(flags, {"--salt"}, "without --target, since the cache is new"));
   } else {
-    QUIRE_RETURN_IF_ERROR(
-        RefuseGiven(flags,
-                    {"--backend", "--device", "--threads", "--model", "--layers", "--tp", "--dtype",
-                     "--kv-dtype", "--pages", "--cache-size", "--page-size", "--max-sequences",
-                     "--max-sequence-length", "--max-step-tokens"},
-                    "with --target, whose server has its own"));
+    QUIRE_RETURN_IF_ERROR(RefuseGiven(
+        flags,
+        {"--backend", "--device", "--threads", "--model", "--layers", "--tp", "--dtype",
+         "--kv-dtype", "--pages", "--cache-size", "--host-cache-size", "--batch-invariant",
+         "--page-size", "--max-sequences", "--max-sequence-length", "--max-step-tokens"},
+        "with --target, whose server has its own"));
   }
   QUIRE_RETURN_IF_ERROR(CheckSizes(flags));
   if (transport == "direct") {
     QUIRE_RETURN_IF_ERROR(RefuseGiven(flags, {"--target"}, "with --transport direct"));
   }
   if (cache_only) {
-    return RefuseGiven(flags,
-                       {"--target", "--transport", "--speed", "--rate", "--concurrency", "--sweep",
-                        "--clients", "--token-budget", "--max-batch", "--step-overhead", "--warmup",
-                        "--check", "--backend", "--device", "--threads", "--max-sequences"},
-                       "with --cache-only");
+    return RefuseGiven(
+        flags,
+        {"--target", "--transport", "--speed", "--rate", "--concurrency", "--sweep", "--clients",
+         "--token-budget", "--max-batch", "--step-overhead", "--warmup", "--check", "--backend",
+         "--device", "--threads", "--max-sequences", "--batch-invariant"},
+        "with --cache-only");
   }
 
   QUIRE_RETURN_IF_ERROR(AtMost("--clients", clients, kMaxClients));
@@ -260,6 +276,7 @@ void LoadFlags::Describe(const ModelShape& model, int64_t pages, load::Setup& se
   if (pages > 0) add("pages", pages);
   if (cache_only) return add("cache_only", true);
 
+  if (config.batch_invariant) add("batch_invariant", true);
   if (speed > 0) add("speed", speed);
   if (rate > 0) add("rate", rate);
   if (concurrency > 0) add("concurrency", concurrency);

@@ -51,6 +51,7 @@ struct LoadFlags {
   std::string json_path;
 
   std::vector<uint64_t> cache_sizes;
+  std::vector<uint64_t> host_cache_sizes;
   ServerFlags server;  // But for its sizes.
   TargetFlags target;
 

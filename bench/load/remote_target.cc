@@ -186,6 +186,7 @@ class RemoteTarget final : public Target {
     info_ = {.backend = server.backend(),
              .device = server.device(),
              .commit = client_->commit(),
+             .host_bytes = static_cast<uint64_t>(server.host_cache_bytes()),
              .max_sequence_length = server.limits().max_sequence_length(),
              .max_step_tokens = MostStepTokens(model_.shape(), server.limits(), transport),
              .page_quota = server.limits().max_session_pages()};
@@ -207,7 +208,7 @@ class RemoteTarget final : public Target {
 
   absl::StatusOr<CacheTotals> Totals() override {
     QUIRE_ASSIGN_OR_RETURN(const v1::GetStatsResponse stats, client_->GetStats());
-    return CacheTotals{stats.peak_pages_in_use()};
+    return CacheTotals{stats.peak_pages_in_use(), stats.host_tokens()};
   }
 
  private:

@@ -1,6 +1,7 @@
 #include "bench/load/runner.h"
 
 #include <algorithm>
+#include <atomic>
 #include <deque>
 #include <iterator>
 #include <random>
@@ -21,6 +22,26 @@ namespace {
 std::string RandomSalt() {
   std::random_device entropy;
   return absl::StrFormat("%08x%08x%08x", entropy(), entropy(), entropy());
+}
+
+// A row of a long prompt takes milliseconds in float64, which is longer than its step did.
+std::vector<RowVerdict> JudgeOnEveryCore(const StandInModel& model,
+                                         std::span<const Sample> samples) {
+  const SampleChecker checker(model);
+  std::vector<RowVerdict> verdicts(samples.size());
+  ProgressBar progress("check", std::ssize(samples));
+  std::atomic<int64_t> next = 0;
+  std::vector<std::jthread> threads(std::max(std::thread::hardware_concurrency(), 1U));
+  for (std::jthread& thread : threads) {
+    thread = std::jthread([&] {
+      for (int64_t index = next++; index < std::ssize(samples); index = next++) {
+        verdicts[index] = checker.Judge(samples[index]);
+        progress.Update(index);
+      }
+    });
+  }
+  threads.clear();
+  return verdicts;
 }
 
 }  // namespace
@@ -118,11 +139,11 @@ void Runner::SettleUnfinished(std::span<Outcome> outcomes) {
 
 void Runner::Check(std::span<const Request> requests, const std::vector<Sample>& samples,
                    Summary& summary) const {
-  const SampleChecker checker(target_->model());
-  ProgressBar progress("check", std::ssize(samples));
-  for (const Sample& sample : samples) {
-    const RowVerdict verdict = checker.Judge(sample);
-    progress.Update(++summary.checked_rows);
+  const std::vector<RowVerdict> verdicts = JudgeOnEveryCore(target_->model(), samples);
+  summary.checked_rows = std::ssize(samples);
+  for (size_t index = 0; index < samples.size(); ++index) {
+    const Sample& sample = samples[index];
+    const RowVerdict& verdict = verdicts[index];
     if (verdict.ok() || summary.wrong_rows.count++ > 0) continue;
     summary.wrong_rows.example =
         absl::StrFormat("request %d, position %d, layer %d, head %d is off by %.3g, above %.3g",

@@ -13,6 +13,7 @@ import pytest
 from serving import PROGRAM, ROOT, serve
 
 SMALL = ["--limit", 8, "--input-tokens", "60,200", "--output-tokens", "2,24"]
+TINY_PAGE_BYTES = 16 << 10  # Of two layers.
 
 
 def command(*arguments):
@@ -78,6 +79,56 @@ def test_rows_are_right_through_hits_and_preemptions(transport, model):
     assert run["preemptions"] > 0
 
 
+@pytest.mark.parametrize("transport", ["inline", "direct"])
+@pytest.mark.parametrize("model", ["tiny-linear", "tiny-shared"])
+def test_only_layers_that_store_keys_take_memory(transport, model):
+    run = checked(*SMALL, "--pages", 256, "--transport", transport, "--model", model)
+    assert run["cache_bytes"] == 256 * TINY_PAGE_BYTES
+
+
+@pytest.mark.parametrize(
+    "mode",
+    ["--cache-only", "--check --concurrency 1", "--check --concurrency 1 --transport direct"],
+)
+def test_each_size_is_run_and_a_host_tier_keeps_what_the_device_loses(tmp_path, mode):
+    trace = tmp_path / "trace.csv"
+    prompts = [f'0,65,1,"{[chat] * 5}"\n' for chat in [1, 2, 3, 4] * 2]
+    trace.write_text("at,in,out,blocks\n" + "".join(prompts))
+    names = "--columns time=at,input=in,output=out,hash_ids=blocks --time-unit s --block-size 16"
+    sizes = "--model tiny --cache-size 160KiB,1MiB --host-cache-size 0,1MiB"
+    run = report("--trace", trace, *f"{names} {sizes} {mode}".split())
+    keys = "cache_bytes", "host_cache_bytes", "cached_tokens", "host_cached_tokens"
+    assert [[size[key] for key in keys] for size in run["sizes"]] == [
+        [160 << 10, 0, 0, 0],
+        [160 << 10, 1 << 20, 256, 256],
+        [1 << 20, 0, 256, 0],
+        [1 << 20, 1 << 20, 256, 0],
+    ]
+
+
+def test_a_models_placeholder_ids_are_no_traces_tokens(tmp_path):
+    shape = {"num_hidden_layers": 1, "num_attention_heads": 1, "head_dim": 8}
+    (tmp_path / "config.json").write_text(json.dumps(shape | {"placeholder_ids": [0, 1, 2]}))
+    run = report("--cache-only", "--model", tmp_path, "--limit", 2, "--shared-prefix", 64)
+    assert run["cached_tokens"] == 64
+
+
+def test_a_timed_run_says_when_it_sizes_the_default_model():
+    done = load(*SMALL, "--transport", "direct", "--cache-size", "8MiB")
+    assert done.returncode == 0
+    assert "sized for the toy model `tiny`" in done.stderr
+
+
+def test_a_limit_reads_only_the_start_of_an_endless_trace_that_has_no_prefix_data():
+    rows = "echo TIMESTAMP,ContextTokens,GeneratedTokens; yes 2024-05-12 00:00:00,100,2"
+    script = (
+        f"({rows}) | {shlex.quote(str(PROGRAM))} load --cache-only --trace /dev/stdin --limit 7"
+    )
+    output = subprocess.check_output(script, shell=True, text=True, timeout=60)
+    assert "7 succeeded" in output
+    assert "The trace has no prefix data" in output
+
+
 def test_tensors_travel_by_cuda_ipc():
     if "chooses cuda" not in subprocess.check_output([PROGRAM, "info"], text=True):
         pytest.skip("there is no GPU")
@@ -85,7 +136,8 @@ def test_tensors_travel_by_cuda_ipc():
 
 
 def test_the_report_has_the_promised_keys_and_says_what_it_timed(tmp_path):
-    done = load(*SMALL, "--rate", 200, "--clients", 3, "--json", tmp_path / "run.json")
+    paced = ["--backend", "cpu", "--rate", 200, "--clients", 3]
+    done = load(*SMALL, *paced, "--json", tmp_path / "run.json")
     assert done.returncode == 0
     assert done.stderr == ""
     assert "attention only" in done.stdout
@@ -155,6 +207,12 @@ def test_a_damaged_trace_names_its_line_and_keeps_old_results(tmp_path):
         ("--token-budget 99 --max-step-tokens 64", "limits allow 64"),
         ("--backend nonesuch", "nonesuch"),
         ("--cache-only --cache-size 0", "--cache-size is 0"),
+        ("--cache-only --cache-size 1GiB", "give --model"),
+        ("--cache-only --model tiny --host-cache-size 1GiB", "nothing is then evicted"),
+        ("--sweep --cache-size 1MiB,2MiB", "--sweep takes one size"),
+        ("--trace t.csv --columns when=x", '--columns has "when=x"'),
+        ("--block-size 16", "--block-size has no effect without --trace"),
+        ("--target {} --host-cache-size 1GiB", "--host-cache-size has no effect with --target"),
         ("--tls-ca ca.crt", "--tls-ca has no effect without --target"),
         ("--target {} --tls-ca ''", "--tls-ca is empty"),
         ("--pages 2", "every request was skipped"),
