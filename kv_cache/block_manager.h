@@ -9,7 +9,6 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/container/inlined_vector.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
@@ -79,7 +78,7 @@ struct Kept {
 struct StepSettings {
   uint64_t numbers = 0;
   // One for all entries, or one for each, or none if they were not read.
-  absl::InlinedVector<uint64_t, 1> arrays = {};
+  std::vector<uint64_t> arrays = {};
 };
 
 // Its calls mean what PagedKvCache's do. Not thread-safe.
