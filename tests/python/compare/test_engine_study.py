@@ -7,7 +7,7 @@ import pytest
 from quire.compare import flags
 from quire.compare.engine import study
 from quire.compare.engine.loads import built_in_loads, read_trace
-from quire.compare.engine.process import EngineError
+from quire.compare.engine.messages import EngineError
 from quire.compare.text import format_engine_run
 from quire.report.__main__ import main as report
 

@@ -16,7 +16,7 @@ from vllm.sampling_params import RequestOutputKind
 import quire.vllm
 from quire.compare.engine import extension
 from quire.compare.engine.loads import Load, Request
-from quire.compare.engine.process import Settings, Unavailable
+from quire.compare.engine.messages import Settings, Unavailable
 
 Json = dict[str, Any]
 

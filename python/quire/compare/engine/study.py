@@ -13,7 +13,8 @@ from typing import Any
 
 import quire
 from quire.compare.engine.loads import Load, built_in_loads, read_trace
-from quire.compare.engine.process import Engine, EngineError, Settings, Unavailable
+from quire.compare.engine.messages import EngineError, Settings, Unavailable
+from quire.compare.engine.process import Engine
 from quire.compare.text import show_progress
 
 Json = dict[str, Any]
