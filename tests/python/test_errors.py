@@ -104,6 +104,8 @@ def test_validate_makes_a_gpu_raise_at_once(gpu):
 def test_support_is_known_without_a_device():
     shape = {"query_heads": 8, "kv_heads": 2, "key_dim": 64, "causal": True}
     assert quire.why_unsupported(quire.Config(**shape, dtype=torch.float32), "cpu") is None
-    assert "16-bit" in quire.why_unsupported(quire.Config(**shape, dtype="float32"), "cuda")
+    assert "use kv_dtype fp16" in quire.why_unsupported(
+        quire.Config(**shape, dtype="float32"), "cuda"
+    )
     with pytest.raises(ValueError, match="dtype is float64"):
         quire.why_unsupported(quire.Config(**shape, dtype=torch.float64), "cpu")
