@@ -88,6 +88,7 @@ TEST_P(CacheTest, PagesStillOnTheirWayInCanBeCopiedExportedOrReused) {
   const SequenceId fork = cache.Fork(sequence).value();
   ASSERT_EQ(cache.Truncate(fork, 6), kOk);
   ASSERT_EQ(cache.Step({{fork, {50}}}), kOk);
+  cache.CheckOutputs();  // Before anything else waits for the loads, here and below.
   for (const SequenceId each : {sequence, fork}) ASSERT_EQ(cache->Free(each), kOk);
 
   sequence = admit_from_host();
@@ -97,6 +98,7 @@ TEST_P(CacheTest, PagesStillOnTheirWayInCanBeCopiedExportedOrReused) {
 
   ASSERT_EQ(cache->Free(admit_from_host()), kOk);
   sequence = cache.Prefill(Count(200, 23));
+  cache.CheckOutputs();
   ASSERT_EQ(cache->Synchronize(), kOk);
   EXPECT_EQ(cache.Step({{sequence, {1}}}), kOk) << "no late load has overwritten it";
 }

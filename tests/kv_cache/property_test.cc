@@ -145,6 +145,7 @@ class RandomCalls {
   absl::Status RandomCall() {
     if (Below(500) == 0) return DropPrefixes();
     if (Below(12) == 0) return cache_->Synchronize();  // Copies finish only when they are awaited.
+    if (Below(12) == 0) cache_.CheckOutputs();         // Which lets the steps run before them.
     const int choice = Below(21);
     if (sequences_.empty() || choice < 2) return Admit();
     if (choice < 3) return Fork();
