@@ -1,5 +1,7 @@
 #include "kernels/cpu/pair_unit.h"
 
+#include <algorithm>
+
 #ifdef __x86_64__
 #include <cpuid.h>
 #include <sys/syscall.h>
@@ -39,9 +41,13 @@ std::vector<const PairUnit*> FindPairUnits() {
   return units;
 }
 
+// Intel's vector dot products of bf16 are slower than its fp32 multiply-adds of the same numbers.
+bool BeatsFloats(const PairUnit* unit) { return unit == &kAmx || __builtin_cpu_is("amd"); }
+
 #else
 
 std::vector<const PairUnit*> FindPairUnits() { return {}; }
+bool BeatsFloats(const PairUnit* /*unit*/) { return false; }
 
 #endif
 
@@ -50,6 +56,11 @@ std::vector<const PairUnit*> FindPairUnits() { return {}; }
 const std::vector<const PairUnit*>& PairUnits() {
   static const auto* const kUnits = new std::vector(FindPairUnits());
   return *kUnits;
+}
+
+const PairUnit* BestPairUnit() {
+  const auto best = std::ranges::find_if(PairUnits(), BeatsFloats);
+  return best == PairUnits().end() ? nullptr : *best;
 }
 
 }  // namespace quire::cpu

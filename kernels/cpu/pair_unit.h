@@ -41,6 +41,9 @@ struct PairUnit {
 // Those that this processor has and that the system lets this process use, the fastest first.
 const std::vector<const PairUnit*>& PairUnits();
 
+// The first of them that is faster than widening to fp32, or null.
+const PairUnit* BestPairUnit();
+
 // Defined on x86-64 alone, and usable only if PairUnits has them.
 extern const PairUnit kAmx;
 extern const PairUnit kAvx512Bf16;

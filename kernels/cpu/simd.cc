@@ -37,7 +37,7 @@ const Simd* Routines() {
                                  .prefill = &Prefill,
 #if HWY_TARGET == HWY_AVX3
                                  .pair_prefill = &PairPrefill,
-                                 .pair_unit = PairUnits().empty() ? nullptr : PairUnits().front(),
+                                 .pair_unit = BestPairUnit(),
 #endif
                                  .widen = &Widen,
                                  .narrow = &Narrow};
