@@ -236,7 +236,7 @@ class Step(BaseStep):
         self._end(commit=self._name | {"paths": [{"indices": path} for path in paths]})
 
     def _abort(self) -> None:
-        if self._last is not None and not self._last.done():
+        if not (self._last or self._begun).done():
             self._abandon()  # As after Ctrl-C: its turn comes after a kernel that may be long.
         elif not self._begun.result().code:
             self._end(abort=self._name)
