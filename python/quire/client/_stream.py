@@ -44,7 +44,7 @@ class Stream:
         self._reader = threading.Thread(target=self._read, name="quire session", daemon=True)
         self._reader.start()
         try:
-            if _ACCEPTED not in dict(self._call.initial_metadata() or ()):
+            if not self._accepted():
                 self._reader.join()
                 checked(self._ending)
         except BaseException:
@@ -91,6 +91,9 @@ class Stream:
     def join(self) -> None:
         self._reader.join()
 
+    def _accepted(self) -> bool:
+        return _ACCEPTED in dict(self._call.initial_metadata() or ())
+
     def _read(self) -> None:
         code, reason = grpc.StatusCode.UNAVAILABLE, "the session has ended"
         try:
@@ -98,6 +101,9 @@ class Stream:
                 self._answer(response.id, response)
         except grpc.RpcError as error:
             code, reason = error.code(), error.details()
+        if code == grpc.StatusCode.RESOURCE_EXHAUSTED and self._accepted():
+            # A MemoryError would say that the session goes on.
+            code, reason = grpc.StatusCode.UNAVAILABLE, f"the server is short of memory: {reason}"
         self._ending = self._connection.response(
             "Session", code=code.value[0], message=f"{self._connection.target}: {reason}"
         )
