@@ -13,7 +13,7 @@ namespace {
 // The format that `text` is written in, for absl::ParseTime. Empty if it is no date and time.
 std::string FormatOf(const std::string& text, bool day_first) {
   static const LazyRE2 kDate = {
-      R"((?i)([a-z]+, *)?(\d+|[a-z]+)([-/. ]) *(\d+|[a-z]+)(,?[-/. ]) *(\d+)(T|,? *))"
+      R"((?i)([a-z]+, *)?(\d+|[a-z]+)([-/. ]) *(\d+|[a-z]+)([-/., ]) *(\d+)(T|,? *))"
       R"(\d+:\d+(:[\d.]+)? *([ap]m)? *(?:(UTC|GMT)|(Z|[-+][\d:]+))?)"};
   std::string weekday, first, mark, second, last_mark, last, joint, seconds, half, utc, offset;
   if (!RE2::FullMatch(text, *kDate, &weekday, &first, &mark, &second, &last_mark, &last, &joint,
@@ -32,9 +32,10 @@ std::string FormatOf(const std::string& text, bool day_first) {
   } else if (mark != "." && !day_first) {
     parts = {"%m", "%d", parts[2]};
   }
-  return absl::StrCat(weekday.empty() ? "" : "%a, ", parts[0], mark, parts[1], last_mark, parts[2],
-                      joint, half.empty() ? "%H:%M" : "%I:%M", seconds.empty() ? "" : ":%E*S",
-                      half.empty() ? " " : " %p ", offset.empty() ? utc : "%Ez");
+  return absl::StrCat(weekday.empty() ? "" : "%a, ", parts[0], mark, " ", parts[1], last_mark, " ",
+                      parts[2], joint, half.empty() ? "%H:%M" : "%I:%M",
+                      seconds.empty() ? "" : ":%E*S", half.empty() ? " " : " %p ",
+                      offset.empty() ? utc : "%Ez");
 }
 
 }  // namespace

@@ -163,9 +163,10 @@ TEST(TraceTest, FilesAsPeopleSaveThemReadAlike) {
       Dated("2023.11.16 6:15:46.5PM UTC", "Nov 16 2023, 19:15:50.75 +0100"),
       ("Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type\n"
        "5,ChatGPT,374,44,418,API log\n9.25,GPT-4,1396,9,1405,API log\n"),
-      "Donn\xE9"
-      "es\ntime_s;input_length;output_length\n0;374;44\n4,25;1\xA0"
-      "396;9\n",
+      ("Donn\xE9"
+       "es\ntime_s;input_length;output_length\n0;374;44\n4,25;1\xA0"
+       "396;9\n"),
+      Dated("Nov 16,2023 18:15:46.5", "16. 11. 2023, 18:15:50.75"),
       Dated("2023/11/16 18:15:46.5", "2023/11/16 18:15:50.75"),
       Dated("30/11/2023 23:59:59,5", "01/12/2023 00:00:03,75"),
       Dated("11/30/2023 11:59:59.5 PM", "12/1/2023 12:00:03.75 AM"),
