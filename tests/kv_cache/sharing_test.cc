@@ -156,7 +156,7 @@ class SettingsTest : public CacheTest {
   // Returns the tokens that were found.
   absl::StatusOr<int32_t> Serve(const Change& change, const PrefixScope& scope = {}) {
     const auto [sequence, cached] = cache_->Admit(Count(0, 9), {.scope = scope}).value();
-    const absl::Status status = Step(sequence, Count(cached, 9 - cached), change);
+    absl::Status status = Step(sequence, Count(cached, 9 - cached), change);
     EXPECT_EQ(cache_->Free(sequence), kOk);
     if (!status.ok()) return status;
     return cached;
