@@ -176,7 +176,7 @@ void AddHeadsAndSequences(CaseList& list) {
 }  // namespace
 
 void AddLiteralCases(CaseList& list) {
-  // A single query token has 4, 32 and 160 rows here, so each hazard meets each kernel.
+  // A single query token has 4, 32 and 160 rows here, so each case meets each kernel.
   std::vector<std::pair<std::string, AttentionConfig>> shapes = {
       {"_FewRows", Gqa(8, 2, 128)},
       {"_SomeRows", Gqa(32, 1, 64)},

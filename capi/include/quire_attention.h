@@ -99,7 +99,7 @@ typedef struct quire_config {
   int32_t has_window;
   int32_t window_left;
   int32_t window_right;
-  // A sequence's output has the same bits whatever else is in the batch.
+  // A token's output has the same bits in any batch, wherever its sequence was cut into chunks.
   int32_t batch_invariant;
 } quire_config;
 
@@ -178,8 +178,8 @@ typedef struct quire_attend_args {
   // Optional [query_heads], or one such row per sequence: adds -slope * |p - j|.
   const float* alibi_slopes;
   int64_t alibi_sequence_stride;
-  // Optional, in the query's type: first written to each sequence's last q_len positions. No other
-  // sequence of the batch may read a slot that is written this way; use quire_write_kv for those.
+  // Optional, in the query's type: first written to each sequence's last q_len positions. Every
+  // sequence reads the cache as it is after all these writes.
   quire_rows new_keys;
   quire_rows new_values;    // Unused by a latent cache.
   quire_rows new_key_rope;  // Is to new_keys as query_rope is to query.

@@ -98,7 +98,7 @@ def attention(
         lse: Where to write the LSE.
         return_lse: Also return the natural logarithm of each row's softmax denominator.
         empty_lse: The LSE of a row that sees nothing. Default: minus infinity.
-        batch_invariant: A sequence's output has the same bits whatever else is in the batch.
+        batch_invariant: A token's output has the same bits in any batch and any chunk.
         validate: On a GPU, wait, and raise for a bad length or page id at once, as the CPU does.
         backend: The implementation, and its number of CPU threads.
 

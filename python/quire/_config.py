@@ -52,7 +52,7 @@ class Config:
         table_form: "table" for a two-dimensional page_table, "csr" for a one-dimensional one with
             kv_offsets, or "ragged" for unpaged keys and values with kv_offsets.
         window: The query at position p sees keys p - left to p + right; -1 is unbounded.
-        batch_invariant: A sequence's output has the same bits whatever else is in the batch.
+        batch_invariant: A token's output has the same bits in any batch and any chunk.
     """
 
     query_heads: int

@@ -1,6 +1,6 @@
 """`quire load` against a scripted server on loopback, made from the installed proto file.
 
-tests/bench/load has the same hazards on a fake clock, where every figure is exact.
+tests/bench/load has the same cases on a fake clock, where every figure is exact.
 """
 
 import concurrent.futures
