@@ -1,4 +1,4 @@
-// What cache_bench and round_trip_bench print, and docs/performance.md shows as a table.
+// What the benchmarks of the cache and the service print, and docs/results.md shows as a table.
 
 #pragma once
 
