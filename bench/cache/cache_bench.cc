@@ -10,6 +10,7 @@
 #include <nlohmann/json.hpp>
 #include <random>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/str_format.h"
@@ -108,13 +109,17 @@ absl::StatusOr<double> TimeDecode(Device& device, int32_t sequences) {
 absl::Status AddReplay(const std::string& path, Json& rows) {
   const load::Clock clock;
   const double start = clock.Now();
-  QUIRE_ASSIGN_OR_RETURN(const std::vector<load::Request> requests, load::ReadTrace(path));
+  QUIRE_ASSIGN_OR_RETURN(std::unique_ptr<TextStream> text, TextStream::Open(path));
+  QUIRE_ASSIGN_OR_RETURN(const std::vector<load::Request> requests,
+                         load::ReadTrace(std::move(text)));
   QUIRE_ASSIGN_OR_RETURN(const ModelShape model, LoadModel("tiny", {.page_size = kPageSize}));
   const ModelGroup& group = model.groups[0];
-  QUIRE_ASSIGN_OR_RETURN(const load::Summary summary,
-                         load::ReplayCache(requests, model,
-                                           {.groups = {{group.config, group.layers, kReplayPages}},
-                                            .share_prefixes = true}));
+  QUIRE_ASSIGN_OR_RETURN(
+      load::CacheReplay cache,
+      load::CacheReplay::Create(
+          model, {.groups = {{group.config, group.layers, kReplayPages}}, .share_prefixes = true}));
+  for (const load::Request& request : requests) QUIRE_RETURN_IF_ERROR(cache.Add(request));
+  const load::Summary summary = cache.Summarise();
   rusage usage = {};
   getrusage(RUSAGE_SELF, &usage);
   const std::string replay = absl::StrFormat("Replay of %d requests", summary.succeeded);
