@@ -6,6 +6,8 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "backend/cuda/support.h"
 #include "quire/dtype.h"
 #include "quire/registry.h"
 
@@ -22,12 +24,33 @@ else, from causal bf16 attention with 32 query heads, 8 KV heads, head dim 128 a
 16-token pages.
 
 `cuda` needs compute capability 8.0 or later. `reference` computes in float64 and is slow: it is
-there to check the others. Soft cap, sinks, ALiBi, tree masks, LSE and appending are arguments of a
-call rather than of a configuration; [semantics.md](semantics.md) defines them. On `cuda`, tensors
+there to check the others. All three have every feature of [semantics.md](semantics.md). On `cuda`, tensors
 and their strides must be multiples of 16 bytes, or of 8 for an FP8 cache.
 )";
 
 constexpr const char* kBackends[] = {"cuda", "cpu", "reference"};
+
+std::string Cards() {
+  std::string text = R"(
+## Cards
+
+Wheels and installs have machine code for each of these, and PTX for later cards. Built with CUDA 13,
+they need driver 580 or later on any card; built with CUDA 12.8, 570. Only Hopper has been run. Every
+other row's kernels pass the conformance suite on a Hopper card that is held to that row's features
+and shared memory. There is no kernel for Blackwell's own tensor instructions, so expect its prefill
+to be far from the card's best.
+
+| Card | Such as | Features | Kernels | Run on that card |
+|---|---|---|---|---|
+)";
+  for (const CardSupport& card : CudaCards()) {
+    absl::StrAppend(&text, "| sm_", card.capability, " | ", card.names, " | ",
+                    card.features.empty() ? "none" : absl::StrJoin(card.features, ", "), " | ",
+                    absl::StrJoin(card.kernels, ", "), " | ", card.has_been_run ? "yes" : "no",
+                    " |\n");
+  }
+  return text;
+}
 
 class Page {
  public:
@@ -49,7 +72,7 @@ class Page {
   }
 
   void Print() const {
-    std::cout << kPreface << text_ << "\n## Reasons\n\n";
+    std::cout << kPreface << text_ << Cards() << "\n## Reasons\n\n";
     for (size_t i = 0; i < reasons_.size(); ++i) std::cout << i + 1 << ". " << reasons_[i] << "\n";
   }
 

@@ -15,7 +15,11 @@ namespace {
 
 constexpr int kAlignment = 16;
 
-cuda::Indices IndicesOf(const IndexArray& array) { return {array.data, array.is_int64}; }
+cuda::Indices IndicesOf(const IndexArray& array) { return {array.data, array && array.is_int64}; }
+
+int32_t ReachOf(int32_t side) {
+  return side < 0 ? cuda::kUnbounded : std::min(side, cuda::kUnbounded);
+}
 
 template <typename Element>
 cuda::RowTensor TensorOf(const Rows<Element>& rows, DType type) {
@@ -94,7 +98,8 @@ absl::Status TranslateNewKv(const NewKvNames& names, const NewKv& source,
 cuda::Paging PagingOf(const AttentionConfig& config, bool holds_slots) {
   const int32_t page_size = config.table_form == PageTableForm::kRagged ? 1 : config.page_size;
   return {.page_size = cuda::Divisor(page_size),
-          .entries_per_page = cuda::Divisor(holds_slots ? page_size : 1)};
+          .entries_per_page = cuda::Divisor(holds_slots ? page_size : 1),
+          .first_entry = config.table_form == PageTableForm::kPointers ? 1U : 0U};
 }
 
 absl::Status TranslateCacheTensor(const AttentionConfig& config, const KvCache& source,
@@ -143,16 +148,16 @@ absl::Status TranslateCache(const AttentionConfig& config, const KvCache& source
     return InvalidArgument("cache.num_pages is %d; cuda takes at most %d with this table",
                            source.num_pages, most_pages);
   }
-  cache.paging.first_entry = pointers ? 1 : 0;
   cache.paging.entry_count =
       pointers ? INT64_MAX : source.num_pages * paging.entries_per_page.value();
+  cache.pool_entries = std::min<uint64_t>(cache.paging.entry_count, INT32_MAX);
   QUIRE_RETURN_IF_ERROR(TranslateCacheTensor(config, source, /*is_keys=*/true, cache));
   if (!config.latent) return TranslateCacheTensor(config, source, /*is_keys=*/false, cache);
   cache.values = cache.keys;
   return absl::OkStatus();
 }
 
-cuda::Scoring ScoringOf(const Batch& batch, const AttendArgs& args) {
+cuda::Scoring ScoringOf(const AttentionConfig& config, const Batch& batch, const AttendArgs& args) {
   const float cap = std::max(args.soft_cap, 0.0F) * std::numbers::log2e_v<float>;
   return {.scale = args.scale.value_or(1) * std::numbers::log2e_v<float>,
           .cap = cap,
@@ -161,17 +166,22 @@ cuda::Scoring ScoringOf(const Batch& batch, const AttendArgs& args) {
           .slopes = args.alibi_slopes,
           .slopes_stride = args.alibi_sequence_stride,
           .tree_mask = batch.tree_mask,
+          .tree_left = ReachOf(config.window.left),
+          .tree_right = ReachOf(config.window.right),
           .sinks = args.sinks};
 }
 
 }  // namespace
 
-cuda::Mask MaskOf(const AttentionConfig& config, const ContextShard& shard) {
-  const auto reach = [](int32_t side) {
-    return side < 0 ? cuda::kUnbounded : std::min(side, cuda::kUnbounded);
+cuda::Mask MaskOf(const AttentionConfig& config, const Batch& batch) {
+  // A draft may be as far from its row as the tree is long.
+  const int32_t margin = batch.tree_mask == nullptr ? 0 : kMaxTreeTokens;
+  const auto bound = [&](int32_t side) {
+    return std::min(ReachOf(side) + margin, cuda::kUnbounded);
   };
-  cuda::Mask mask = {.left = reach(config.window.left),
-                     .right = config.causal ? 0 : reach(config.window.right)};
+  cuda::Mask mask = {.left = bound(config.window.left),
+                     .right = config.causal ? 0 : bound(config.window.right)};
+  const ContextShard& shard = batch.shard;
   if (shard.world_size > 1) {
     const auto runs = [&](int64_t count) {
       return static_cast<int32_t>(std::min<int64_t>(count * shard.interleave, cuda::kUnbounded));
@@ -191,15 +201,16 @@ cuda::BatchView ViewOf(const AttentionConfig& config, const BatchLimits& limits,
       .sequences = batch.num_sequences,
       .tokens = batch.num_tokens,
       .even_tokens = batch.num_tokens / batch.num_sequences,
-      .max_query_len = limits.max_query_len,
-      .max_kv_len = std::min(limits.max_kv_len, cuda::kUnbounded),
+      .max_query_len =
+          std::min(limits.max_query_len, batch.tree_mask == nullptr ? INT32_MAX : kMaxTreeTokens),
       .q_offsets = IndicesOf(batch.q_offsets),
-      .q_lens = IndicesOf(batch.q_lens),
       .kv_lens = IndicesOf(batch.kv_lens),
       .kv_len_offset = batch.kv_lens ? batch.kv_len_offset : 0,
+      .window_left = ReachOf(config.window.left),
+      .paging = PagingOf(config, form == PageTableForm::kTable && table.holds_slots),
+      .q_lens = IndicesOf(batch.q_lens),
       .kv_starts = IndicesOf(batch.kv_starts),
-      .total_lens = IndicesOf(batch.shard.world_size > 1 ? batch.shard.total_lens : IndexArray()),
-      .paging = PagingOf(config, form == PageTableForm::kTable && table.holds_slots)};
+      .total_lens = IndicesOf(batch.shard.world_size > 1 ? batch.shard.total_lens : IndexArray())};
   view.keys_per_entry = view.paging.entries_per_page.Divide(view.paging.page_size.value());
   if (form == PageTableForm::kPointers) {
     view.key_entries = {static_cast<const void*>(table.key_pages), true};
@@ -224,9 +235,9 @@ cuda::BatchView ViewOf(const AttentionConfig& config, const BatchLimits& limits,
 }
 
 absl::Status TranslateAttend(const AttentionConfig& config, const Batch& batch,
-                             const cuda::BatchView& view, const AttendArgs& args,
-                             cuda::AttendParams& params) {
+                             const AttendArgs& args, cuda::AttendParams& params) {
   const DType type = config.query_type;
+  const cuda::BatchView& view = params.batch;
   Extents extents = {batch.num_sequences, batch.num_tokens, config.query_heads};
   QUIRE_RETURN_IF_ERROR(TranslateRows("query", args.query, type, extents, params.query));
   if (config.latent) {
@@ -237,7 +248,7 @@ absl::Status TranslateAttend(const AttentionConfig& config, const Batch& batch,
   QUIRE_RETURN_IF_ERROR(TranslateCache(config, args.cache, view.paging, params.cache));
   params.cache.keys.entries = view.key_entries;
   params.cache.values.entries = view.value_entries;
-  params.scoring = ScoringOf(batch, args);
+  params.scoring = ScoringOf(config, batch, args);
   params.lse = TensorOf(args.lse, DType::kFloat32);
   params.empty_lse = args.empty_lse;
   params.append = {};

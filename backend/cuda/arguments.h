@@ -11,15 +11,14 @@
 
 namespace quire {
 
-cuda::Mask MaskOf(const AttentionConfig& config, const ContextShard& shard);
+cuda::Mask MaskOf(const AttentionConfig& config, const Batch& batch);
 
 cuda::BatchView ViewOf(const AttentionConfig& config, const BatchLimits& limits,
                        const Batch& batch);
 
-// Sets the fields of `params` that change from layer to layer.
+// Sets the fields of `params` that change from layer to layer. REQUIRES: its batch is set.
 absl::Status TranslateAttend(const AttentionConfig& config, const Batch& batch,
-                             const cuda::BatchView& view, const AttendArgs& args,
-                             cuda::AttendParams& params);
+                             const AttendArgs& args, cuda::AttendParams& params);
 
 absl::StatusOr<cuda::WriteParams> Translate(const WriteKvArgs& args);
 absl::StatusOr<cuda::CopyParams> Translate(const CopyPagesArgs& args);

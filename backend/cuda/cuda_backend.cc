@@ -21,11 +21,15 @@ namespace {
 
 class CudaBackend final : public AttentionBackend {
  public:
-  CudaBackend(std::unique_ptr<Device> device, const CudaTarget& target)
-      : device_(std::move(device)), target_(target) {}
+  CudaBackend(std::unique_ptr<Device> device, CudaTarget target)
+      : device_(std::move(device)), target_(std::move(target)) {}
 
   std::string_view name() const override { return "cuda"; }
   Device& device() const override { return *device_; }
+
+  FeatureSet Features() const override {
+    return kDefaultFeatures + FeatureSet{Feature::kTreeDepths, Feature::kKeysBeyondLimit};
+  }
 
   absl::Status Supports(const AttentionConfig& config) const override {
     return CudaSupports(config);
@@ -44,6 +48,7 @@ class CudaBackend final : public AttentionBackend {
   absl::StatusOr<std::unique_ptr<Plan>> Prepare(const AttentionConfig& config,
                                                 const BatchLimits& limits, Workspace workspace,
                                                 Stream /*stream*/) override {
+    QUIRE_RETURN_IF_ERROR(target_.faults->Take());
     return PrepareCudaPlan(target_, config, limits, workspace.data);
   }
 
@@ -70,6 +75,7 @@ class CudaBackend final : public AttentionBackend {
   }
 
   absl::Status Run(cuda::Kernel kernel, int64_t threads, const void* params, Stream stream) const {
+    QUIRE_RETURN_IF_ERROR(target_.faults->Take());
     const ScopedDevice scope(target_.device);
     return CudaStatus(
         cuda::Enqueue(target_.SimpleLaunch(kernel, threads), {params}, CudaStream(stream)),
@@ -114,11 +120,13 @@ absl::StatusOr<std::unique_ptr<AttentionBackend>> CreateCudaBackend(const Backen
   QUIRE_ASSIGN_OR_RETURN(std::unique_ptr<Device> device, OpenCudaDevice(options.device));
   const DeviceInfo& info = device->info();
   QUIRE_ASSIGN_OR_RETURN(const cuda::Gpu gpu, GpuOf(info, options));
-  const CudaTarget target = {.device = info.index,
-                             .gpu = gpu,
-                             .device_shared_bytes = static_cast<int>(info.shared_bytes_per_block),
-                             .kv_splits = options.kv_splits};
-  return std::make_unique<CudaBackend>(std::move(device), target);
+  QUIRE_ASSIGN_OR_RETURN(std::unique_ptr<FaultRecord> faults, FaultRecord::Create(info.index));
+  CudaTarget target = {.device = info.index,
+                       .gpu = gpu,
+                       .device_shared_bytes = static_cast<int>(info.shared_bytes_per_block),
+                       .kv_splits = options.kv_splits,
+                       .faults = std::move(faults)};
+  return std::make_unique<CudaBackend>(std::move(device), std::move(target));
 }
 
 }  // namespace quire

@@ -5,142 +5,201 @@
 #include <utility>
 
 #include "backend/cuda/arguments.h"
+#include "backend/cuda/direct.h"
 #include "backend/cuda/tensor_maps.h"
 #include "backend/cuda/workspace.h"
 #include "backend/cuda_device/runtime.h"
-#include "kernels/cuda/planner/state.h"
+#include "kernels/cuda/planner/block.h"
+#include "kernels/cuda/planner/tables.h"
 #include "util/status_macros.h"
 
 namespace quire {
 namespace {
 
-// Those that the plan lacks have no kernel.
-struct Launches {
-  cuda::Launch planner;
-  cuda::Launch append;
-  cuda::Launch narrow;
-  cuda::Launch wide;
-  cuda::Launch merge;
+// Enqueues kernels until one fails.
+class Launcher {
+ public:
+  Launcher(const CudaTarget& target, Stream stream)
+      : scope_(target.device),
+        starts_early_(target.gpu.Has(cuda::kEarlyLaunch)),
+        stream_(CudaStream(stream)) {}
+
+  // Does nothing for a launch without a kernel.
+  template <typename... Arguments>
+  void Run(cuda::Launch launch, const Arguments&... arguments) {
+    if (launch.kernel == nullptr || error_ != cudaSuccess) return;
+    launch.starts_early = starts_early_;
+    error_ = cuda::Enqueue(launch, {&arguments...}, stream_);
+  }
+
+  absl::Status status() const { return CudaStatus(error_, "launching a kernel"); }
+
+ private:
+  ScopedDevice scope_;
+  bool starts_early_;
+  cudaStream_t stream_;
+  cudaError_t error_ = cudaSuccess;
 };
 
-cuda::Launch LaunchOf(const ChosenKernel& kernel, const cuda::Shape& shape, int rows, int blocks) {
+cuda::Launch LaunchOf(const ChosenKernel& kernel, const cuda::Shape& shape, int blocks) {
   if (!kernel) return {};
-  return {.kernel = kernel.spec->entry(shape, kernel.tile, rows),
+  return {.kernel = kernel.spec->entry(shape, kernel.tile),
           .blocks = blocks,
           .threads = kernel.tile.threads,
           .shared_bytes = kernel.tile.shared_bytes};
 }
 
-Launches LaunchesOf(const CudaTarget& target, const cuda::Shape& shape, const BatchLimits& limits,
-                    const KernelSelection& selection) {
-  const int entry_bytes = cuda::PlannerSharedBytes(limits.max_sequences);
-  Launches launches = {
-      .planner = {.kernel = cuda::PlannerKernel(entry_bytes > 0),
-                  .blocks = 1,
-                  .threads = cuda::kPlannerThreads,
-                  .shared_bytes = entry_bytes},
-      .narrow = LaunchOf(selection.narrow, shape, selection.narrow_model.tile_rows.value(),
-                         selection.narrow_model.spans),
-      .wide =
-          LaunchOf(selection.wide, shape, selection.wide.tile.rows, selection.wide_model.blocks)};
-  if (!selection.fuses_append) {
-    launches.append =
-        target.SimpleLaunch(cuda::AppendKernel(), int64_t{limits.max_tokens} * shape.kv_heads *
-                                                      cuda::StoresPerHead(shape));
-  }
-  if (selection.has_merge_kernel) {
-    launches.merge = {.kernel = cuda::MergePartsKernel(),
-                      .blocks = target.gpu.sms,
-                      .threads = cuda::kSimpleThreads};
-  }
-  for (cuda::Launch* launch :
-       {&launches.planner, &launches.narrow, &launches.wide, &launches.merge}) {
-    launch->starts_early = target.gpu.Has(cuda::kEarlyLaunch);
-  }
-  return launches;
-}
-
 class CudaPlan final : public Plan {
  public:
   CudaPlan(const CudaTarget& target, const AttentionConfig& config, const BatchLimits& limits,
-           const KernelSelection& selection, const cuda::PlannerParams& planner)
-      : device_(target.device),
+           const KernelSelection& selection, const WorkspaceLayout& layout)
+      : target_(target),
         config_(config),
         limits_(limits),
         selection_(selection),
-        launches_(LaunchesOf(target, planner.shape, limits, selection)),
-        planner_(planner),
-        params_{.work = planner.work,
-                .shape = planner.shape,
+        planner_params_(layout.planner),
+        planner_{.kernel = cuda::PlannerKernel(layout.planner_shared_bytes > 0),
+                 .blocks = 1,
+                 .threads = cuda::kPlannerThreads,
+                 .shared_bytes = layout.planner_shared_bytes},
+        narrow_(LaunchOf(selection.narrow, layout.planner.shape, selection.narrow_model.spans)),
+        wide_(LaunchOf(selection.wide, layout.planner.shape, selection.wide_model.blocks)),
+        params_{.work = layout.planner.work,
+                .shape = layout.planner.shape,
+                .first_fault = target.faults->address(),
+                .segments = selection.segments,
+                .merges_in_order = config.batch_invariant,
                 .stages = selection.narrow.tile.stages,
-                .follows_narrow = bool{selection.narrow},
+                .narrow_merges = !selection.wide && !selection.has_merge_kernel,
                 .converts_fp8 = target.gpu.Has(cuda::kFp8Conversion)} {
-    planner_.overlaps = target.gpu.Has(cuda::kEarlyLaunch);
-    planner_.forced_parts = config.batch_invariant ? 0 : target.kv_splits;
+    planner_params_.overlaps = target.gpu.Has(cuda::kEarlyLaunch);
+    planner_params_.forced_parts = config.batch_invariant ? 0 : target.kv_splits;
   }
 
-  // Every plan sets a kernel's limit to the same value, so none can lower another's.
-  absl::Status RaiseSharedMemoryLimits(int device_bytes) const {
-    const ScopedDevice scope(device_);
-    const auto raise = [](const cuda::Launch& launch, int bytes) {
-      if (launch.kernel == nullptr) return absl::OkStatus();
-      return CudaStatus(
-          cudaFuncSetAttribute(launch.kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
-          "loading a kernel");
-    };
-    QUIRE_RETURN_IF_ERROR(
-        raise(launches_.planner, cuda::PlannerSharedBytes(cuda::kMaxSharedEntries)));
-    QUIRE_RETURN_IF_ERROR(raise(launches_.append, 0));
-    QUIRE_RETURN_IF_ERROR(raise(launches_.merge, 0));
-    QUIRE_RETURN_IF_ERROR(raise(launches_.narrow, device_bytes));
-    return raise(launches_.wide, device_bytes);
+  // Loads every kernel, which may not be possible later, inside a graph's capture. Every plan sets
+  // a kernel's limit to the same value, so none can lower another's.
+  absl::Status LoadKernels() const {
+    const ScopedDevice scope(target_.device);
+    const int bytes = target_.device_shared_bytes;
+    for (const auto& [kernel, limit] :
+         {std::pair(planner_.kernel, bytes - cuda::kPlannerStaticBytes),
+          {narrow_.kernel, bytes},
+          {wide_.kernel, bytes},
+          {cuda::SurveyKernel(), 0},
+          {cuda::AppendKernel(), 0},
+          {cuda::MergePartsKernel(), 0},
+          {cuda::DirectAppendKernel(), 0}}) {
+      if (kernel == nullptr) continue;
+      QUIRE_RETURN_IF_ERROR(CudaStatus(
+          cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit),
+          "loading a kernel"));
+    }
+    return absl::OkStatus();
   }
 
   absl::Status Schedule(const Batch& batch, Stream stream) override {
-    batch_ = batch;
-    planner_.batch = ViewOf(config_, limits_, batch);
-    planner_.mask = params_.mask = MaskOf(config_, batch.shard);
-    planner_.shares_prefixes = selection_.shares_prefixes && batch.shard.world_size == 1 &&
-                               batch.num_sequences <= cuda::kMaxSharingSequences;
-    const ScopedDevice scope(device_);
-    return CudaStatus(cuda::Enqueue(launches_.planner, {&planner_}, CudaStream(stream)),
-                      "launching the planner");
+    QUIRE_RETURN_IF_ERROR(target_.faults->Take());
+    Remember(batch, {});
+    Launcher launcher(target_, stream);
+    EnqueuePlanner(launcher);
+    return launcher.status();
   }
 
   absl::Status Attend(const AttendArgs& args, Stream stream) override {
-    QUIRE_RETURN_IF_ERROR(TranslateAttend(config_, batch_, planner_.batch, args, params_));
-    const ScopedDevice scope(device_);
-    cudaError_t error = cudaSuccess;
-    const auto enqueue = [&](const cuda::Launch& launch, const auto*... more) {
-      if (launch.kernel == nullptr || error != cudaSuccess) return;
-      error = cuda::Enqueue(launch, {&params_, more...}, CudaStream(stream));
-    };
-    if (params_.append.keys.data != nullptr && !selection_.fuses_append) {
-      enqueue(launches_.append);
-      params_.append = {};
-    }
-    enqueue(launches_.narrow);
-    const bool copies_boxes =
-        selection_.wide && (selection_.wide.spec->needs & cuda::kTensorCopies) != 0;
-    const cuda::TensorMaps maps =
-        copies_boxes ? MapCache(params_.shape, params_.cache, selection_.wide.tile.keys)
-                     : cuda::TensorMaps{};
-    enqueue(launches_.wide, &maps);
-    enqueue(launches_.merge);
-    return CudaStatus(error, "launching attention");
+    QUIRE_RETURN_IF_ERROR(target_.faults->Take());
+    QUIRE_RETURN_IF_ERROR(TranslateAttend(config_, batch_, args, params_));
+    Launcher launcher(target_, stream);
+    EnqueueAttention(launcher);
+    return launcher.status();
+  }
+
+  absl::Status AttendOnce(const Batch& batch, const AttendArgs& args, Stream stream) override {
+    QUIRE_RETURN_IF_ERROR(target_.faults->Take());
+    const BatchLimits limits = {batch.num_sequences, batch.num_tokens,
+                                std::min(limits_.max_query_len, batch.num_tokens),
+                                limits_.max_kv_len};
+    const DirectRun direct = target_.kv_splits > 0
+                                 ? DirectRun()
+                                 : ChooseDirectRun(config_, limits, selection_, target_.gpu);
+    // Only the planner's list of sequences lets every SM share in appending whole prompts.
+    const bool appends_prompts =
+        direct.role == cuda::Role::kWide && args.append.keys.data != nullptr;
+    Remember(batch, appends_prompts ? DirectRun() : direct);
+    QUIRE_RETURN_IF_ERROR(TranslateAttend(config_, batch_, args, params_));
+    Launcher launcher(target_, stream);
+    EnqueuePlanner(launcher);
+    EnqueueAttention(launcher);
+    return launcher.status();
   }
 
   std::string Describe() const override { return selection_.Describe(); }
 
  private:
-  int device_;
+  void Remember(const Batch& batch, const DirectRun& direct) {
+    batch_ = batch;
+    direct_ = direct;
+    params_.direct = direct.model;
+    params_.follows_narrow = !direct && selection_.narrow;
+    planner_params_.batch = params_.batch = ViewOf(config_, limits_, batch);
+    planner_params_.mask = params_.mask = MaskOf(config_, batch);
+    planner_params_.shares_prefixes = selection_.shares_prefixes && batch.shard.world_size == 1 &&
+                                      batch.num_sequences <= cuda::kMaxSharingSequences;
+  }
+
+  void EnqueuePlanner(Launcher& launcher) const {
+    if (direct_) return;
+    if (params_.batch.key_entries) {
+      launcher.Run({cuda::SurveyKernel(), batch_.num_sequences, cuda::kPlannerThreads},
+                   planner_params_);
+    }
+    launcher.Run(planner_, planner_params_);
+  }
+
+  // One sequence may read what another appends, so only a lone one has its append fused.
+  void EnqueueAppend(Launcher& launcher) {
+    if (params_.append.keys.data == nullptr) return;
+    if (direct_ && batch_.num_sequences == 1) return;
+    const int64_t stores =
+        int64_t{batch_.num_tokens} * config_.kv_heads * cuda::StoresPerHead(params_.shape);
+    launcher.Run(direct_ ? cuda::Launch{cuda::DirectAppendKernel(), batch_.num_sequences,
+                                        cuda::kSimpleThreads}
+                         : target_.SimpleLaunch(cuda::AppendKernel(), stores),
+                 params_);
+    params_.append = {};
+  }
+
+  cuda::Launch LaunchFor(cuda::Role role, cuda::Launch planned) const {
+    if (!direct_) return planned;
+    if (direct_.role != role) return {};
+    planned.blocks = direct_.blocks;
+    planned.cluster_blocks = 1 << direct_.model.cluster_shift;
+    return planned;
+  }
+
+  void EnqueueAttention(Launcher& launcher) {
+    EnqueueAppend(launcher);
+    launcher.Run(LaunchFor(cuda::Role::kNarrow, narrow_), params_);
+    if (selection_.has_merge_kernel && !direct_) {
+      launcher.Run({cuda::MergePartsKernel(), target_.gpu.sms, cuda::kSimpleThreads}, params_);
+    }
+    const cuda::Launch wide = LaunchFor(cuda::Role::kWide, wide_);
+    if (wide.kernel == nullptr) return;
+    const bool copies_boxes = (selection_.wide.spec->needs & cuda::kTensorCopies) != 0;
+    launcher.Run(wide, params_,
+                 copies_boxes ? MapCache(params_, selection_.wide.tile.keys) : cuda::TensorMaps{});
+  }
+
+  const CudaTarget& target_;
   AttentionConfig config_;
   BatchLimits limits_;
   KernelSelection selection_;
-  Launches launches_;
-  Batch batch_;
-  cuda::PlannerParams planner_;
+  cuda::PlannerParams planner_params_;
+  cuda::Launch planner_;
+  cuda::Launch narrow_;  // These two have no kernel if the plan lacks them.
+  cuda::Launch wide_;
   cuda::AttendParams params_;
+  Batch batch_;
+  DirectRun direct_;
 };
 
 }  // namespace
@@ -161,8 +220,8 @@ absl::StatusOr<std::unique_ptr<Plan>> PrepareCudaPlan(const CudaTarget& target,
                          SelectKernels(config, limits, target.gpu));
   QUIRE_ASSIGN_OR_RETURN(const WorkspaceLayout layout,
                          LayOutWorkspace(config, limits, selection, workspace));
-  auto plan = std::make_unique<CudaPlan>(target, config, limits, selection, layout.planner);
-  QUIRE_RETURN_IF_ERROR(plan->RaiseSharedMemoryLimits(target.device_shared_bytes));
+  auto plan = std::make_unique<CudaPlan>(target, config, limits, selection, layout);
+  QUIRE_RETURN_IF_ERROR(plan->LoadKernels());
   return plan;
 }
 

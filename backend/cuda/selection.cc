@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -10,13 +11,20 @@
 #include "absl/strings/str_join.h"
 #include "backend/cuda/shape.h"
 #include "kernels/cuda/catalog.h"
+#include "kernels/cuda/planner/block.h"
 #include "util/errors.h"
 
 namespace quire {
 namespace {
 
-// Below this, looking for shared prefixes is not worth one more launch.
-constexpr int kMinSharingSequences = 16;
+// A narrow kernel's step of plain reading.
+constexpr float kTicksPerStep = 4;
+// With so few rows on a KV head, and so few sequences, the narrow kernel takes all that it can:
+// what the wide one would gain is less than its launch and its larger parts would cost.
+constexpr int kFewRows = 256;
+constexpr int kFewSequences = 32;
+// With fewer, a shared prefix saves less than looking for it costs.
+constexpr int kMinSharingSequences = 4;
 
 ChosenKernel FirstThatFits(cuda::Role role, const cuda::Shape& shape, const cuda::Gpu& gpu) {
   for (const cuda::KernelSpec* spec : cuda::kCatalog) {
@@ -51,14 +59,62 @@ cuda::NarrowModel NarrowModelOf(const cuda::Shape& shape, const cuda::Tile& tile
   const auto step_bytes = static_cast<float>(readers * tile.keys * HeadBytes(shape));
   // Unless the kernel merges, every SM shares in that work.
   const auto mergers = static_cast<float>(tile.merges ? 1 : gpu.sms);
-  return {
-      .spans = gpu.sms,
-      .tile_keys = cuda::Divisor(tile.keys),
-      .reader_shift = std::countr_zero(readers),
-      .max_head_shift = std::countr_zero(shape.kv_heads | readers),
-      .merges = tile.merges,
-      .step_time = step_bytes / gpu.rates.read_bytes,
-      .merge_steps = static_cast<float>(shape.value_dim) * sizeof(float) / step_bytes / mergers};
+  cuda::NarrowModel model = {.spans = gpu.sms,
+                             .tile_rows = tile.rows,
+                             .best_rows = tile.best_rows,
+                             .warp_rows = tile.warp_rows,
+                             .tile_keys = cuda::Divisor(tile.keys),
+                             .reader_shift = std::countr_zero(readers),
+                             .max_head_shift = std::countr_zero(shape.kv_heads | readers),
+                             .merges = tile.merges,
+                             .tick_time = step_bytes / gpu.rates.read_bytes / kTicksPerStep,
+                             .merge_ticks = kTicksPerStep * static_cast<float>(shape.value_dim) *
+                                            sizeof(float) / step_bytes / mergers};
+  for (int team = 0; team < cuda::kTeamSizes; ++team) {
+    model.step_ticks[team] =
+        static_cast<int32_t>(std::lround(kTicksPerStep * tile.step_costs[team]));
+  }
+  model.piece_ticks = model.step_ticks[0];
+  return model;
+}
+
+// Short segments let a batch-invariant plan use the whole card. Long ones keep the error of adding
+// within what fp16 allows; bf16 allows eight times as much.
+cuda::Segments SegmentsOf(const AttentionConfig& config) {
+  constexpr int kShortShift = 4;
+  if (config.batch_invariant) return {kShortShift};
+  return {config.query_type == DType::kFloat16 ? cuda::Segments::kLongestShift : 0};
+}
+
+// Which of the two kernels a plan launches.
+struct Roles {
+  bool narrow = false;
+  bool wide = false;
+  bool shares_prefixes = false;
+};
+
+bool IsSmall(const AttentionConfig& config, const BatchLimits& limits) {
+  return limits.max_sequences <= kFewSequences &&
+         int64_t{limits.max_tokens} * (config.query_heads / config.kv_heads) <= kFewRows;
+}
+
+Roles RolesOf(const AttentionConfig& config, const BatchLimits& limits, int narrow_rows,
+              bool can_be_wide) {
+  // A token's bits would differ between the two, and an engine chooses where prompts are chunked.
+  if (config.batch_invariant) return {.narrow = !can_be_wide, .wide = can_be_wide};
+
+  const int group = config.query_heads / config.kv_heads;
+  const int64_t most_rows = int64_t{limits.max_query_len} * group;
+  const bool has_wide_sequences = can_be_wide && most_rows > narrow_rows;
+  Roles roles;
+  // A lone sequence goes one way whatever its length, which saves a launch.
+  roles.narrow = !has_wide_sequences || (group <= narrow_rows && limits.max_sequences > 1);
+  roles.shares_prefixes = roles.narrow && group <= narrow_rows &&
+                          config.table_form != PageTableForm::kRagged &&
+                          limits.max_sequences >= (has_wide_sequences ? 2 : kMinSharingSequences);
+  const bool has_large_groups = roles.shares_prefixes && !IsSmall(config, limits);
+  roles.wide = has_wide_sequences || (can_be_wide && has_large_groups);
+  return roles;
 }
 
 }  // namespace
@@ -66,7 +122,7 @@ cuda::NarrowModel NarrowModelOf(const cuda::Shape& shape, const cuda::Tile& tile
 absl::StatusOr<KernelSelection> SelectKernels(const AttentionConfig& config,
                                               const BatchLimits& limits, const cuda::Gpu& gpu) {
   const cuda::Shape shape = ShapeOf(config);
-  const ChosenKernel narrow = FirstThatFits(cuda::Role::kNarrow, shape, gpu);
+  ChosenKernel narrow = FirstThatFits(cuda::Role::kNarrow, shape, gpu);
   const ChosenKernel wide = FirstThatFits(cuda::Role::kWide, shape, gpu);
   if (!narrow) {
     return Unimplemented(
@@ -74,33 +130,29 @@ absl::StatusOr<KernelSelection> SelectKernels(const AttentionConfig& config,
         "max_shared_bytes, or use another device",
         config.key_dim, config.value_dim, gpu.shared_bytes);
   }
-  const int group = shape.group.value();
-  const int64_t most_rows = int64_t{limits.max_query_len} * group;
-  const int narrow_rows = narrow.tile.rows;
+  // Teams add a row's keys in another order.
+  if (config.batch_invariant) narrow.tile.rows = narrow.tile.warp_rows;
+  const bool has_wgmma = wide && (wide.spec->needs & cuda::kWgmma) != 0;
+  if (!has_wgmma) narrow.tile.best_rows = narrow.tile.rows;
+  if (IsSmall(config, limits))
+    narrow.tile.best_rows = std::max(narrow.tile.best_rows, 2 * narrow.tile.warp_rows);
+  narrow.tile.best_rows = std::min(narrow.tile.best_rows, narrow.tile.rows);
 
-  KernelSelection selection;
-  const bool has_wide_sequences = wide && most_rows > narrow_rows;
-  // A lone sequence goes one way whatever its length, which saves a launch.
-  const bool is_alone = limits.max_sequences == 1 && !config.batch_invariant;
-  const bool has_narrow = !has_wide_sequences || (group <= narrow_rows && !is_alone);
-  selection.shares_prefixes =
-      wide && has_narrow && !config.batch_invariant &&
-      config.table_form != PageTableForm::kRagged &&
-      limits.max_sequences >= (has_wide_sequences ? 2 : kMinSharingSequences);
-  if (has_wide_sequences || selection.shares_prefixes) {
+  const Roles roles = RolesOf(config, limits, narrow.tile.best_rows, bool{wide});
+  KernelSelection selection = {
+      .shares_prefixes = roles.shares_prefixes,
+      .planner_shared_bytes = gpu.shared_bytes - cuda::kPlannerStaticBytes};
+  if (roles.narrow) {
+    selection.narrow = narrow;
+    selection.narrow_model = NarrowModelOf(shape, narrow.tile, gpu);
+  }
+  if (roles.wide) {
     selection.wide = wide;
     selection.wide_model = WideModelOf(shape, wide.tile, gpu);
+    selection.segments = SegmentsOf(config);
   }
-  if (has_narrow) {
-    selection.narrow = narrow;
-    cuda::NarrowModel& model = selection.narrow_model = NarrowModelOf(shape, narrow.tile, gpu);
-    model.max_rows = wide ? narrow_rows : INT32_MAX;
-    model.tile_rows =
-        cuda::Divisor(static_cast<int32_t>(std::min<int64_t>(most_rows, narrow_rows)));
-    selection.fuses_append = most_rows <= narrow_rows;
-  }
-  selection.has_merge_kernel =
-      !config.batch_invariant && !selection.wide && !selection.narrow_model.merges;
+  // Large parts need a kernel whose blocks are waiting when they arrive.
+  selection.has_merge_kernel = !roles.wide && !narrow.tile.merges && !config.batch_invariant;
   return selection;
 }
 

@@ -26,8 +26,9 @@ struct KernelSelection {
   cuda::WideModel wide_model = {};  // The workspace's layout fills in its capacities.
 
   bool shares_prefixes = false;
-  bool has_merge_kernel = false;  // A wide kernel does that work itself.
-  bool fuses_append = false;      // The narrow kernel writes the new keys itself.
+  bool has_merge_kernel = false;  // Otherwise the last attention kernel does that work.
+  cuda::Segments segments = {};
+  int planner_shared_bytes = 0;  // That the card has for the planner's tables.
 
   std::string Describe() const;
 };

@@ -1,6 +1,7 @@
 #include "backend/cuda/support.h"
 
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/str_format.h"
@@ -56,6 +57,28 @@ absl::Status CudaSupports(const AttentionConfig& config) {
     nearest = spec;
   }
   return nearest == nullptr ? RefuseDims(shape) : RefuseTypes(config, *nearest);
+}
+
+std::vector<CardSupport> CudaCards() {
+  constexpr int kRunOn = 90;
+  std::vector<CardSupport> cards;
+  for (const cuda::Arch& arch : cuda::kArchs) {
+    const cuda::Gpu gpu = {arch};
+    CardSupport& card = cards.emplace_back(CardSupport{.capability = arch.capability,
+                                                       .names = arch.cards,
+                                                       .has_been_run = arch.capability == kRunOn});
+    for (const auto& [feature, name] : {std::pair(cuda::kFp8Conversion, "FP8 conversion"),
+                                        {cuda::kEarlyLaunch, "early launch"},
+                                        {cuda::kTensorCopies, "tensor copies"},
+                                        {cuda::kClusters, "clusters"},
+                                        {cuda::kWgmma, "`wgmma`"}}) {
+      if (gpu.Has(feature)) card.features.emplace_back(name);
+    }
+    for (const cuda::KernelSpec* spec : cuda::kCatalog) {
+      if (gpu.Has(spec->needs)) card.kernels.emplace_back(spec->name);
+    }
+  }
+  return cards;
 }
 
 }  // namespace quire

@@ -7,8 +7,8 @@
 namespace quire {
 
 // For tiles of `tile_keys` keys. Gives box_tokens = 0 for a cache that the engine cannot read,
-// which the kernels then gather: FP8, page pointers, and pages that share no factor of 8 with the
-// tile.
-cuda::TensorMaps MapCache(const cuda::Shape& shape, const cuda::Cache& cache, int tile_keys);
+// which the kernels then gather: page pointers, rows aligned to only 8 bytes, and pages that share
+// no factor of 8 with the tile.
+cuda::TensorMaps MapCache(const cuda::AttendParams& params, int tile_keys);
 
 }  // namespace quire

@@ -2,9 +2,10 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <utility>
 
 #include "backend/cuda/shape.h"
-#include "kernels/cuda/planner/state.h"
+#include "kernels/cuda/planner/tables.h"
 #include "util/errors.h"
 
 namespace quire {
@@ -15,22 +16,51 @@ constexpr int64_t kMaxRows = int64_t{1} << 27;
 
 class Carver {
  public:
-  explicit Carver(void* base) : base_(static_cast<char*>(base)) {}
+  // The caller's memory is aligned only to kWorkspaceAlignment.
+  explicit Carver(void* base)
+      : base_(static_cast<char*>(base)),
+        skipped_(-reinterpret_cast<uintptr_t>(base) % kCacheLine) {}
 
   template <typename T>
   void Take(T*& array, int64_t count) {
-    constexpr size_t kCacheLine = 128;
     bytes_ = cuda::RoundUp(bytes_, kCacheLine);
-    array = base_ == nullptr ? nullptr : reinterpret_cast<T*>(base_ + bytes_);
+    array = base_ == nullptr ? nullptr : reinterpret_cast<T*>(base_ + skipped_ + bytes_);
     bytes_ += count * sizeof(T);
   }
 
-  size_t bytes() const { return bytes_; }
+  size_t bytes() const { return bytes_ + kCacheLine; }
 
  private:
+  static constexpr size_t kCacheLine = 128;
+
   char* base_;
+  size_t skipped_;
   size_t bytes_ = 0;
 };
+
+// The most rows, of all its heads, that a narrow piece can have.
+int SlotRows(const cuda::NarrowModel& narrow, int64_t job_rows) {
+  int most = 0;
+  for (int team = 0; team < cuda::kTeamSizes; ++team) {
+    const int rows = std::min<int64_t>({narrow.warp_rows << team, narrow.tile_rows, job_rows});
+    most = std::max(most, rows << std::clamp(narrow.reader_shift - team, 0, narrow.max_head_shift));
+  }
+  return most;
+}
+
+// The partial rows that shared prefixes may take. A query needs one result for its own keys and one
+// for each prefix. There is room for all of them in a small plan, and in a large one for a single
+// prefix at up to 12 rows a sequence.
+int64_t PrefixRows(const AttentionConfig& config, const BatchLimits& limits, int narrow_rows) {
+  constexpr int64_t kAmpleBytes = 32 << 20;
+  const int64_t sequences = std::min(limits.max_sequences, cuda::kMaxSharingSequences);
+  const int64_t sharing_rows = std::min(int64_t{limits.max_tokens} * config.query_heads,
+                                        sequences * config.kv_heads * narrow_rows);
+  const int64_t ample_rows = kAmpleBytes / (config.value_dim * sizeof(float));
+  return std::min(
+      (1 + cuda::kPrefixLevels) * sharing_rows,
+      std::max(2 * std::min(sharing_rows, 12 * sequences * config.kv_heads), ample_rows));
+}
 
 }  // namespace
 
@@ -48,62 +78,72 @@ absl::StatusOr<WorkspaceLayout> LayOutWorkspace(const AttentionConfig& config,
   cuda::PlannerParams planner = {.shape = ShapeOf(config),
                                  .narrow = selection.narrow_model,
                                  .wide = selection.wide_model,
+                                 .segments = selection.segments,
                                  .invariant = config.batch_invariant,
                                  .shares_prefixes = selection.shares_prefixes};
   const cuda::NarrowModel& narrow = planner.narrow;
   cuda::WideModel& wide = planner.wide;
-  const auto uncut_pieces = [&](int tile_rows) { return (rows / tile_rows) + sequence_heads; };
+  cuda::Work& work = planner.work;
+  const int group = planner.shape.group.value();
 
-  int64_t narrow_pieces = 0;
-  int64_t sharing_sequences = 0;
-  int64_t shared_queries = 0;
-  if (narrow.spans > 0) {
-    narrow_pieces =
-        narrow.spans + (wide.blocks > 0 ? sequence_heads : uncut_pieces(narrow.tile_rows.value()));
-    if (!config.batch_invariant) {
-      planner.work.slot_rows = narrow.tile_rows.value() << narrow.max_head_shift;
+  const int64_t prefix_rows =
+      selection.shares_prefixes ? PrefixRows(config, limits, narrow.tile_rows) : 0;
+  const int64_t group_heads = selection.shares_prefixes ? sequence_heads : 0;
+  // A group's tile of rows holds whole queries, and so at least half of what it could.
+  const auto uncut_pieces = [&](int tile_rows) {
+    return ((rows + (2 * prefix_rows)) / tile_rows) + sequence_heads + group_heads;
+  };
+  if (selection.narrow && !config.batch_invariant) {
+    const int64_t job_tokens = selection.shares_prefixes ? limits.max_tokens : limits.max_query_len;
+    work.slot_rows = SlotRows(narrow, job_tokens * group);
+  }
+  int64_t cut_rows = 0;
+  int64_t fold_floats = 0;
+  if (selection.wide) {
+    // Cuts are only made to fill the card, so there is room for two waves of them. Segments are
+    // more, but there they are for pieces of few rows.
+    const cuda::Tile& tile = selection.wide.tile;
+    const int64_t most_parts = (limits.max_kv_len / tile.keys) + 2;
+    cut_rows = std::min<int64_t>(2 * wide.blocks * tile.rows, (rows + prefix_rows) * most_parts);
+    wide.max_pieces = static_cast<int32_t>(uncut_pieces(tile.rows) +
+                                           ((config.batch_invariant ? 16 : 4) * wide.blocks));
+    if (selection.segments) {
+      fold_floats = int64_t{wide.blocks} * ((tile.rows * tile.value_dim) + (4 * tile.threads));
     }
   }
-  if (selection.shares_prefixes) {
-    sharing_sequences = std::min(limits.max_sequences, cuda::kMaxSharingSequences);
-    shared_queries = std::min<int64_t>(
-        limits.max_tokens,
-        sharing_sequences * (narrow.tile_rows.value() / planner.shape.group.value()));
-  }
-  const auto shared_rows = static_cast<int32_t>(shared_queries * config.query_heads);
-  planner.first_member_row = 2 * narrow.spans * planner.work.slot_rows;
-  if (wide.blocks > 0) {
-    // Cuts are only made to fill the card, so there is room for two waves of them.
-    const int64_t most_parts =
-        config.batch_invariant ? 0 : limits.max_kv_len / wide.tile_keys.value() + 2;
-    const int64_t cut_rows =
-        std::min<int64_t>(2 * wide.blocks * wide.tile_rows.value(), rows * most_parts);
-    wide.max_pieces =
-        static_cast<int32_t>(uncut_pieces(wide.tile_rows.value()) + (4 * wide.blocks));
-    wide.first_partial_row = planner.first_member_row + shared_rows;
-    wide.partial_rows = static_cast<int32_t>(shared_rows + cut_rows);
-  }
-  const int64_t partial_rows = planner.first_member_row + shared_rows + wide.partial_rows;
+  planner.first_free_row = 2 * narrow.spans * work.slot_rows;
+  planner.prefix_rows = static_cast<int32_t>(prefix_rows);
+  planner.free_rows = static_cast<int32_t>(prefix_rows + cut_rows);
+  const int64_t partial_rows = planner.first_free_row + planner.free_rows;
+  // For the cut pieces of each kernel, and for each query and head of the groups' members.
   const int64_t merge_tasks =
-      (narrow.spans << narrow.max_head_shift) + (sharing_sequences * config.kv_heads) +
-      (wide.partial_rows / cuda::kMergeTaskRows) + std::min(wide.max_pieces, wide.partial_rows);
+      (narrow.spans * cuda::CeilDiv(narrow.tile_rows, cuda::kMergeTaskRows)) +
+      (selection.wide ? planner.free_rows / cuda::kMergeTaskRows : 0) +
+      std::min(wide.max_pieces, planner.free_rows) +
+      (prefix_rows / 2 / group * cuda::CeilDiv(group, cuda::kMergeTaskRows));
+  const size_t table_bytes = cuda::Tables::Bytes(limits.max_sequences, selection.shares_prefixes);
+  const bool tables_are_shared = std::cmp_less_equal(table_bytes, selection.planner_shared_bytes);
 
   Carver carver(base);
-  cuda::Work& work = planner.work;
   carver.Take(work.counts, 1);
-  carver.Take(work.queue, 1);
+  carver.Take(work.counters, 1);
   carver.Take(work.arrivals, narrow.spans);
-  carver.Take(work.narrow_pieces, narrow_pieces);
+  carver.Take(work.spans, narrow.spans);
+  carver.Take(work.narrow_pieces, selection.narrow ? uncut_pieces(narrow.tile_rows) : 0);
   carver.Take(work.wide_pieces, wide.max_pieces);
   carver.Take(work.merge_tasks, merge_tasks);
-  if (!selection.fuses_append) carver.Take(work.sequences, limits.max_sequences);
-  carver.Take(work.shared_queries, shared_queries);
-  if (limits.max_sequences > cuda::kMaxSharedEntries) {
-    carver.Take(planner.entries, limits.max_sequences);
-  }
+  carver.Take(work.sequences, limits.max_sequences);
+  carver.Take(work.faults, limits.max_sequences);
+  carver.Take(work.shared_queries, prefix_rows / config.query_heads);
+  carver.Take(planner.findings, limits.max_sequences);
+  if (!tables_are_shared) carver.Take(planner.tables, static_cast<int64_t>(table_bytes));
+  carver.Take(work.folds, fold_floats);
   carver.Take(work.partial_totals, partial_rows);
   carver.Take(work.partial_outputs, partial_rows * config.value_dim);
-  return WorkspaceLayout{.bytes = carver.bytes(), .planner = planner};
+  return WorkspaceLayout{
+      .bytes = carver.bytes(),
+      .planner_shared_bytes = tables_are_shared ? static_cast<int>(table_bytes) : 0,
+      .planner = planner};
 }
 
 }  // namespace quire

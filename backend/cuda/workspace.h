@@ -13,6 +13,7 @@ namespace quire {
 
 struct WorkspaceLayout {
   size_t bytes = 0;
+  int planner_shared_bytes = 0;      // 0 if its tables are in the workspace.
   cuda::PlannerParams planner = {};  // Complete but for its batch and mask.
 };
 

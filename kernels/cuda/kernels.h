@@ -31,20 +31,23 @@ struct Launch {
   int shared_bytes = 0;
   // The kernel may start before the previous one ends, and waits for it itself.
   bool starts_early = false;
+  int cluster_blocks = 1;
 };
 
 cudaError_t Enqueue(const Launch& launch, std::initializer_list<const void*> arguments,
                     cudaStream_t stream);
 
-inline constexpr int kPlannerThreads = 512;
-Kernel PlannerKernel(bool entries_are_shared);  // PlannerParams; one block.
+// PlannerParams, on blocks of kPlannerThreads.
+Kernel SurveyKernel();                         // One block for each sequence.
+Kernel PlannerKernel(bool tables_are_shared);  // One block.
 
 // The rest take any number of blocks of this size.
 inline constexpr int kSimpleThreads = 256;
-Kernel MergePartsKernel();  // AttendParams.
-Kernel AppendKernel();      // AttendParams.
-Kernel WriteKernel();       // WriteParams.
-Kernel CopyPagesKernel();   // CopyParams.
-Kernel MergePairKernel();   // MergePairParams.
+Kernel MergePartsKernel();    // AttendParams.
+Kernel AppendKernel();        // AttendParams.
+Kernel DirectAppendKernel();  // AttendParams; one block for each sequence.
+Kernel WriteKernel();         // WriteParams.
+Kernel CopyPagesKernel();     // CopyParams.
+Kernel MergePairKernel();     // MergePairParams.
 
 }  // namespace quire::cuda

@@ -1,19 +1,29 @@
 #include <cuda_runtime_api.h>
 
+#include <array>
+
 #include "kernels/cuda/kernels.h"
 
 namespace quire::cuda {
 
 cudaError_t Enqueue(const Launch& launch, std::initializer_list<const void*> arguments,
                     cudaStream_t stream) {
-  cudaLaunchAttribute early = {.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-  early.val.programmaticStreamSerializationAllowed = 1;
+  std::array<cudaLaunchAttribute, 2> attributes = {};
+  unsigned count = 0;
+  if (launch.starts_early) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (launch.cluster_blocks > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(launch.cluster_blocks), 1, 1};
+  }
   const cudaLaunchConfig_t config = {.gridDim = dim3(launch.blocks),
                                      .blockDim = dim3(launch.threads),
                                      .dynamicSmemBytes = static_cast<size_t>(launch.shared_bytes),
                                      .stream = stream,
-                                     .attrs = &early,
-                                     .numAttrs = launch.starts_early ? 1U : 0U};
+                                     .attrs = attributes.data(),
+                                     .numAttrs = count};
   // The runtime only reads the arguments.
   return cudaLaunchKernelExC(&config, launch.kernel, const_cast<void**>(arguments.begin()));
 }

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "kernels/cuda/common/segments.h"
 #include "kernels/cuda/portable.h"
 #include "kernels/cuda/work.h"
 
@@ -69,7 +70,8 @@ inline constexpr int kStoreWidth = 8;
 
 QUIRE_PORTABLE int StoresPerHead(const Shape& shape) { return HeadElements(shape) / kStoreWidth; }
 
-// A causal mask is a window with right = 0.
+// A causal mask is a window with right = 0. Under a tree mask the window is only a bound, and
+// Scoring has the real one.
 struct Mask {
   int32_t left = kUnbounded;
   int32_t right = kUnbounded;
@@ -97,6 +99,32 @@ struct Paging {
   uint64_t entry_count;
 };
 
+// A step's batch. An array that is absent is not int64.
+struct BatchView {
+  int32_t sequences;
+  int32_t tokens;
+  int32_t even_tokens;  // Of each sequence, without q_offsets.
+  int32_t max_query_len;
+  Indices q_offsets;
+  Indices kv_lens;
+  int32_t kv_len_offset;
+  int32_t window_left;
+  int32_t keys_per_entry;
+  // A sequence's entries are a range of `offsets` if that is set, and otherwise a row.
+  int32_t entries;
+  int32_t row_count;
+  int32_t width;
+  int64_t row_stride;
+  Paging paging;  // Without the pool's size.
+  Indices key_entries;
+  Indices value_entries;
+  Indices offsets;
+  Indices rows;
+  Indices q_lens;
+  Indices kv_starts;
+  Indices total_lens;  // Of a context shard.
+};
+
 struct PagedTensor {
   Indices entries;
   char* data;
@@ -111,8 +139,9 @@ struct PagedTensor {
 struct Cache {
   Paging paging;
   PagedTensor keys;
-  PagedTensor values;  // The keys again, if latent.
-  bool half_aligned;   // Rows are aligned to 8 bytes and not 16, which only FP8 may be.
+  PagedTensor values;     // The keys again, if latent.
+  uint32_t pool_entries;  // The most that a Sequence may need.
+  bool half_aligned;      // Rows are aligned to 8 bytes and not 16, which only FP8 may be.
 };
 
 struct NewTokens {
@@ -129,11 +158,42 @@ struct Scoring {
   const float* slopes;
   int64_t slopes_stride;
   const uint64_t* tree_mask;
+  int32_t tree_left;  // The window, which under a tree mask counts in depths.
+  int32_t tree_right;
   const float* sinks;
+};
+
+// A narrow piece's rows are dealt to 1, 2 or 4 warps.
+inline constexpr int kTeamSizes = 3;
+
+// One way to deal a narrow kernel's clusters; see planner/direct.h.
+struct DirectLayout {
+  int32_t head_shift;
+  Divisor head_runs;
+  Divisor slots;
+  // So many tiles are worth no more parts than tiles * parts_per_tile, nor sqrt(tiles * balance).
+  float parts_per_tile;
+  float balance;
+};
+
+// For a call without a planner.
+struct DirectModel {
+  int32_t row_tiles;  // Of the longest sequence that the plan takes; 0 if the call is planned.
+  int32_t tile_rows;
+  Divisor tile_keys;
+  int32_t team_shift;
+  int32_t cluster_shift;
+  // The first is for even lengths of up to `few_tiles` in all. The second has more slots.
+  DirectLayout layouts[2];  // NOLINT(modernize-avoid-c-arrays): for device code.
+  float few_tiles;
+
+  QUIRE_PORTABLE explicit operator bool() const { return row_tiles != 0; }
 };
 
 struct AttendParams {
   Work work;
+  BatchView batch;
+  DirectModel direct;
   Shape shape;
   Cache cache;
   RowTensor query;
@@ -144,10 +204,14 @@ struct AttendParams {
   RowTensor lse;
   float empty_lse;
   NewTokens append;
-  int32_t stages;  // Of latent decode's ring.
+  Fault* first_fault;  // In host memory.
+  Segments segments;
+  bool merges_in_order;  // Part by part, as a block adds segments.
+  int32_t stages;        // Of latent decode's ring.
   // The narrow kernel was launched first and has already waited for this call's inputs.
   bool follows_narrow;
-  bool converts_fp8;  // By the instruction, where the card has it, and not by shifts.
+  bool narrow_merges;  // It is the call's only kernel, and so does the merge tasks.
+  bool converts_fp8;   // By the instruction, where the card has it, and not by shifts.
 };
 
 // Descriptors for Hopper's tensor copies, over (dim, token in page, head, page).

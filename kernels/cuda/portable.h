@@ -2,6 +2,8 @@
 
 #pragma once
 
+#include <bit>
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 
@@ -10,6 +12,13 @@
 #define QUIRE_DEVICE __device__ __forceinline__
 #else
 #define QUIRE_PORTABLE inline
+#endif
+
+#ifdef __CUDA_ARCH__
+#define QUIRE_PRAGMA(text) _Pragma(#text)
+#define QUIRE_UNROLL(count) QUIRE_PRAGMA(unroll count)
+#else
+#define QUIRE_UNROLL(count)
 #endif
 
 namespace quire::cuda {
@@ -41,6 +50,34 @@ QUIRE_PORTABLE constexpr T CeilDiv(T value, T divisor) {
 template <typename T>
 QUIRE_PORTABLE constexpr T RoundUp(T value, T multiple) {
   return CeilDiv(value, multiple) * multiple;
+}
+
+// REQUIRES: value >= 0.
+QUIRE_PORTABLE int32_t BitWidth(int32_t value) {
+#ifdef __CUDA_ARCH__
+  return 32 - __clz(value);
+#else
+  return static_cast<int32_t>(std::bit_width(static_cast<uint32_t>(value)));
+#endif
+}
+
+// For estimates. On the device each is one instruction.
+QUIRE_PORTABLE float FastInverse(float value) {
+#ifdef __CUDA_ARCH__
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+#else
+  return 1 / value;
+#endif
+}
+
+QUIRE_PORTABLE float FastRoot(float value) {
+#ifdef __CUDA_ARCH__
+  asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+#else
+  return std::sqrt(value);
+#endif
 }
 
 // Indices that are known not to be negative multiply in half the instructions.

@@ -47,6 +47,9 @@ struct DimRange {
   constexpr bool Contains(int dim) const { return dim >= least && dim <= most; }
 };
 
+// For each size of team, a narrow step's time over that of reading its bytes.
+using StepCosts = std::array<float, kTeamSizes>;
+
 // How a kernel runs one shape on one card.
 struct Tile {
   int key_dim = 0;  // As compiled. A shape's own dims are filled up with zeros.
@@ -59,8 +62,15 @@ struct Tile {
   int most_blocks = 1;   // That an SM has registers for.
 
   // Narrow kernels.
-  int readers = 1;      // How many tiles a block reads side by side, of one KV head or several.
-  bool merges = false;  // The last block to finish a row's keys adds up all its parts.
+  int warp_rows = 0;
+  int best_rows = 0;  // With more, a kernel that has wgmma is quicker.
+  int readers = 1;    // How many tiles a block reads side by side, of one KV head or several.
+  bool merges =
+      false;  // Outside a cluster too, the last block to finish a piece adds up its parts.
+  StepCosts step_costs = {};
+
+  // Wide kernels.
+  bool runs_direct = false;  // It can do without a planner.
 };
 
 struct KernelSpec {
@@ -74,8 +84,7 @@ struct KernelSpec {
   std::span<const Types> types;
 
   Tile (*tile)(const Shape&, const Gpu&);
-  // `rows` is the most that a piece will have.
-  Kernel (*entry)(const Shape&, const Tile&, int rows);
+  Kernel (*entry)(const Shape&, const Tile&);
 
   constexpr bool TakesDims(const Shape& shape) const {
     return shape.latent == latent && key_dims.Contains(shape.key_dim) &&

@@ -4,6 +4,7 @@
 
 #include "kernels/cuda/common/store_token.cuh"
 #include "kernels/cuda/kernels.h"
+#include "kernels/cuda/planner/lanes.cuh"
 #include "kernels/cuda/ptx/grid.cuh"
 
 namespace quire::cuda {
@@ -41,19 +42,33 @@ __global__ void __launch_bounds__(kSimpleThreads)
     Append(const __grid_constant__ AttendParams params) {
   WaitForPreviousKernel();
   LetNextKernelStart();
-  const WorkCounts counts = *params.work.counts;
   const Sequence* sequences = params.work.sequences;
-  ForEachStore(params.shape, counts.tokens, [&](int64_t token, int head, int store) {
+  ForEachStore(params.shape, params.batch.tokens, [&](int64_t token, int head, int store) {
     const Sequence sequence = sequences[FindLastAtMost(
-        counts.sequences, token, [&](int32_t s) { return sequences[s].first_token; })];
+        params.batch.sequences, token, [&](int32_t s) { return sequences[s].first_token; })];
     const int index = static_cast<int>(token) - sequence.first_token;
     const int key = sequence.kv_len - sequence.q_len + index;
-    if (index < 0 || index >= sequence.q_len || key < 0) return;
+    if (index < 0 || index >= sequence.q_len || key < 0 || !IsSound(params, sequence)) return;
     StoreElements(params.shape, params.cache, params.append, {QueryOf(sequence, index), head},
                   store, [&](const PagedTensor& tensor) {
                     return FindRow(params.cache.paging, tensor, sequence.table, key, head);
                   });
   });
+}
+
+__global__ void __launch_bounds__(kSimpleThreads)
+    DirectAppend(const __grid_constant__ AttendParams params) {
+  PrefetchParams(params);
+  PrefetchBatch(params.batch);
+  WaitForPreviousKernel();
+  LetNextKernelStart();
+  const Sequence sequence = BatchLanes(params)[static_cast<int>(blockIdx.x)];
+  const EntryRange entries =
+      ScanEntries<4>(params.batch, sequence, KeysOf(sequence), Thread(), kSimpleThreads);
+  CheckedSequence checked = {sequence, {}};
+  CheckEntries(params.batch, entries, checked);
+  if (__syncthreads_and(IsSound(params, checked)) == 0) return;
+  AppendKeys(params, sequence, {0, sequence.kv_len}, 0, params.shape.kv_heads);
 }
 
 __global__ void __launch_bounds__(kSimpleThreads)
@@ -74,7 +89,7 @@ __global__ void __launch_bounds__(kSimpleThreads)
         char* to = row(params.destinations);
         if (from == nullptr || to == nullptr) return;
         const int index = store < key_stores ? store : store - key_stores;
-        if (params.shape.kv_type == Element::kFp8) {
+        if (BytesOf(params.shape.kv_type) == 1) {
           reinterpret_cast<uint2*>(to)[index] = reinterpret_cast<const uint2*>(from)[index];
         } else {
           reinterpret_cast<uint4*>(to)[index] = reinterpret_cast<const uint4*>(from)[index];
@@ -86,6 +101,7 @@ __global__ void __launch_bounds__(kSimpleThreads)
 
 Kernel WriteKernel() { return AsKernel(Write); }
 Kernel AppendKernel() { return AsKernel(Append); }
+Kernel DirectAppendKernel() { return AsKernel(DirectAppend); }
 Kernel CopyPagesKernel() { return AsKernel(CopyPages); }
 
 }  // namespace quire::cuda

@@ -49,4 +49,23 @@ QUIRE_PORTABLE KeyRange VisibleKeys(const Mask& mask, int32_t first_position, in
                             KeysBelow(mask, last_position + mask.right + 1)});
 }
 
+// The same for some rows of a sequence. Never reversed.
+QUIRE_PORTABLE KeyRange VisibleKeys(const Mask& mask, const Shape& shape, const Sequence& sequence,
+                                    int32_t first_row, int32_t rows, KeyRange within) {
+  const KeyRange keys =
+      VisibleKeys(mask, sequence.position + shape.group.Divide(first_row),
+                  sequence.position + shape.group.Divide(first_row + rows - 1), within);
+  return {Min(keys.begin, keys.end), keys.end};
+}
+
+// Tiles [first, first + count) of a range, counting from the tile that holds its first key.
+QUIRE_PORTABLE KeyRange TilesOf(KeyRange keys, const Divisor& tile_keys, int64_t first,
+                                int64_t count) {
+  const int64_t begin = (tile_keys.Divide(keys.begin) + first) * tile_keys.value();
+  const auto clamp = [&](int64_t key) {
+    return static_cast<int32_t>(Clamp<int64_t>(key, keys.begin, keys.end));
+  };
+  return {clamp(begin), clamp(begin + (count * tile_keys.value()))};
+}
+
 }  // namespace quire::cuda

@@ -28,18 +28,27 @@ QUIRE_PORTABLE QueryRow RowOf(const Shape& shape, const Sequence& sequence, int3
   return {QueryOf(sequence, index), row + ((kv_head - index) * shape.group.value())};
 }
 
-// `row` counts from the wide piece's first. Rows past its last repeat that one.
-QUIRE_PORTABLE QueryRow WideRowOf(const AttendParams& params, const Piece& piece, int32_t row) {
-  QueryRow result = RowOf(params.shape, piece.sequence, piece.kv_head,
-                          piece.first_row + Min(row, piece.rows - 1));
+// `row` counts from the piece's first. Rows past its last repeat that one.
+QUIRE_PORTABLE QueryRow RowOf(const AttendParams& params, const Piece& piece, int32_t kv_head,
+                              int32_t row) {
+  QueryRow result =
+      RowOf(params.shape, piece.sequence, kv_head, piece.first_row + Min(row, piece.rows - 1));
   if (piece.shared_queries != kNone) {
     result.query = params.work.shared_queries[piece.shared_queries + result.query.index];
   }
   return result;
 }
 
-QUIRE_PORTABLE KeyRange VisibleKeys(const Mask& mask, const Piece& piece, const Query& query) {
-  return VisibleKeys(mask, query.position, query.position, KeysOf(piece));
+QUIRE_PORTABLE QueryRow WideRowOf(const AttendParams& params, const Piece& piece, int32_t row) {
+  return RowOf(params, piece, piece.kv_head, row);
+}
+
+// For `row`, counted as in RowOf. Every query of a group sees what the piece's `position` does, so
+// this reads no memory.
+QUIRE_PORTABLE KeyRange VisibleKeys(const AttendParams& params, const Piece& piece, int32_t row) {
+  const int32_t index = params.shape.group.Divide(piece.first_row + Min(row, piece.rows - 1));
+  const int32_t position = piece.sequence.position + Clamp(index, 0, piece.sequence.q_len - 1);
+  return VisibleKeys(params.mask, position, position, KeysOf(piece));
 }
 
 QUIRE_PORTABLE char* AddressOf(const RowTensor& tensor, const QueryRow& row) {

@@ -33,6 +33,12 @@ struct Partial {
                 fmaf(weight, more.z, output.z), fmaf(weight, more.w, output.w)};
     }
   }
+
+  QUIRE_DEVICE void AddOne(const Partial& other) {
+    const Blend blend(total, other.total);
+    output = {blend(output.x, other.output.x), blend(output.y, other.output.y),
+              blend(output.z, other.output.z), blend(output.w, other.output.w)};
+  }
 };
 
 QUIRE_DEVICE float* PartialOutput(const AttendParams& params, int partial_row) {
@@ -47,7 +53,7 @@ QUIRE_DEVICE void StorePartial(const AttendParams& params, int partial_row, int 
 
 // Adds parts first, first + step, ... of the first `rows` of kRows adjacent rows, with kBatch loads
 // a row in flight. Reads past L1, since other blocks wrote them.
-template <int kBatch, int kRows>
+template <int kBatch, bool kMayOrder = false, int kRows>
 QUIRE_DEVICE void AddParts(const AttendParams& params, const PartList& parts, int first, int step,
                            int row, int rows, int column, Partial (&sums)[kRows]) {
   const uint32_t row_bytes = params.shape.value_dim * sizeof(float);
@@ -71,7 +77,14 @@ QUIRE_DEVICE void AddParts(const AttendParams& params, const PartList& parts, in
       }
     }
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) sums[r].Add(batch[r]);
+    for (int r = 0; r < kRows; ++r) {
+      if (kMayOrder && params.merges_in_order) {
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) sums[r].AddOne(batch[r][i]);
+      } else {
+        sums[r].Add(batch[r]);
+      }
+    }
   }
 }
 
@@ -80,7 +93,7 @@ QUIRE_DEVICE float FinishRow(const AttendParams& params, const QueryRow& row, in
                              RowTotal total, bool stores_lse) {
   float factor = ScaleOf(params.cache.values, kv_head);
   if (params.scoring.sinks != nullptr) [[unlikely]] {
-    const float sink = kLog2E * params.scoring.sinks[row.head];
+    const float sink = __fmul_rn(kLog2E, params.scoring.sinks[row.head]);
     factor *= Rebase(total, fmaxf(total.max, sink));
     total.sum += Exp2(sink - Baseline(total.max));
   }

@@ -55,16 +55,16 @@ QUIRE_DEVICE void AppendKeys(const AttendParams& params, const Sequence& sequenc
                              int first_head, int heads) {
   const int first_new = sequence.kv_len - sequence.q_len;
   const int stores = StoresPerHead(params.shape);
+  const int first_key = Max(keys.begin, first_new);
 #pragma unroll 1
-  for (int key = Max(keys.begin, first_new); key < keys.end; ++key) {
-#pragma unroll 1
-    for (int i = static_cast<int>(threadIdx.x); i < heads * stores; i += blockDim.x) {
-      const QueryRow token = {QueryOf(sequence, key - first_new), first_head + (i / stores)};
-      StoreElements(params.shape, params.cache, params.append, token, i % stores,
-                    [&](const PagedTensor& tensor) {
-                      return FindRow(params.cache.paging, tensor, sequence.table, key, token.head);
-                    });
-    }
+  for (int i = static_cast<int>(threadIdx.x); i < Max(keys.end - first_key, 0) * heads * stores;
+       i += blockDim.x) {
+    const int key = first_key + (i / stores / heads);
+    const QueryRow token = {QueryOf(sequence, key - first_new), first_head + (i / stores % heads)};
+    StoreElements(params.shape, params.cache, params.append, token, i % stores,
+                  [&](const PagedTensor& tensor) {
+                    return FindRow(params.cache.paging, tensor, sequence.table, key, token.head);
+                  });
   }
 }
 

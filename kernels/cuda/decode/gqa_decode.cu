@@ -1,7 +1,8 @@
-// Decode of up to 16 rows per KV head, on every card. See docs/kernels/decode.md.
+// Decode of up to 64 rows per KV head, on every card. See docs/kernels/decode.md.
 //
-// Each warp streams its own tiles through its own ring, and meets the others only at the end of a
-// piece. Rows that several blocks share are merged by the last of them to finish.
+// Each warp streams its own tiles through its own ring. With more rows than one warp can hold, the
+// warps form teams: each keeps some of the rows, and multiplies them by all its team's tiles. The
+// whole block meets only at the end of a piece.
 
 #include <cstdint>
 
@@ -9,48 +10,78 @@
 #include "kernels/cuda/common/row_copy.cuh"
 #include "kernels/cuda/decode/spec.h"
 #include "kernels/cuda/kernels.h"
+#include "kernels/cuda/narrow/meeting.cuh"
+#include "kernels/cuda/narrow/merge_last.cuh"
 #include "kernels/cuda/narrow/query.cuh"
 #include "kernels/cuda/narrow/rows.cuh"
 #include "kernels/cuda/narrow/span.cuh"
-#include "kernels/cuda/narrow/warp_results.cuh"
 
 namespace quire::cuda {
 namespace {
 
-template <Element kKvType, int kHeadDim, int kMaxRows, bool kFloatQuery = false>
+template <Element kKv, int kHeadDim, bool kFloatQuery = false>
 struct GqaDecodeConfig {
+  static constexpr Element kKvType = kKv;
   static constexpr int kDim = kHeadDim;
   static constexpr int kSteps = kDim / 16;
   static constexpr int kKeys = GqaTileKeys(kDim, kKvType);
+  static constexpr int kWarpRows = GqaWarpRows(kDim, kFloatQuery ? Element::kFloat : kKvType);
   static constexpr int kStageBytes = GqaStageBytes(kDim, kKvType);
+  static constexpr int kRingBytes = kGqaStages * kStageBytes;
   // A row of a stage is a key, then its value.
   static constexpr int kRowChunks = kDim * BytesOf(kKvType) / kChunkBytes;
-  using Math = DecodeMath<kKvType, kKeys, kMaxRows, kFloatQuery>;
+  template <int kRows>
+  using Math = DecodeMath<kKvType, kKeys, kRows, kFloatQuery>;
 
-  static_assert(kMaxRows * kDim * sizeof(float) <= kStageBytes,
+  static_assert(kWarpRows * kDim * sizeof(float) <= kStageBytes,
                 "A warp hands in its output through a free stage.");
 };
 
-// One warp's two stages. Between calls of Next, the one that it did not return is being filled.
+// A warp's number is head + heads * (member + members * team).
+struct Team {
+  QUIRE_DEVICE Team(const NarrowPiece& piece, int warp)
+      : members(1 << piece.team_shift),
+        member((warp >> piece.head_shift) & (members - 1)),
+        barrier(1 + warp - (member << piece.head_shift)) {}
+
+  QUIRE_DEVICE void Meet() const {
+    if (members == 1) {
+      __syncwarp();
+    } else {
+      SyncAt(barrier, members * kWarpSize);
+    }
+  }
+
+  int members;
+  int member;
+  int barrier;
+};
+
+// One warp's two stages. Between calls of Next, the one that it did not return is being filled. All
+// the block's warps take the same steps, so all have the same stage free.
 template <typename Config>
 class WarpRing {
  public:
-  QUIRE_DEVICE WarpRing(const AttendParams& params, const Span& span, uint32_t memory, int warp,
+  QUIRE_DEVICE WarpRing(const AttendParams& params, const OwnSpan& span, uint32_t memory, int warp,
                         int warps)
       : cache_(params.cache),
         cursor_(span, warp, warps),
-        free_(memory + (warp * kGqaStages * Config::kStageBytes)),
+        free_(memory + (warp * Config::kRingBytes)),
         sum_of_stages_((2 * free_) + Config::kStageBytes) {
     static_assert(kGqaStages == 2);
+  }
+
+  QUIRE_DEVICE void Start() {
+    cursor_.Start();
     ReadEntries();
     Refill();
   }
 
-  QUIRE_DEVICE uint32_t Next() {
-    __syncwarp();
+  QUIRE_DEVICE uint32_t Next(const Team& team) {
+    team.Meet();
     Refill();
     WaitForCopies<1>();
-    __syncwarp();
+    team.Meet();
     return free_;
   }
 
@@ -65,15 +96,17 @@ class WarpRing {
   }
 
   QUIRE_DEVICE void Start(const PagedTensor& tensor, uint64_t entry, int first_chunk) const {
-    RowCopy<kKeys, kKeys, Config::kRowChunks>::template StartStored<Config::Math::kKvType>(
+    RowCopy<kKeys, kKeys, Config::kRowChunks>::template StartStored<Config::kKvType>(
         cache_, free_, cursor_.Row(cache_, tensor, entry, Lane() % kKeys), tensor.row_bytes,
         first_chunk);
   }
 
   QUIRE_DEVICE void Refill() {
-    if (!cursor_.tile().done()) {
-      Start(cache_.keys, key_entry_, 0);
-      Start(cache_.values, value_entry_, Config::kRowChunks);
+    if (!cursor_.done()) {
+      if (cursor_.has_tile()) {
+        Start(cache_.keys, key_entry_, 0);
+        Start(cache_.values, value_entry_, Config::kRowChunks);
+      }
       cursor_.Advance();
       ReadEntries();
     }
@@ -89,146 +122,145 @@ class WarpRing {
   uint64_t value_entry_;
 };
 
-// A thread takes four columns, in every so many of the rows of all a piece's heads.
-template <int kDim>
-struct OutputShare {
-  static constexpr int kRuns = kDim / 4;
+template <typename Config>
+class GqaBlock {
+ public:
+  QUIRE_DEVICE GqaBlock(const AttendParams& params, char* memory)
+      : params_(params),
+        memory_(memory),
+        results_(*reinterpret_cast<WarpResults*>(memory + (warps_ * Config::kRingBytes))) {}
 
-  QUIRE_DEVICE OutputShare(const AttendParams& params, const Piece& piece)
-      : rows(column < params.shape.value_dim ? piece.rows << piece.head_shift : 0) {}
-
-  int column = (ThreadHere() % kRuns) * 4;
-  int first = ThreadHere() / kRuns;
-  int step = static_cast<int>(blockDim.x) / kRuns;
-  int rows;
-};
-
-// Sums the warps' results and stores them, as output or as a partial result.
-template <int kDim>
-QUIRE_DEVICE void CombineWarps(const AttendParams& params, const Piece& piece, char* memory,
-                               const WarpResults& results, int warps) {
-  const OutputShare<kDim> share(params, piece);
-  const int heads = 1 << piece.head_shift;
+  QUIRE_DEVICE void Run() {
+    const OwnSpan span(params_);
+    WarpRing<Config> ring(params_, span, SharedAddress(memory_), warp_, warps_);
+    // Each warp keeps the piece in shared memory, which leaves the loop twenty registers.
+    NarrowPiece& piece = reinterpret_cast<NarrowPiece*>(reinterpret_cast<char*>(&results_) +
+                                                        kWarpResultsBytes)[warp_];
+    if (Lane() == 0) piece = span.front();
+    __syncwarp();
+    span.WaitForInputs(params_);
+    if (span.empty() && !span.ends_in_merge()) return;
+    ring.Start();
+    if (span.front().parts > 1 && Thread() == 0) Arrivals(params_, span.front()).Open();
+    if (span.ends_in_merge()) Meeting(params_, results_).Enter();
 #pragma unroll 1
-  for (int i = share.first; i < share.rows; i += share.step) {
-    const int head = i & (heads - 1);
-    const int row = i >> piece.head_shift;
-    StoreResult(
-        params, piece, head, row, share.column,
-        results.Sum<kDim>(memory, {head, heads, warps >> piece.head_shift}, row, share.column));
+    for (int next = 1; piece.rows > 0; ++next) {
+      // Half the rows take half the products, and so get a body of their own. It leaves out the
+      // options, whose code it would have to jump over.
+      if (Config::kWarpRows > kRowsPerMma &&
+          (piece.rows > kRowsPerMma || params_.scoring.has_options)) {
+        Attend<Config::kWarpRows>(piece, ring);
+      } else {
+        Attend<kRowsPerMma>(piece, ring);
+      }
+      Finish(piece);
+      if (next == span.size()) break;
+      __syncwarp();
+      if (Lane() == 0) piece = span[next];
+      __syncwarp();
+    }
+    if (span.ends_in_merge()) Meeting(params_, results_).Merge();
   }
-}
 
-// A thread has kBatch parts of kRows rows in flight.
-template <int kDim, int kBatch, int kRows>
-QUIRE_DEVICE void MergeParts(const AttendParams& params, const Piece& piece) {
-  const OutputShare<kDim> share(params, piece);
-  const PartList parts = SpanParts(piece.first_span, piece.parts, params.work.slot_rows);
+ private:
+  static constexpr int kDim = Config::kDim;
+  static constexpr int kWarpRows = Config::kWarpRows;
+
+  QUIRE_DEVICE bool is_in_cluster() const { return params_.direct.cluster_shift > 0; }
+
+  // Ends with the warp's rows handed in.
+  template <int kRows>
+  QUIRE_DEVICE void Attend(const NarrowPiece& piece, WarpRing<Config>& ring) {
+    using Math = typename Config::template Math<kRows>;
+    const Team team(piece, warp_);
+    TileCursor<Config::kKeys> tile(piece, warp_, warps_);
+    const WarpRows own = {piece, tile.head, team.member * kWarpRows};
+    const DecodeQuery<Math, Config::kSteps> query(
+        params_, own, params_.shape.key_dim, [&](const QueryRow& row, int step) {
+          return AddressOf(params_.query, row) + (step * 16 * (Math::kFloatQuery ? 4 : 2));
+        });
+    DecodeRows<Math, Config::kSteps, kRows == kWarpRows> rows(params_, own);
+    const int turns = own.first_row < piece.rows ? team.members : 0;
 #pragma unroll 1
-  for (int first = share.first * kRows; first < share.rows; first += share.step * kRows) {
-    int head = piece.head_shift == 0 ? 0 : first / piece.rows;
-    int row = first - (head * piece.rows);
-    Partial sums[kRows];
-    AddParts<kBatch>(params, parts, 0, 1, first, share.rows - first, share.column, sums);
+    for (; !tile.done(); tile.Advance()) {
+      const uint32_t own_stage = ring.Next(team);
+#pragma unroll 1
+      for (int turn = 0; turn < turns; ++turn) {
+        const int distance = turn - team.member;
+        const int first_key = tile.FirstKeyOf(tile.lane + distance);
+        if (first_key >= tile.keys.end) continue;
+        const uint32_t stage = own_stage + (distance * (Config::kRingBytes << piece.head_shift));
+        typename Math::Scores scores = {};
+        WithWidening<Math::kFp8>(params_, [&](auto way) {
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) {
-      if (first + r < share.rows) StoreOutput(params, piece, head, row, share.column, sums[r]);
-      if (++row == piece.rows) {
-        row = 0;
-        ++head;
+          for (int step = 0; step < Config::kSteps; ++step) {
+            Math::AddToScores(stage, step * Math::kChunksPerStep, query[step], scores, way);
+          }
+        });
+        query.Scale(scores);
+        rows.Add(scores, first_key, stage, Config::kRowChunks);
       }
     }
+    team.Meet();
+    // A cluster's blocks have one piece each, so both stages are free.
+    const uint32_t offset =
+        is_in_cluster() ? warp_ * Config::kRingBytes : ring.free_stage() - SharedAddress(memory_);
+    results_.HandIn<kDim>(rows, warp_, memory_, offset);
   }
-}
 
-template <int kDim>
-QUIRE_DEVICE void MergeIfLast(const AttendParams& params, const Piece& piece,
-                              WarpResults& results) {
-  if (Thread() == 0) {
-    const uint32_t parts = piece.parts;
-    results.is_last_part =
-        CountArrival(params.work.arrivals + piece.first_span, parts) == parts - 1;
+  // Sums the teams' results and stores them, as output or as a partial result.
+  QUIRE_DEVICE void Finish(const NarrowPiece& piece) {
+    const auto locate = [&](int head, int row, int column) {
+      return Cell{head + ((row / kWarpRows) << piece.head_shift), row % kWarpRows, column};
+    };
+    const int shift = piece.head_shift + piece.team_shift;
+    const OutputShare<kDim> share(params_, piece, 0);
+    __syncthreads();
+#pragma unroll 1
+    for (int i = share.offset; i < share.end; i += share.step) {
+      const int head = i & ((1 << piece.head_shift) - 1);
+      const int row = i >> piece.head_shift;
+      const Cell cell = locate(head, row, share.column);
+      const Partial sum = results_.Sum<kDim>(memory_, cell, 1 << shift, warps_ >> shift);
+      if (is_in_cluster()) {
+        results_.Keep<kDim>(memory_, cell, sum);
+      } else {
+        StoreResult(params_, piece, head, row, share.column, sum);
+      }
+    }
+    if (is_in_cluster()) {
+      MergeInCluster<kDim, kDim>(params_, piece, results_, memory_, locate);
+    }
+    __syncthreads();
+    if (piece.parts > 1) MergeIfLast<kDim>(params_, piece, results_);
+    if (is_in_cluster()) WaitForCluster();
   }
-  __syncthreads();
-  if (!results.is_last_part) return;
-  if (piece.parts > 4) {
-    MergeParts<kDim, 16, 1>(params, piece);
-  } else if (const OutputShare<kDim> share(params, piece); share.rows > share.step) {
-    MergeParts<kDim, 4, 4>(params, piece);
-  } else {
-    MergeParts<kDim, 4, 1>(params, piece);
-  }
-}
+
+  const AttendParams& params_;
+  char* memory_;
+  int warp_ = Warp();
+  int warps_ = static_cast<int>(blockDim.x) / kWarpSize;
+  WarpResults& results_;
+};
 
 template <typename Config>
 __global__ void __launch_bounds__(kMaxNarrowWarps* kWarpSize, 1)
     GqaDecode(const __grid_constant__ AttendParams params) {
-  using Math = typename Config::Math;
   extern __shared__ __align__(kTileAlignment) char memory[];
-  const int warp = Warp();
-  const int warps = static_cast<int>(blockDim.x) / kWarpSize;
-  auto& results =
-      *reinterpret_cast<WarpResults*>(memory + (warps * kGqaStages * Config::kStageBytes));
-
-  const Span span(params);
-  if (span.empty()) return;
-  span.Append(params);
-  WarpRing<Config> ring(params, span, SharedAddress(memory), warp, warps);
-
-  Piece piece = span.front();
-#pragma unroll 1
-  for (int next = 1;; ++next) {
-    TileCursor<Config::kKeys> tile(piece, warp, warps);
-    const DecodeQuery<Math, Config::kSteps> query(
-        params, piece, tile.head, params.shape.key_dim, [&](const QueryRow& row, int step) {
-          return AddressOf(params.query, row) + (step * 16 * (Math::kFloatQuery ? 4 : 2));
-        });
-    DecodeRows<Math, Config::kSteps> rows(params, piece, tile.head);
-#pragma unroll 1
-    for (; !tile.done(); tile.Advance()) {
-      const uint32_t stage = ring.Next();
-      typename Math::Scores scores = {};
-      WithWidening<Math::kFp8>(params, [&](auto way) {
-#pragma unroll
-        for (int step = 0; step < Config::kSteps; ++step) {
-          Math::AddToScores(stage, step * Math::kChunksPerStep, query[step], scores, way);
-        }
-      });
-      query.Scale(scores);
-      rows.Add(scores, tile.first_key, stage, Config::kRowChunks);
-    }
-
-    __syncwarp();
-    results.HandIn<Config::kDim>(rows, warp, memory, ring.free_stage() - SharedAddress(memory));
-    __syncthreads();
-    CombineWarps<Config::kDim>(params, piece, memory, results, warps);
-    __syncthreads();
-    if (piece.parts > 1) MergeIfLast<Config::kDim>(params, piece, results);
-
-    if (next == span.size()) break;
-    piece = span[next];
-  }
-}
-
-template <int kDim>
-Kernel InstanceOfDim(const Shape& shape, int rows) {
-  if (shape.query_type == Element::kFloat) {
-    return AsKernel(GqaDecode<GqaDecodeConfig<Element::kHalf, kDim, kRowsPerMma, true>>);
-  }
-  return InstanceFor<Element::kHalf, Element::kBFloat16, Element::kFp8>(
-      shape.kv_type, [rows]<Element kKvType>() {
-        constexpr int kMostRows = GqaWarpRows(kDim, kKvType);
-        return rows <= kRowsPerMma
-                   ? AsKernel(GqaDecode<GqaDecodeConfig<kKvType, kDim, kRowsPerMma>>)
-                   : AsKernel(GqaDecode<GqaDecodeConfig<kKvType, kDim, kMostRows>>);
-      });
+  GqaBlock<Config>(params, memory).Run();
 }
 
 }  // namespace
 
-Kernel GqaDecodeEntry(const Shape& shape, const Tile& tile, int rows) {
-  return InstanceFor<64, 128, 256>(tile.key_dim,
-                                   [&]<int kDim>() { return InstanceOfDim<kDim>(shape, rows); });
+Kernel GqaDecodeEntry(const Shape& shape, const Tile& tile) {
+  return InstanceFor<64, 128, 256>(tile.key_dim, [&]<int kDim>() {
+    if (shape.query_type == Element::kFloat) {
+      return AsKernel(GqaDecode<GqaDecodeConfig<Element::kHalf, kDim, true>>);
+    }
+    return InstanceFor<Element::kHalf, Element::kBFloat16, Element::kFp8>(
+        shape.kv_type,
+        [&]<Element kKvType>() { return AsKernel(GqaDecode<GqaDecodeConfig<kKvType, kDim>>); });
+  });
 }
 
 }  // namespace quire::cuda

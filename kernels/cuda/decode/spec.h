@@ -30,22 +30,28 @@ constexpr Tile GqaDecodeTile(const Shape& shape, const Gpu& gpu) {
   int dim = 64;
   while (dim < Max(shape.key_dim, shape.value_dim)) dim *= 2;
   const auto shared_bytes = [&](int warps) {
-    return (warps * kGqaStages * GqaStageBytes(dim, shape.kv_type)) + kWarpResultsBytes;
+    return (warps * ((kGqaStages * GqaStageBytes(dim, shape.kv_type)) + int{sizeof(NarrowPiece)})) +
+           kWarpResultsBytes;
   };
   int warps = kMaxNarrowWarps;
   while (shared_bytes(warps) > gpu.shared_bytes && warps > 2) warps /= 2;
+  const int warp_rows = GqaWarpRows(dim, shape.query_type);
+  const bool is_fp8 = shape.kv_type == Element::kFp8;
   return {.key_dim = dim,
           .value_dim = dim,
-          .rows = GqaWarpRows(dim, shape.query_type),
+          .rows = warp_rows * Min(warps, 1 << (kTeamSizes - 1)),
           .keys = GqaTileKeys(dim, shape.kv_type),
           .threads = warps * kWarpSize,
           .stages = kGqaStages,
           .shared_bytes = shared_bytes(warps),
+          .warp_rows = warp_rows,
+          .best_rows = is_fp8 ? kMaxWarpRows : 2 * warp_rows,
           .readers = warps,
-          .merges = true};
+          .merges = true,
+          .step_costs = is_fp8 ? StepCosts{1.0F, 2.5F, 4.5F} : StepCosts{1.0F, 1.25F, 2.0F}};
 }
 
-Kernel GqaDecodeEntry(const Shape& shape, const Tile& tile, int rows);
+Kernel GqaDecodeEntry(const Shape& shape, const Tile& tile);
 
 inline constexpr auto kGqaDecodeTypes = std::to_array<Types>({
     {Element::kHalf, Element::kHalf},

@@ -1,7 +1,8 @@
-// Decode over a latent cache, 16 rows at a time, on every card. See docs/kernels/latent.md.
+// Decode of up to 32 rows over a latent cache, on every card. See docs/kernels/latent.md.
 //
-// Four warps share each tile. A warp scores a quarter of the dims, the quarters meet in shared
-// memory, and the warp then weighs a quarter of the output columns. Four more warps only load.
+// A crew of four warps takes 16 rows, and shares each tile. A warp scores a quarter of the dims,
+// the quarters meet in shared memory, and the warp then weighs a quarter of the output columns. The
+// second crew does all the loading, which with 16 rows or fewer is all that it does.
 
 #include <cstdint>
 
@@ -9,16 +10,18 @@
 #include "kernels/cuda/common/row_copy.cuh"
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/latent/spec.h"
+#include "kernels/cuda/narrow/merge_last.cuh"
 #include "kernels/cuda/narrow/query.cuh"
 #include "kernels/cuda/narrow/rows.cuh"
 #include "kernels/cuda/narrow/span.cuh"
-#include "kernels/cuda/narrow/warp_results.cuh"
 
 namespace quire::cuda {
 namespace {
 
 constexpr int kKeys = LatentDecodeLayout::kKeys;
 constexpr int kWarps = LatentDecodeLayout::kWarps;
+constexpr int kCrews = LatentDecodeLayout::kCrews;
+constexpr int kThreads = LatentDecodeLayout::kThreads;
 constexpr int kStageBytes = LatentDecodeLayout::kStageBytes;
 constexpr int kWarpColumns = kLatentValueDim / kWarps;
 constexpr int kValueSteps = kWarpColumns / 16;
@@ -26,75 +29,79 @@ constexpr int kWarpOutputBytes = kMaxWarpRows * kWarpColumns * sizeof(float);
 static_assert(kWarps * kWarpOutputBytes <= kStageBytes, "The output leaves through a free stage.");
 static_assert(kLatentKeyDim - kLatentValueDim == kWarps * 16, "Each warp takes one rotary step.");
 
-// Every warp meets here before each tile, when that tile has landed and the previous one is free.
-QUIRE_DEVICE void MeetAll() { SyncAt(1, LatentDecodeLayout::kThreads); }
-QUIRE_DEVICE void MeetConsumers() { SyncAt(2, kWarps * kWarpSize); }
+QUIRE_DEVICE void MeetAll() { SyncAt(1, kThreads); }
+QUIRE_DEVICE void MeetCrew(int crew) { SyncAt(2 + crew, kWarps * kWarpSize); }
 
-// The block's stages. Each loader warp fills a quarter of every stage's rows.
+// The block's stages. Each warp of the second crew fills a quarter of every stage's rows.
 template <Element kKvType>
 class BlockRing {
  public:
-  QUIRE_DEVICE BlockRing(const AttendParams& params, const Span& span, uint32_t memory, int warp)
-      : cache_(params.cache),
+  QUIRE_DEVICE BlockRing(const AttendParams& params, const OwnSpan& span, uint32_t memory, int warp)
+      : params_(params),
         cursor_(span, 0, 1),
-        stages_(params.stages),
-        first_row_(warp * kWarpRows),
+        first_row_((warp - kWarps) * kWarpRows),
         begin_(memory),
-        free_(memory),
-        entry_(cursor_.Entry(cache_, cache_.keys, row())) {
+        free_(memory) {}
+
+  QUIRE_DEVICE void Start() {
+    if (!loads()) return;
+    cursor_.Start();
+    entry_ = cursor_.Entry(params_.cache, params_.cache.keys, row());
 #pragma unroll 1
-    for (int stage = 1; stage < stages_; ++stage) Refill();
+    for (int stage = 1; stage < params_.stages; ++stage) Refill();
   }
 
+  // By every warp. Returns when the next tile has landed.
   QUIRE_DEVICE void Next() {
-    if (stages_ == LatentDecodeLayout::kManyStages) {
+    if (params_.stages == LatentDecodeLayout::kManyStages) {
       WaitForCopies<LatentDecodeLayout::kManyStages - 2>();
     } else {
       WaitForCopies<0>();
     }
     MeetAll();
-    Refill();
+    if (loads()) Refill();
   }
 
  private:
   static constexpr int kWarpRows = kKeys / kWarps;
   static constexpr int kRowBytes = kLatentKeyDim * BytesOf(kKvType);
 
+  QUIRE_DEVICE bool loads() const { return first_row_ >= 0; }
   QUIRE_DEVICE int row() const { return first_row_ + (Lane() % kWarpRows); }
 
   QUIRE_DEVICE void Refill() {
-    if (!cursor_.tile().done()) {
+    const Cache& cache = params_.cache;
+    if (!cursor_.done()) {
       RowCopy<kKeys, kWarpRows, kRowBytes / kChunkBytes>::template StartStored<kKvType>(
-          cache_, free_ + (first_row_ * kPanelBytes),
-          cursor_.Row(cache_, cache_.keys, entry_, row()), kRowBytes);
+          cache, free_ + (first_row_ * kPanelBytes), cursor_.Row(cache, cache.keys, entry_, row()),
+          kRowBytes);
       cursor_.Advance();
-      entry_ = cursor_.Entry(cache_, cache_.keys, row());
+      entry_ = cursor_.Entry(cache, cache.keys, row());
     }
     CommitCopies();
     free_ += kStageBytes;
-    if (free_ == begin_ + (stages_ * kStageBytes)) free_ = begin_;
+    if (free_ == begin_ + (params_.stages * kStageBytes)) free_ = begin_;
   }
 
-  const Cache& cache_;
+  const AttendParams& params_;
   SpanCursor<kKeys> cursor_;
-  int stages_;
   int first_row_;
   uint32_t begin_;
   uint32_t free_;
-  uint64_t entry_;
+  uint64_t entry_ = kNoPage;
 };
 
 struct Exchange {
   float4 quarters[kWarps][4][kWarpSize];
 
   // Every warp adds the quarters in the same order, so all get the same bits.
-  QUIRE_DEVICE void Sum(int warp, float (&scores)[2][2][4]) {
+  QUIRE_DEVICE void Sum(int crew, int warp, float (&scores)[2][2][4]) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const float(&four)[4] = scores[i / 2][i % 2];
       quarters[warp][i][Lane()] = {four[0], four[1], four[2], four[3]};
     }
-    MeetConsumers();
+    MeetCrew(crew);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       float4 sum = quarters[0][i][Lane()];
@@ -108,63 +115,78 @@ struct Exchange {
     }
   }
 };
-static_assert(sizeof(Exchange) == LatentDecodeLayout::kExchangeBytes);
 
-// Straight from registers: eight lanes hold eight adjacent columns, which is a whole sector.
-template <typename Rows>
-QUIRE_DEVICE void StorePartialColumns(const AttendParams& params, const Piece& piece,
-                                      const Rows& rows, int warp) {
-  RowTotal* totals = params.work.partial_totals + piece.partial_row;
-  float* outputs = PartialOutput(params, piece.partial_row) + (warp * kWarpColumns);
-  rows.Export(
-      [&](int row, RowTotal total) {
-        if (warp == 0 && row < piece.rows) totals[row] = total;
-      },
-      [&](int row, int column, float value) {
-        if (row < piece.rows) outputs[(row * kLatentValueDim) + column] = value;
-      });
-}
+struct AfterRing {
+  Exchange exchanges[kCrews];
+  WarpResults results;
+};
+static_assert(sizeof(AfterRing) <= LatentDecodeLayout::kOtherBytes);
 
 template <Element kKvType>
-QUIRE_DEVICE void Load(const AttendParams& params, const Span& span, char* memory, int warp) {
-  BlockRing<kKvType> ring(params, span, SharedAddress(memory), warp);
-  int tiles = KeysOf(span.front()).Tiles(kKeys);
+class LatentBlock {
+ public:
+  QUIRE_DEVICE LatentBlock(const AttendParams& params, char* memory)
+      : params_(params), memory_(memory), offset_(ring_bytes() - kStageBytes) {}
+
+  QUIRE_DEVICE void Run() {
+    const OwnSpan span(params_);
+    BlockRing<kKvType> ring(params_, span, SharedAddress(memory_), warp_);
+    NarrowPiece piece = span.front();
+    span.WaitForInputs(params_);
+    if (span.empty()) return;
+    ring.Start();
+    if (piece.parts > 1 && Thread() == 0) Arrivals(params_, piece).Open();
 #pragma unroll 1
-  for (int next = 1;; ++next) {
-#pragma unroll 1
-    for (; tiles > 0; --tiles) ring.Next();
-    if (next == span.size()) break;
-    tiles = KeysOf(span[next]).Tiles(kKeys);
+    for (int next = 1; piece.rows > 0; ++next) {
+      Attend(piece, ring);
+      if (next == span.size()) break;
+      piece = span[next];
+    }
+    if (params_.direct.cluster_shift > 0) FinishInCluster(piece);
   }
-}
 
-template <Element kKvType>
-QUIRE_DEVICE void Consume(const AttendParams& params, const Span& span, char* memory, int warp) {
+ private:
   using Math = DecodeMath<kKvType, kKeys, kMaxWarpRows>;
-  const int ring_bytes = params.stages * kStageBytes;
-  auto& exchange = *reinterpret_cast<Exchange*>(memory + ring_bytes);
-  auto& results = *reinterpret_cast<WarpResults*>(&exchange + 1);
-  const uint32_t own_panels = ChunkOffset<kKeys>(0, warp * kValueSteps * Math::kChunksPerStep);
-  const int rotary_chunk = ((kLatentValueDim / 16) + warp) * Math::kChunksPerStep;
-  int offset = ring_bytes - kStageBytes;  // Of the stage last read, which no load is filling.
+  using Rows = DecodeRows<Math, kValueSteps>;
 
-  Piece piece = span.front();
+  QUIRE_DEVICE int crew() const { return warp_ / kWarps; }
+  QUIRE_DEVICE int quarter() const { return warp_ % kWarps; }
+  QUIRE_DEVICE int ring_bytes() const { return params_.stages * kStageBytes; }
+  QUIRE_DEVICE AfterRing& shared() const {
+    return *reinterpret_cast<AfterRing*>(memory_ + ring_bytes());
+  }
+  QUIRE_DEVICE WarpResults& results() const { return shared().results; }
+
+  QUIRE_DEVICE uint32_t NextStage(BlockRing<kKvType>& ring) {
+    offset_ = offset_ + kStageBytes == ring_bytes() ? 0 : offset_ + kStageBytes;
+    ring.Next();
+    return SharedAddress(memory_) + offset_;
+  }
+
+  QUIRE_DEVICE void Attend(const NarrowPiece& piece, BlockRing<kKvType>& ring) {
+    const WarpRows own = {piece, piece.kv_head, crew() * kMaxWarpRows};
+    const bool hands_in = piece.partial_row == kNone || params_.direct.cluster_shift > 0;
+    if (own.first_row >= piece.rows) {
 #pragma unroll 1
-  for (int next = 1;; ++next) {
+      for (int tiles = KeysOf(piece).Tiles(kKeys); tiles > 0; --tiles) NextStage(ring);
+      if (hands_in) MeetAll();
+      return;
+    }
+    const uint32_t own_panels =
+        ChunkOffset<kKeys>(0, quarter() * kValueSteps * Math::kChunksPerStep);
+    const int rotary_chunk = ((kLatentValueDim / 16) + quarter()) * Math::kChunksPerStep;
     const DecodeQuery<Math, kValueSteps + 1> query(
-        params, piece, piece.kv_head, kLatentKeyDim, [&](const QueryRow& row, int step) {
-          return step == kValueSteps
-                     ? AddressOf(params.query_rope, row) + (2 * 16 * warp)
-                     : AddressOf(params.query, row) + (2 * warp * kWarpColumns) + (2 * 16 * step);
+        params_, own, kLatentKeyDim, [&](const QueryRow& row, int step) {
+          return step == kValueSteps ? AddressOf(params_.query_rope, row) + (2 * 16 * quarter())
+                                     : AddressOf(params_.query, row) +
+                                           (2 * quarter() * kWarpColumns) + (2 * 16 * step);
         });
-    DecodeRows<Math, kValueSteps> rows(params, piece, piece.kv_head);
+    Rows rows(params_, own);
 #pragma unroll 1
     for (TileCursor<kKeys> tile(piece, 0, 1); !tile.done(); tile.Advance()) {
-      offset = offset + kStageBytes == ring_bytes ? 0 : offset + kStageBytes;
-      const uint32_t stage = SharedAddress(memory) + offset;
-      MeetAll();
+      const uint32_t stage = NextStage(ring);
       typename Math::Scores scores = {};
-      WithWidening<Math::kFp8>(params, [&](auto way) {
+      WithWidening<Math::kFp8>(params_, [&](auto way) {
 #pragma unroll
         for (int step = 0; step < kValueSteps; ++step) {
           Math::AddToScores(stage + own_panels, step * Math::kChunksPerStep, query[step], scores,
@@ -173,46 +195,83 @@ QUIRE_DEVICE void Consume(const AttendParams& params, const Span& span, char* me
         Math::AddToScores(stage, rotary_chunk, query[kValueSteps], scores, way);
       });
       query.Scale(scores);
-      exchange.Sum(warp, scores);
-      rows.Add(scores, tile.first_key, stage + own_panels, 0);
+      shared().exchanges[crew()].Sum(crew(), quarter(), scores);
+      rows.Add(scores, tile.step_key, stage + own_panels, 0);
     }
-
-    if (piece.partial_row != kNone) {
-      StorePartialColumns(params, piece, rows, warp);
+    if (hands_in) {
+      HandIn(own, rows);
     } else {
-      MeetConsumers();
-      results.HandIn<kWarpColumns>(rows, warp, memory, offset + (warp * kWarpOutputBytes));
-      __syncwarp();
-#pragma unroll 2
-      for (int row = 0; row < piece.rows; ++row) {
-        StoreOutput(params, piece, 0, row, (warp * kWarpColumns) + (4 * Lane()),
-                    results.Sum<kWarpColumns>(memory, {warp, 1, 1}, row, 4 * Lane()));
-      }
-      __syncwarp();
+      StorePartialColumns(own, rows);
     }
-    if (next == span.size()) break;
-    piece = span[next];
   }
-}
+
+  // Straight from registers: eight lanes hold eight adjacent columns, which is a whole sector.
+  QUIRE_DEVICE void StorePartialColumns(const WarpRows& own, const Rows& rows) const {
+    const int count = own.piece.rows - own.first_row;
+    const int first = own.piece.partial_row + own.first_row;
+    RowTotal* totals = params_.work.partial_totals + first;
+    float* outputs = PartialOutput(params_, first) + (quarter() * kWarpColumns);
+    rows.Export(
+        [&](int row, RowTotal total) {
+          if (quarter() == 0 && row < count) totals[row] = total;
+        },
+        [&](int row, int column, float value) {
+          if (row < count) outputs[(row * kLatentValueDim) + column] = value;
+        });
+  }
+
+  // A cluster's blocks have one piece each, so all their stages are free. Otherwise only the one
+  // last read is, and the crews take turns to send their output through it.
+  QUIRE_DEVICE void HandIn(const WarpRows& own, const Rows& rows) const {
+    const bool is_in_cluster = params_.direct.cluster_shift > 0;
+    const bool takes_turns = !is_in_cluster && own.piece.rows > kMaxWarpRows;
+    const int count = Min(own.piece.rows - own.first_row, kMaxWarpRows);
+    MeetAll();
+    if (takes_turns && crew() == 1) SyncAt(2 + kCrews, kThreads);
+    results().template HandIn<kWarpColumns>(
+        rows, warp_, memory_,
+        is_in_cluster ? warp_ * kWarpOutputBytes : offset_ + (quarter() * kWarpOutputBytes));
+    if (is_in_cluster) return;
+    __syncwarp();
+#pragma unroll 2
+    for (int row = 0; row < count; ++row) {
+      StoreOutput(params_, own.piece, 0, own.first_row + row,
+                  (quarter() * kWarpColumns) + (4 * Lane()),
+                  results().template Sum<kWarpColumns>(memory_, {warp_, row, 4 * Lane()}, 1, 1));
+    }
+    __syncwarp();
+    if (takes_turns && crew() == 0) ArriveAt(2 + kCrews, kThreads);
+  }
+
+  QUIRE_DEVICE void FinishInCluster(const NarrowPiece& piece) const {
+    MergeInCluster<kLatentValueDim, kWarpColumns>(
+        params_, piece, results(), memory_, [](int /*head*/, int row, int column) {
+          return Cell{(row / kMaxWarpRows * kWarps) + (column / kWarpColumns), row % kMaxWarpRows,
+                      column % kWarpColumns};
+        });
+    if (piece.parts > 1) {
+      __syncthreads();
+      MergeIfLast<kLatentValueDim>(params_, piece, results());
+    }
+    WaitForCluster();
+  }
+
+  const AttendParams& params_;
+  char* memory_;
+  int warp_ = Warp();
+  int offset_;  // Of the stage last read, which no load is filling.
+};
 
 template <Element kKvType>
 __global__ void __launch_bounds__(LatentDecodeLayout::kThreads, 1)
     LatentDecode(const __grid_constant__ AttendParams params) {
   extern __shared__ __align__(kTileAlignment) char memory[];
-  const int warp = Warp();
-  const Span span(params);
-  if (span.empty()) return;
-  span.Append(params);
-  if (warp < kWarps) {
-    Consume<kKvType>(params, span, memory, warp);
-  } else {
-    Load<kKvType>(params, span, memory, warp - kWarps);
-  }
+  LatentBlock<kKvType>(params, memory).Run();
 }
 
 }  // namespace
 
-Kernel LatentDecodeEntry(const Shape& shape, const Tile& /*tile*/, int /*rows*/) {
+Kernel LatentDecodeEntry(const Shape& shape, const Tile& /*tile*/) {
   return InstanceFor<Element::kHalf, Element::kBFloat16, Element::kFp8>(
       shape.kv_type, [&]<Element kKvType>() { return AsKernel(LatentDecode<kKvType>); });
 }

@@ -10,7 +10,9 @@
 #include "kernels/cuda/latent/spec.h"
 #include "kernels/cuda/ptx/mma.cuh"
 #include "kernels/cuda/ptx/wgmma.cuh"
+#include "kernels/cuda/wide/half_queries.cuh"
 #include "kernels/cuda/wide/pipeline.cuh"
+#include "kernels/cuda/wide/tile_loader.cuh"
 #include "kernels/cuda/wide/tile_output.cuh"
 #include "kernels/cuda/wide/tile_rows.cuh"
 
@@ -39,9 +41,10 @@ struct Shared {
   char tiles[2][kKeys * kLatentKeyDim * 2];
   float maxima[2][kRows];
   float sums[2][2][kRows];  // [parity of the piece][consumer]
-  PieceChannel pieces;
+  PieceChannel<false> pieces;
   Barrier weights_ready[2];
   Barrier sums_ready;
+  Barrier landed[kLoaderWarps];
   Handoff query_handoff;
   Handoff handoffs[2][2];  // [stage][part]
 };
@@ -62,7 +65,7 @@ QUIRE_DEVICE void GatherHalfOfQueries(const AttendParams& params, Shared& shared
 
 // Each loader warp keeps one part of one stage full, and brings a quarter of Q for every piece but
 // the first.
-template <Element kType>
+template <Element kKvType>
 QUIRE_DEVICE void Load(const AttendParams& params, const TensorMaps& maps, Shared& shared,
                        int warp) {
   const int stage = warp / 2;
@@ -71,13 +74,16 @@ QUIRE_DEVICE void Load(const AttendParams& params, const TensorMaps& maps, Share
                              .map = maps.keys,
                              .tile = SharedAddress(shared.tiles[stage]),
                              .handoff = shared.handoffs[stage][part],
+                             .landed = shared.landed[warp],
+                             .has_values = true,
                              .first_panel = (stage ^ part) * kHalfPanels,
                              .extra_panel = part == kRest ? kRotaryPanel : kNone};
-  int use = 0;
+  TileLoader<kKvType == Element::kFp8, false, kKeys, kHalfPanels> loader(params, maps.box_tokens,
+                                                                         buffer);
 #pragma unroll 1
   for (int number = 0;; ++number) {
-    if (warp == 0) shared.pieces.Fetch(params, number);
-    const Piece* piece = shared.pieces.Acquire(number);
+    if (warp == 0) shared.pieces.Fetch<kKeys>(params, number);
+    const WidePiece* piece = shared.pieces.Acquire(number);
     if (piece == nullptr) break;
 
     shared.query_handoff.WaitUntilEmpty(number);
@@ -90,20 +96,19 @@ QUIRE_DEVICE void Load(const AttendParams& params, const TensorMaps& maps, Share
     const int tiles = Uniform(KeysOf(*piece).Tiles(kKeys));
 #pragma unroll 1
     for (int tile = stage; tile < tiles; tile += 2) {
-      TileLoader<kType, kKeys, kHalfPanels>::Load(params, maps.box_tokens, buffer, use++, *piece,
-                                                  LastTileKey<kKeys>(*piece) - (tile * kKeys));
+      loader.Load(*piece, LastTileKey<kKeys>(*piece) - (tile * kKeys));
     }
     shared.pieces.Release(number);
   }
 }
 
 // One consumer's work on one piece.
-template <Element kType, int kSelf>
+template <Element kKvType, int kSelf>
 class Consumer {
  public:
   // Bit s of `phases` is the parity of the number of tiles that stage s has held.
-  QUIRE_DEVICE Consumer(const AttendParams& params, Shared& shared, const Piece& piece, int warp,
-                        uint32_t& phases)
+  QUIRE_DEVICE Consumer(const AttendParams& params, Shared& shared, const WidePiece& piece,
+                        int warp, uint32_t& phases)
       : params_(params),
         shared_(shared),
         piece_(piece),
@@ -113,10 +118,30 @@ class Consumer {
         first_key_(Uniform(LastTileKey<kKeys>(piece)) - (kSelf * kKeys)) {}
 
   QUIRE_DEVICE void Run(int number) {
-    int tiles = Uniform(KeysOf(piece_).Tiles(kKeys));
+    const int tiles = Uniform(KeysOf(piece_).Tiles(kKeys));
     shared_.query_handoff.WaitUntilFull(number);
     FenceAsyncProxy();
+    if constexpr (kFp8) {
+      if (params_.shape.query_type == Element::kBFloat16) ConvertQueries();
+    }
     if (tiles <= kSelf) shared_.query_handoff.Release();
+    if (rows_.is_plain()) [[likely]] {
+      AddTiles<true>(tiles);
+    } else {
+      AddTiles<false>(tiles);
+    }
+    AddOtherSums(number);
+    StoreTile<kType, kConsumerWarps>(params_, piece_, (4 * kSelf) + warp_, rows_, output_,
+                                     kSelf * kHalfColumns);
+  }
+
+ private:
+  static constexpr int kOther = 1 - kSelf;
+  static constexpr bool kFp8 = kKvType == Element::kFp8;
+  static constexpr Element kType = kFp8 ? Element::kHalf : kKvType;  // Of the products.
+
+  template <bool kIsPlain>
+  QUIRE_DEVICE void AddTiles(int tiles) {
     // The second consumer starts scoring after the first, so that the first's softmax runs under
     // those products, and its own under both consumers' products with the first tile's values.
     if constexpr (kSelf == 0) {
@@ -125,7 +150,7 @@ class Consumer {
         StartScores();
         if (tiles > 1) ArriveAt(kFirstHasStarted, 2 * kWarpgroupSize);
         WaitForWgmmas<0>();
-        Weigh(tiles <= 2);
+        Weigh<kIsPlain>(tiles <= 2);
         AddOwnTile();
         if (tiles == 1) break;
         StartOtherTile();
@@ -138,7 +163,7 @@ class Consumer {
         StartScores();
         StartOtherTile();
         WaitForWgmmas<1>();
-        Weigh(tiles <= 3);
+        Weigh<kIsPlain>(tiles <= 3);
         FinishOtherTile();
         AddOwnTile();
       }
@@ -147,12 +172,18 @@ class Consumer {
         FinishOtherTile();
       }
     }
-    AddOtherSums(number);
-    StoreTile<kType>(params_, piece_, rows_, output_, kSelf * kHalfColumns);
   }
 
- private:
-  static constexpr int kOther = 1 - kSelf;
+  // Both consumers read every row, and then each converts half the columns.
+  QUIRE_DEVICE void ConvertQueries() {
+    const HalfQueries<kRows> queries(SharedAddress(shared_.queries) + (16 * warp_ * kPanelBytes),
+                                     kRotaryPanel + 1);
+    rows_.SetUnits(queries.unit(0), queries.unit(1));
+    SyncAt(kQueriesReady, 2 * kWarpgroupSize);
+    queries.Convert(kSelf * kHalfPanels, kSelf == 0 ? kHalfPanels : kRotaryPanel + 1);
+    FenceAsyncProxy();
+    SyncAt(kQueriesReady, 2 * kWarpgroupSize);
+  }
 
   QUIRE_DEVICE uint32_t Panel(int stage, int panel) const {
     return SharedAddress(shared_.tiles[stage]) + (panel * kPanelStride);
@@ -184,10 +215,11 @@ class Consumer {
   }
 
   // Turns the scores into weights, and hands those and the new maxima to the other consumer.
+  template <bool kIsPlain>
   QUIRE_DEVICE void Weigh(bool is_last) {
     Pin(scores_);
     if (is_last) shared_.query_handoff.Release();
-    rows_.Weigh<kType>(scores_, first_key_, weights_);
+    rows_.template Weigh<kType, kIsPlain>(scores_, first_key_, weights_);
     first_key_ -= 2 * kKeys;
     SyncAt(kScored + kSelf, kWarpgroupSize);  // No warp still reads the rotary panel.
     const uint32_t to =
@@ -266,44 +298,45 @@ class Consumer {
 
   const AttendParams& params_;
   Shared& shared_;
-  const Piece& piece_;
+  const WidePiece& piece_;
   int warp_;
   uint32_t& phases_;
-  TileRows rows_;
+  TileRows<kFp8> rows_;
   int first_key_;  // Of the next tile to score.
   float scores_[kKeys / 2];
   uint32_t weights_[kKeys / 4];
   float output_[kHalfColumns / 2] = {};
 };
 
-// Returns how many pieces the block has done.
-template <Element kType, int kSelf>
-QUIRE_DEVICE int Consume(const AttendParams& params, Shared& shared, int warp) {
+template <Element kKvType, int kSelf>
+QUIRE_DEVICE void Consume(const AttendParams& params, Shared& shared, int warp) {
   uint32_t phases = 0;
 #pragma unroll 1
   for (int number = 0;; ++number) {
-    const Piece* piece = shared.pieces.Acquire(number);
-    if (piece == nullptr) return number;
+    const WidePiece* piece = shared.pieces.Acquire(number);
+    if (piece == nullptr) return;
     // The first queries are the most urgent load, and these warps have nothing else to do.
     if (number == 0) {
       GatherHalfOfQueries(params, shared, *piece, warp, kSelf);
       FinishOwnQueries(kQueriesReady, 2 * kWarpgroupSize);
     }
-    Consumer<kType, kSelf>(params, shared, *piece, warp, phases).Run(number);
+    Consumer<kKvType, kSelf>(params, shared, *piece, warp, phases).Run(number);
     shared.pieces.Release(number);
   }
 }
 
-template <Element kType>
+template <Element kKvType>
 __global__ void __launch_bounds__(kThreads, 1)
     Sm90Latent(const __grid_constant__ AttendParams params,
                const __grid_constant__ TensorMaps maps) {
   extern __shared__ __align__(kTileAlignment) char memory[];
   auto& shared = *reinterpret_cast<Shared*>(memory);
-  const bool has_pieces = BeginPipeline(params, maps, shared.pieces, [&] {
+  if (IsIdle(params)) return;
+  BeginPipeline(params, maps, shared.pieces, [&] {
     constexpr int kWarps = kWarpgroupSize / kWarpSize;
     shared.pieces.Initialize(3 * kWarps);
     for (Barrier& barrier : shared.weights_ready) barrier.Initialize(kWarpgroupSize);
+    for (Barrier& barrier : shared.landed) barrier.Initialize(1);
     shared.sums_ready.Initialize(2 * kWarpgroupSize);
     shared.query_handoff.Initialize(kWarpgroupSize, 2 * kWarps);
     for (auto& stage : shared.handoffs) {
@@ -312,25 +345,25 @@ __global__ void __launch_bounds__(kThreads, 1)
   });
   if (WarpHere() < kLoaderWarps) {
     LowerRegisterLimit<kLoaderRegisters>();
-    if (has_pieces) Load<kType>(params, maps, shared, WarpHere());
+    Load<kKvType>(params, maps, shared, WarpHere());
   } else {
     RaiseRegisterLimit<kConsumerRegisters>();
     const int warp = WarpHere();
-    int pieces = 0;
-    if (has_pieces) {
-      pieces = warp < 2 * kLoaderWarps ? Consume<kType, 0>(params, shared, warp % 4)
-                                       : Consume<kType, 1>(params, shared, warp % 4);
+    if (warp < 2 * kLoaderWarps) {
+      Consume<kKvType, 0>(params, shared, warp % 4);
+    } else {
+      Consume<kKvType, 1>(params, shared, warp % 4);
     }
     EndWideKernel<kConsumerWarps>(params, shared.pieces.counts(), WarpHere() - kLoaderWarps,
-                                  pieces);
+                                  shared.pieces.taken());
   }
 }
 
 }  // namespace
 
-Kernel Sm90LatentEntry(const Shape& shape, const Tile& /*tile*/, int /*rows*/) {
-  return InstanceFor<Element::kHalf, Element::kBFloat16>(
-      shape.query_type, [&]<Element kType>() { return AsKernel(Sm90Latent<kType>); });
+Kernel Sm90LatentEntry(const Shape& shape, const Tile& /*tile*/) {
+  return InstanceFor<Element::kHalf, Element::kBFloat16, Element::kFp8>(
+      shape.kv_type, [&]<Element kKvType>() { return AsKernel(Sm90Latent<kKvType>); });
 }
 
 }  // namespace quire::cuda

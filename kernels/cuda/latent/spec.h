@@ -13,32 +13,38 @@ inline constexpr int kLatentValueDim = 512;
 // The whole block is one reader.
 struct LatentDecodeLayout {
   static constexpr int kKeys = 32;
-  static constexpr int kWarps = 4;  // That multiply. As many again load.
-  static constexpr int kThreads = 2 * kWarps * kWarpSize;
+  static constexpr int kWarps = 4;  // In a crew, which has 16 rows.
+  static constexpr int kCrews = 2;
+  static constexpr int kThreads = kCrews * kWarps * kWarpSize;
   static constexpr int kFewStages = 2;
   static constexpr int kManyStages = 4;
   // FP8 fills half of it, but a stage must also have room for the output.
   static constexpr int kStageBytes = kKeys * kLatentKeyDim * 2;
-  static constexpr int kExchangeBytes = kWarps * kMaxWarpRows * kKeys * 4;
+  static constexpr int kOtherBytes =
+      (kCrews * kWarps * kMaxWarpRows * kKeys * 4) + kWarpResultsBytes;
 };
 
-constexpr Tile LatentDecodeTile(const Shape& /*shape*/, const Gpu& gpu) {
+constexpr Tile LatentDecodeTile(const Shape& shape, const Gpu& gpu) {
   using Layout = LatentDecodeLayout;
   const auto shared_bytes = [](int stages) {
-    return (stages * Layout::kStageBytes) + Layout::kExchangeBytes + kWarpResultsBytes;
+    return (stages * Layout::kStageBytes) + Layout::kOtherBytes;
   };
   const bool is_roomy = shared_bytes(Layout::kManyStages) <= gpu.shared_bytes;
   const int stages = is_roomy ? Layout::kManyStages : Layout::kFewStages;
-  return {.key_dim = kLatentKeyDim,
-          .value_dim = kLatentValueDim,
-          .rows = kMaxWarpRows,
-          .keys = Layout::kKeys,
-          .threads = Layout::kThreads,
-          .stages = stages,
-          .shared_bytes = shared_bytes(stages)};
+  return {
+      .key_dim = kLatentKeyDim,
+      .value_dim = kLatentValueDim,
+      .rows = Layout::kCrews * kMaxWarpRows,
+      .keys = Layout::kKeys,
+      .threads = Layout::kThreads,
+      .stages = stages,
+      .shared_bytes = shared_bytes(stages),
+      .warp_rows = kMaxWarpRows,
+      .best_rows = kMaxWarpRows,
+      .step_costs = shape.kv_type == Element::kFp8 ? StepCosts{2.0F, 4.5F} : StepCosts{1.0F, 2.0F}};
 }
 
-Kernel LatentDecodeEntry(const Shape& shape, const Tile& tile, int rows);
+Kernel LatentDecodeEntry(const Shape& shape, const Tile& tile);
 
 inline constexpr KernelSpec kLatentDecode = {
     .name = "latent decode",
@@ -60,12 +66,12 @@ inline constexpr Tile kSm90LatentTile = {.key_dim = kLatentKeyDim,
                                          .stages = 2,
                                          .shared_bytes = (3 * 64 * kLatentKeyDim * 2) + 3072};
 
-Kernel Sm90LatentEntry(const Shape& shape, const Tile& tile, int rows);
+Kernel Sm90LatentEntry(const Shape& shape, const Tile& tile);
 
 inline constexpr KernelSpec kSm90Latent = {
     .name = "sm90 latent",
     .role = Role::kWide,
-    .needs = kWgmma | kTensorCopies,
+    .needs = kWgmma | kTensorCopies | kFp8Conversion,
     .latent = true,
     .key_dims = kLatentDecode.key_dims,
     .value_dims = kLatentDecode.value_dims,

@@ -1,31 +1,15 @@
-// Finishes the rows that pieces left in parts, on every block of a grid.
+// Finishes the rows that pieces left in parts, on many blocks of a grid.
 //
 // The reads are few and far apart, so what counts is having them all in flight. With few parts, a
 // lane takes four columns of several rows. With many, it takes one row, and lanes divide the parts.
 
 #pragma once
 
-#include <cstring>
-
+#include "kernels/cuda/common/records.cuh"
 #include "kernels/cuda/common/results.cuh"
 #include "kernels/cuda/ptx/grid.cuh"
 
 namespace quire::cuda {
-
-inline constexpr int kMergeLoads = 16;  // That a lane has in flight.
-
-// Reads past L1: the plan may be read before the wait for the previous kernel.
-template <typename T>
-QUIRE_DEVICE T LoadRecord(const T* record) {
-  uint4 words[sizeof(T) / sizeof(uint4)];
-#pragma unroll
-  for (int i = 0; i < sizeof(T) / sizeof(uint4); ++i) {
-    words[i] = __ldcg(reinterpret_cast<const uint4*>(record) + i);
-  }
-  T value;
-  memcpy(&value, words, sizeof(T));
-  return value;
-}
 
 // Over the lanes that hold the same columns.
 QUIRE_DEVICE void AddAcrossLanes(Partial& sum, int first_mask) {
@@ -40,41 +24,45 @@ QUIRE_DEVICE void AddAcrossLanes(Partial& sum, int first_mask) {
 }
 
 // An item is kRows rows of a task, and as many columns as `32 >> part_shift` lanes cover.
-template <int kRows, typename WaitForParts>
-QUIRE_DEVICE void MergeItems(const AttendParams& params, int tasks, int part_shift, int warp,
-                             int warps, WaitForParts wait_for_parts) {
+template <int kLoads, int kRows, bool kMayOrder, typename WaitForParts>
+QUIRE_DEVICE void MergeItems(const AttendParams& params, const WorkCounts& counts, int part_shift,
+                             int block, int warp, int warps, WaitForParts wait_for_parts) {
+  const int tasks = counts.merge_tasks;
   const int lanes = kWarpSize >> part_shift;
   const int column_groups = CeilDiv(params.shape.value_dim << part_shift, 4 * kWarpSize);
   const int first_part = Lane() >> (5 - part_shift);
-  const int blocks = static_cast<int>(gridDim.x);
-  const int items = tasks * column_groups * (kMergeTaskRows / kRows);
+  const int items = tasks * column_groups * CeilDiv(counts.most_rows, kRows);
   struct Item {
-    MergeTask task;
+    MergeRows rows;
+    PartList list;  // Lane i has the task's list i.
     int row;
     int column;
   };
   const auto describe = [&](int index) -> Item {
     const int rest = index / column_groups;
-    return {LoadRecord(params.work.merge_tasks + (rest % tasks)), rest / tasks * kRows,
-            4 * ((index % column_groups * lanes) + (Lane() & (lanes - 1)))};
+    const MergeTask& task = params.work.merge_tasks[rest % tasks];
+    return {LoadRecord(&task.rows), LoadRecord(&task.lists[Min(Lane(), kPrefixLevels)]),
+            rest / tasks * kRows, 4 * ((index % column_groups * lanes) + (Lane() & (lanes - 1)))};
   };
-  int index = (warp * blocks) + static_cast<int>(blockIdx.x);
+  // Few items are spread over many SMs.
+  const int busy_warps = Min(warps, CeilDiv(items, static_cast<int>(gridDim.x)));
+  int index = warp < busy_warps ? (block * busy_warps) + warp : items;
   Item next = describe(index);
-  wait_for_parts();
+  const int stride = wait_for_parts() * busy_warps;
 #pragma unroll 1
   while (index < items) {
-    const auto [task, row, column] = next;
-    index += warps * blocks;
+    const auto [task, own_list, row, column] = next;
+    index += stride;
     if (index < items) next = describe(index);
     if (row >= task.rows) continue;
 
     const int rows = column < params.shape.value_dim ? task.rows - row : 0;
+    const int lists = Min(__popc(__ballot_sync(kAllLanes, own_list.count > 0)), 1 + kPrefixLevels);
     Partial sums[kRows];
 #pragma unroll 1
-    for (int list = task.shared.count > 0 ? 0 : 1; list < 2; ++list) {
-      const PartList parts = list == 0 ? PartList(task.shared) : PartList(task.own);
-      AddParts<kMergeLoads / kRows>(params, parts, first_part, 1 << part_shift, row, rows, column,
-                                    sums);
+    for (int list = 0; list < lists; ++list) {
+      AddParts<kLoads / kRows, kMayOrder>(params, WordsFromLane(own_list, list), first_part,
+                                          1 << part_shift, row, rows, column, sums);
     }
     if constexpr (kRows == 1) AddAcrossLanes(sums[0], lanes);
     const Sequence sequence = {.index = task.sequence, .first_token = task.first_token};
@@ -87,18 +75,22 @@ QUIRE_DEVICE void MergeItems(const AttendParams& params, int tasks, int part_shi
   }
 }
 
-// By `warps` warps of every block. Each calls wait_for_parts() once, as late as it can.
-// REQUIRES: there are tasks.
-template <typename WaitForParts>
-QUIRE_DEVICE void RunMergeTasks(const AttendParams& params, const WorkCounts& counts, int warp,
-                                int warps, WaitForParts wait_for_parts) {
-  if (counts.most_parts <= 8 &&
-      counts.merge_tasks * params.shape.value_dim > 8 * warps * gridDim.x) {
-    MergeItems<4>(params, counts.merge_tasks, 0, warp, warps, wait_for_parts);
+// By `warps` warps of some blocks, which are numbered from 0. Each warp calls wait_for_parts()
+// once, as late as it can, and that returns how many blocks there are. kMayOrder says whether
+// AttendParams::merges_in_order can be set. A lane has kLoads loads in flight. REQUIRES: there are
+// tasks.
+template <bool kMayOrder, int kLoads = 16, typename WaitForParts>
+QUIRE_DEVICE void RunMergeTasks(const AttendParams& params, const WorkCounts& counts, int block,
+                                int warp, int warps, WaitForParts wait_for_parts) {
+  const bool in_order = kMayOrder && params.merges_in_order;
+  const int fours = counts.merge_tasks * counts.most_rows * (params.shape.value_dim / 4);
+  if (!in_order && counts.most_parts <= 8 && fours > warps * kWarpSize * gridDim.x) {
+    MergeItems<kLoads, 4, false>(params, counts, 0, block, warp, warps, wait_for_parts);
   } else {
     int part_shift = 0;
-    while (part_shift < 3 && kMergeLoads << part_shift < counts.most_parts) ++part_shift;
-    MergeItems<1>(params, counts.merge_tasks, part_shift, warp, warps, wait_for_parts);
+    while (!in_order && part_shift < 3 && kLoads << part_shift < counts.most_parts) ++part_shift;
+    MergeItems<kLoads, 1, kMayOrder>(params, counts, part_shift, block, warp, warps,
+                                     wait_for_parts);
   }
 }
 

@@ -7,6 +7,7 @@ namespace quire::cuda {
 inline constexpr int kRowsPerMma = 8;
 inline constexpr int kMaxWarpRows = 16;
 inline constexpr int kMaxNarrowWarps = 8;
-inline constexpr int kWarpResultsBytes = 1280;
+inline constexpr int kMaxClusterBlocks = 8;
+inline constexpr int kWarpResultsBytes = 2176;
 
 }  // namespace quire::cuda

@@ -34,6 +34,8 @@ struct DecodeMath {
   using Scores = float[kKeyBlocks][kRowTiles][4];
   using Operand = uint32_t[kRowTiles][kTerms][2];  // 16 dims of Q, or 16 keys of P.
 
+  using Units = float[kRowTiles][2];  // What 1 stands for in each of a lane's rows.
+
   // FP8 arrives in an order of its own. Q follows it, and O is stored accordingly.
   static QUIRE_DEVICE int QueryDim(int half) {
     return kFp8 ? (4 * (Lane() % 4)) + (2 * half) : (2 * (Lane() % 4)) + (8 * half);
@@ -75,13 +77,13 @@ struct DecodeMath {
       }
     }
 #pragma unroll
-    for (int j = 0; j < kKeyBlocks; ++j) Multiply(keys[j], query, scores[j]);
+    for (int j = 0; j < kKeyBlocks; ++j) Multiply(keys[j], query, {{1, 1}}, scores[j]);
   }
 
   // Adds the weighted values of the 16 dims that start at `chunk` to the output.
   template <typename Way>
   static QUIRE_DEVICE void AddToOutput(uint32_t tile, int chunk,
-                                       const Operand (&weights)[kKeyBlocks],
+                                       const Operand (&weights)[kKeyBlocks], const Units& units,
                                        float (&output)[kRowTiles][4], Way way) {
     uint32_t values[kKeyBlocks][4];
     if constexpr (kFp8) {
@@ -102,7 +104,7 @@ struct DecodeMath {
       }
     }
 #pragma unroll
-    for (int j = 0; j < kKeyBlocks; ++j) Multiply(values[j], weights[j], output);
+    for (int j = 0; j < kKeyBlocks; ++j) Multiply(values[j], weights[j], units, output);
   }
 
  private:
@@ -115,7 +117,8 @@ struct DecodeMath {
     }
   }
 
-  static QUIRE_DEVICE void Multiply(const uint32_t (&a)[4], const Operand& b,
+  // Only fp32 queries have units other than 1.
+  static QUIRE_DEVICE void Multiply(const uint32_t (&a)[4], const Operand& b, const Units& units,
                                     float (&c)[kRowTiles][4]) {
 #pragma unroll
     for (int r = 0; r < kRowTiles; ++r) {
@@ -125,7 +128,7 @@ struct DecodeMath {
         Mma<kType>(a, b[r][1][0], b[r][1][1], product);
         Mma<kType>(a, b[r][0][0], b[r][0][1], product);
 #pragma unroll
-        for (int i = 0; i < 4; ++i) c[r][i] += product[i];
+        for (int i = 0; i < 4; ++i) c[r][i] = fmaf(product[i], units[r][i % 2], c[r][i]);
       } else {
         Mma<kType>(a, b[r][0][0], b[r][0][1], c[r]);
       }

@@ -11,20 +11,31 @@
 
 namespace quire::cuda {
 
+// The rows of a piece that one warp has: those of one head, from `first_row` on.
+struct WarpRows {
+  const Piece& piece;
+  int kv_head;
+  int first_row;
+
+  QUIRE_DEVICE QueryRow At(const AttendParams& params, int row) const {
+    return RowOf(params, piece, kv_head, first_row + row);
+  }
+};
+
 // Holds kSteps steps of 16 dims.
 template <typename Math, int kSteps>
 class DecodeQuery {
  public:
   // locate(row, step) is the address of a step. The dims from `dims` on are zeros.
   template <typename Locate>
-  QUIRE_DEVICE DecodeQuery(const AttendParams& params, const Piece& piece, int kv_head, int dims,
+  QUIRE_DEVICE DecodeQuery(const AttendParams& params, const WarpRows& rows, int dims,
                            Locate locate) {
-    const float factor = ScoreFactor(params, kv_head);
+    const float factor = ScoreFactor(params, rows.kv_head);
 #pragma unroll
     for (int r = 0; r < Math::kRowTiles; ++r) {
       const int index = (kRowsPerMma * r) + (Lane() / 4);
-      const QueryRow row = RowOf(params.shape, piece.sequence, kv_head, piece.first_row + index);
-      const int dims_left = index < piece.rows ? dims - Math::QueryDim(0) : 0;
+      const QueryRow row = rows.At(params, index);
+      const int dims_left = rows.first_row + index < rows.piece.rows ? dims - Math::QueryDim(0) : 0;
       Pair pairs[kSteps][2];
 #pragma unroll
       for (int i = 0; i < 2 * kSteps; ++i) {
@@ -43,14 +54,15 @@ class DecodeQuery {
 
   QUIRE_DEVICE const typename Math::Operand& operator[](int step) const { return steps_[step]; }
 
-  // Turns products with these queries into scores.
+  // Turns products with these queries into scores. They are rounded here, as the maxima are, so
+  // that a huge score less an equal maximum is 0.
   QUIRE_DEVICE void Scale(typename Math::Scores& scores) const {
 #pragma unroll
     for (auto& block : scores) {
 #pragma unroll
       for (int r = 0; r < Math::kRowTiles; ++r) {
 #pragma unroll
-        for (int i = 0; i < 4; ++i) block[r][i] *= factors_[r][i % 2];
+        for (int i = 0; i < 4; ++i) block[r][i] = __fmul_rn(block[r][i], factors_[r][i % 2]);
       }
     }
   }
@@ -70,19 +82,16 @@ class DecodeQuery {
   static QUIRE_DEVICE float2 Widen(Element /*type*/, float2 pair) { return pair; }
   static QUIRE_DEVICE float2 Widen(Element type, uint32_t pair) { return Unpack(type, pair); }
 
-  // Keeps row tile r, and returns what 1 stands for in the lane's row. A row that becomes fp16 is
-  // first scaled by the power of two that puts its largest element near 2^14, which loses nothing
-  // that matters.
+  // Keeps row tile r, and returns what 1 stands for in the lane's row.
   QUIRE_DEVICE float Keep(Element type, int r, const Pair (&pairs)[kSteps][2]) {
     if constexpr (kConverts) {
-      float largest = 0x1p-100F;
+      float largest = 0;
 #pragma unroll
       for (int i = 0; i < 2 * kSteps; ++i) {
         const float2 pair = Widen(type, pairs[i / 2][i % 2]);
         largest = fmaxf(largest, fmaxf(fabsf(pair.x), fabsf(pair.y)));
       }
-      const int exponent = (__float_as_int(MaxOverLanes<1, 4>(largest)) >> 23) - 14;
-      const float scale = __int_as_float((254 - exponent) << 23);
+      const auto [scale, unit] = HalfScaleFor(MaxOverLanes<1, 4>(largest));
 #pragma unroll
       for (int i = 0; i < 2 * kSteps; ++i) {
         const float2 pair = Widen(type, pairs[i / 2][i % 2]);
@@ -91,7 +100,7 @@ class DecodeQuery {
 #pragma unroll
         for (int term = 0; term < Math::kTerms; ++term) steps_[i / 2][r][term][i % 2] = terms[term];
       }
-      return __int_as_float(exponent << 23);
+      return unit;
     } else {
 #pragma unroll
       for (int i = 0; i < 2 * kSteps; ++i) steps_[i / 2][r][0][i % 2] = pairs[i / 2][i % 2];

@@ -4,40 +4,42 @@
 
 #include <cstdint>
 
+#include "kernels/cuda/common/faults.cuh"
 #include "kernels/cuda/common/query_rows.h"
 #include "kernels/cuda/common/scoring.cuh"
 #include "kernels/cuda/narrow/products.cuh"
+#include "kernels/cuda/narrow/query.cuh"
 
 namespace quire::cuda {
 
 // Accumulates kSteps steps of 16 output dims.
-template <typename Math, int kSteps>
+template <typename Math, int kSteps, bool kTakesOptions = true>
 class DecodeRows {
  public:
   using Scores = typename Math::Scores;
 
-  QUIRE_DEVICE DecodeRows(const AttendParams& params, const Piece& piece, int kv_head)
-      : params_(params), piece_(piece), kv_head_(kv_head) {
-    seen_by_all_ = {VisibleKeys(params.mask, piece, RowAt(piece.rows - 1).query).begin,
-                    VisibleKeys(params.mask, piece, RowAt(0).query).end};
-    ForEachRow([&](int r, int i) { totals_[r][i] = {-kInfinity, 0}; });
+  QUIRE_DEVICE DecodeRows(const AttendParams& params, const WarpRows& rows)
+      : params_(params), piece_(rows.piece), rows_(rows) {
+    seen_by_all_ = {Visible((Math::kRowTiles * kRowsPerMma) - 1).begin, Visible(0).end};
+    ForEachRow([&](int r, int i) { totals_[r][i] = {-kInfinity, EmptySum(params, piece_)}; });
   }
 
   // Takes in the tile of scores that starts at `first_key`, and the values that start at
   // `first_chunk` of a shared tile.
   QUIRE_DEVICE void Add(Scores& scores, int first_key, uint32_t tile, int first_chunk) {
-    if (params_.scoring.has_options) [[unlikely]] {
+    if (kTakesOptions && params_.scoring.has_options) [[unlikely]] {
       ApplyOptions(scores, first_key);
     }
     ApplyMask(scores, first_key);
     RaiseMaxima(scores);
     typename Math::Operand weights[Math::kKeyBlocks];
-    Weigh(scores, weights);
+    typename Math::Units units;
+    Weigh(scores, weights, units);
     WithWidening<Math::kFp8>(params_, [&](auto way) {
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
-        Math::AddToOutput(tile, first_chunk + (step * Math::kChunksPerStep), weights, output_[step],
-                          way);
+        Math::AddToOutput(tile, first_chunk + (step * Math::kChunksPerStep), weights, units,
+                          output_[step], way);
       }
     });
   }
@@ -58,6 +60,8 @@ class DecodeRows {
   }
 
  private:
+  using Room = Headroom<Math::kFp8>;
+
   template <typename Visit>
   static QUIRE_DEVICE void ForEachRow(Visit visit) {
 #pragma unroll
@@ -77,10 +81,8 @@ class DecodeRows {
     }
   }
 
-  // Rows past the piece's last repeat that one.
-  QUIRE_DEVICE QueryRow RowAt(int row) const {
-    return RowOf(params_.shape, piece_.sequence, kv_head_,
-                 piece_.first_row + Clamp(row, 0, piece_.rows - 1));
+  QUIRE_DEVICE KeyRange Visible(int row) const {
+    return VisibleKeys(params_, piece_, rows_.first_row + row);
   }
 
   QUIRE_DEVICE void ApplyOptions(Scores& scores, int first_key) const {
@@ -90,29 +92,42 @@ class DecodeRows {
         ForEachScore(scores, r, i, [&](float& score, int) { score = SoftCap(scoring, score); });
       });
     }
-    if (scoring.slopes != nullptr) {
-      ForEachRow([&](int r, int i) {
-        const Alibi alibi(params_, RowAt(Math::Row(r, i)), first_key);
-        ForEachScore(scores, r, i, [&](float& score, int key) {
-          score = alibi.Apply(score, Alibi::KeyPosition(params_.mask, first_key, first_key + key));
-        });
-      });
+    // These two are rare, so the rows take turns at one copy of the code.
+    if (scoring.slopes == nullptr && scoring.tree_mask == nullptr) return;
+#pragma unroll 1
+    for (int turn = 0; turn < 2 * Math::kRowTiles; ++turn) {
+      const QueryRow row = rows_.At(params_, Math::Row(turn / 2, turn % 2));
+      if (scoring.slopes != nullptr) {
+        const Alibi alibi(params_, row, first_key);
+#pragma unroll 1
+        for (int key = Math::Key(0, 0); key < Math::kKeys; key += 8) {
+          const float place = Alibi::KeyPlace(params_, piece_.sequence, first_key, first_key + key);
+          ForEachScoreOf(scores, turn, 1U << key,
+                         [&](float& score) { score = alibi.Apply(score, place); });
+        }
+      }
+      if (scoring.tree_mask != nullptr) {
+        ForEachScoreOf(scores, turn, HiddenKeys(scoring, piece_.sequence, row.query, first_key),
+                       [&](float& score) { score = -kInfinity; });
+      }
     }
-    if (scoring.tree_mask != nullptr) {
-      ForEachRow([&](int r, int i) {
-        const uint32_t hidden =
-            HiddenKeys(scoring, piece_.sequence, RowAt(Math::Row(r, i)).query, first_key);
-        ForEachScore(scores, r, i, [&](float& score, int key) {
-          if (((hidden >> key) & 1) != 0) score = -kInfinity;
-        });
+  }
+
+  // Those of the lane's row number `turn`, for the keys whose bits are set.
+  template <typename Visit>
+  static QUIRE_DEVICE void ForEachScoreOf(Scores& scores, int turn, uint32_t keys, Visit visit) {
+    ForEachRow([&](int r, int i) {
+      const uint32_t bits = turn == (2 * r) + i ? keys : 0;
+      ForEachScore(scores, r, i, [&](float& score, int key) {
+        if (((bits >> key) & 1) != 0) visit(score);
       });
-    }
+    });
   }
 
   QUIRE_DEVICE void ApplyMask(Scores& scores, int first_key) const {
     if (first_key < seen_by_all_.begin || first_key + Math::kKeys > seen_by_all_.end) {
       ForEachRow([&](int r, int i) {
-        const KeyRange visible = VisibleKeys(params_.mask, piece_, RowAt(Math::Row(r, i)).query);
+        const KeyRange visible = Visible(Math::Row(r, i));
         ForEachScore(scores, r, i, [&](float& score, int key) {
           if (!visible.Contains(first_key + key)) score = -kInfinity;
         });
@@ -128,11 +143,11 @@ class DecodeRows {
       largest[r][i] = -kInfinity;
       ForEachScore(scores, r, i,
                    [&](float score, int) { largest[r][i] = fmaxf(largest[r][i], score); });
-      raises |= largest[r][i] > totals_[r][i].max + kMaxSlack;
+      raises |= Room::Passes(largest[r][i], totals_[r][i].max);
     });
     if (!AnyLane(raises)) return;
     ForEachRow([&](int r, int i) {
-      const float max = NextMax(totals_[r][i].max, MaxOverLanes<4, kWarpSize>(largest[r][i]));
+      const float max = Room::NextMax(totals_[r][i].max, MaxOverLanes<4, kWarpSize>(largest[r][i]));
       const float factor = Rebase(totals_[r][i], max);
 #pragma unroll
       for (auto& step : output_) {
@@ -142,13 +157,25 @@ class DecodeRows {
     });
   }
 
-  QUIRE_DEVICE void Weigh(Scores& scores, typename Math::Operand (&weights)[Math::kKeyBlocks]) {
+  // Behind an attention sink all a tile's weights are tiny, and their two fp16 terms would be
+  // subnormal. Returns what 1 stands for.
+  static QUIRE_DEVICE float ScaleWeights(Scores& weights, int r, int i) {
+    float largest = 0;
+    ForEachScore(weights, r, i, [&](float weight, int) { largest = fmaxf(largest, weight); });
+    const HalfScale half = HalfScaleFor(MaxOverLanes<4, kWarpSize>(largest));
+    ForEachScore(weights, r, i, [&](float& weight, int) { weight *= half.scale; });
+    return half.unit;
+  }
+
+  QUIRE_DEVICE void Weigh(Scores& scores, typename Math::Operand (&weights)[Math::kKeyBlocks],
+                          typename Math::Units& units) {
     ForEachRow([&](int r, int i) {
       const float baseline = Baseline(totals_[r][i].max);
       ForEachScore(scores, r, i, [&](float& score, int) {
         score = Exp2(score - baseline);
         totals_[r][i].sum += score;
       });
+      units[r][i] = Math::kFloatQuery ? ScaleWeights(scores, r, i) : 1;
     });
 #pragma unroll
     for (int j = 0; j < Math::kKeyBlocks; ++j) {
@@ -165,7 +192,7 @@ class DecodeRows {
 
   const AttendParams& params_;
   const Piece& piece_;
-  int kv_head_;
+  WarpRows rows_;
   KeyRange seen_by_all_;
   RowTotal totals_[Math::kRowTiles][2];  // The sums are over this lane's keys.
   float output_[kSteps][Math::kRowTiles][4] = {};

@@ -2,75 +2,123 @@
 
 #pragma once
 
+#include "kernels/cuda/common/faults.cuh"
 #include "kernels/cuda/common/mask.h"
+#include "kernels/cuda/common/records.cuh"
 #include "kernels/cuda/common/store_token.cuh"
 #include "kernels/cuda/params.h"
+#include "kernels/cuda/planner/lanes.cuh"
 #include "kernels/cuda/ptx/grid.cuh"
 
 namespace quire::cuda {
 
-class Span {
+class OwnSpan {
  public:
+  // By the whole block, as is WaitForInputs, which must follow.
+  QUIRE_DEVICE explicit OwnSpan(const AttendParams& params) : pieces_(params.work.narrow_pieces) {
+    if (params.direct) {
+      PrefetchBatch(params.batch);
+      PrefetchParams(params);
+      WaitForPreviousKernel();
+      LetNextKernelStart();
+      WorkOut(params);
+    } else {
+      Read(params);
+    }
+  }
+
   // Waits for the kernel before, whose results the call may need, and only then lets the next one
   // start: a wide kernel that follows relies on that order.
-  QUIRE_DEVICE explicit Span(const AttendParams& params) : pieces_(params.work.narrow_pieces) {
-    PrefetchParams(params);
+  QUIRE_DEVICE void WaitForInputs(const AttendParams& params) const {
     WaitForPreviousKernel();
     LetNextKernelStart();
-    first_ = pieces_[blockIdx.x];
+    HandleFaults(params, pool_entries_, Thread(), static_cast<int>(blockDim.x));
   }
 
-  QUIRE_DEVICE bool empty() const { return first_.rows == 0 && first_.more == 0; }
-  QUIRE_DEVICE int size() const { return 1 + first_.more; }
-  QUIRE_DEVICE const Piece& front() const { return first_; }
+  QUIRE_DEVICE bool empty() const { return span_.first.rows == 0; }
+  QUIRE_DEVICE int size() const { return 1 + span_.more; }
+  QUIRE_DEVICE const NarrowPiece& front() const { return span_.first; }
 
   // REQUIRES: index > 0.
-  QUIRE_DEVICE const Piece& operator[](int index) const { return pieces_[first_.next + index - 1]; }
-
-  // Writes the new tokens that this block is about to read. No other block reads them.
-  QUIRE_DEVICE void Append(const AttendParams& params) const {
-    if (params.append.keys.data == nullptr) [[likely]] {
-      return;
-    }
-    Piece piece = first_;
-#pragma unroll 1
-    for (int index = 1;; ++index) {
-      // Left padding is in no piece, but is written all the same.
-      const int begin = piece.key_begin <= piece.sequence.first_key ? 0 : piece.key_begin;
-      if (piece.rows > 0) {
-        AppendKeys(params, piece.sequence, {begin, piece.key_end}, piece.kv_head,
-                   1 << piece.head_shift);
-      }
-      if (index == size()) break;
-      piece = (*this)[index];
-    }
-    __syncthreads();
+  QUIRE_DEVICE const NarrowPiece& operator[](int index) const {
+    return pieces_[span_.next + index - 1];
   }
 
+  // Whether the step has merge tasks, and no later kernel to do them.
+  QUIRE_DEVICE bool ends_in_merge() const { return ends_in_merge_; }
+
  private:
-  const Piece* pieces_;
-  Piece first_;
+  QUIRE_DEVICE void Read(const AttendParams& params) {
+    span_ = LoadRecord(params.work.spans + blockIdx.x);
+    const WorkCounts counts = LoadRecord(params.work.counts);
+    PrefetchParams(params);
+    if (span_.first.rows == 0 && span_.more > 0) [[unlikely]] {
+      span_ = {LoadRecord(pieces_ + span_.next), span_.next + 1, span_.more - 1};
+    }
+    ends_in_merge_ = params.narrow_merges && counts.merge_tasks > 0;
+    pool_entries_ = counts.pool_entries;
+    PrefetchEntry(params.cache.paging, params.batch.key_entries, span_.first.sequence.table,
+                  span_.first.key_begin);
+  }
+
+  QUIRE_DEVICE void WorkOut(const AttendParams& params) {
+    const BatchLanes lanes(params);
+    span_ = {DirectNarrowPiece(params, lanes, static_cast<int32_t>(blockIdx.x)), 0, 0};
+    if (blockIdx.x == 0 && Thread() < kWarpSize) lanes.HandleFaults();
+    if (empty()) return;
+
+    // A lone sequence's new tokens are written by the block that is about to read them. One that
+    // writes must know that all the sequence's pages are sound, and any other only its own.
+    NarrowPiece& piece = span_.first;
+    Sequence& sequence = piece.sequence;
+    const bool appends =
+        params.append.keys.data != nullptr && piece.key_end > sequence.kv_len - sequence.q_len;
+    const bool is_sound =
+        ArePagesSound<1>(params, sequence, appends ? KeysOf(sequence) : KeysOf(piece), Thread(),
+                         static_cast<int>(blockDim.x));
+    if (__syncthreads_and(is_sound) == 0) sequence.pool_entries = kFaulty;
+    if (appends && IsSound(params, sequence)) [[unlikely]] {
+      // Left padding is in no piece, but is written all the same.
+      const int begin = piece.key_begin <= sequence.first_key ? 0 : piece.key_begin;
+      AppendKeys(params, sequence, {begin, piece.key_end}, piece.kv_head, 1 << piece.head_shift);
+      __syncthreads();
+    }
+  }
+
+  const NarrowPiece* pieces_;
+  Span span_;
+  bool ends_in_merge_ = false;
+  uint32_t pool_entries_ = 0;
 };
 
-// The tiles of one piece that fall to one of the block's readers. The readers are dealt to the
-// piece's heads, and those of one head take its tiles in turn.
+// Steps through one piece for one of the block's readers. The readers are dealt to the piece's
+// heads. Those of one head are its lanes, and in each step take one tile each.
 template <int kKeys>
 struct TileCursor {
-  QUIRE_DEVICE TileCursor(const Piece& piece, int reader, int readers)
+  QUIRE_DEVICE TileCursor(const NarrowPiece& piece, int reader, int readers)
       : table(piece.sequence.table),
         keys(KeysOf(piece)),
         head(piece.kv_head + (reader & ((1 << piece.head_shift) - 1))),
-        first_key((piece.key_begin & -kKeys) + ((reader >> piece.head_shift) * kKeys)),
-        step((readers >> piece.head_shift) * kKeys) {}
+        lane(reader >> piece.head_shift),
+        step_key(piece.key_begin & -kKeys),
+        step_keys((readers >> piece.head_shift) * kKeys) {}
 
-  QUIRE_DEVICE bool done() const { return first_key >= keys.end || keys.begin >= keys.end; }
-  QUIRE_DEVICE void Advance() { first_key += step; }
+  QUIRE_DEVICE bool done() const { return step_key >= keys.end || keys.begin >= keys.end; }
+  QUIRE_DEVICE void Advance() { step_key += step_keys; }
+
+  // The first key of a lane's tile, which may lie past the end. A tile falls to the same lane
+  // wherever the piece begins, as batch invariance needs.
+  QUIRE_DEVICE int FirstKeyOf(int some_lane) const {
+    return step_key + (((some_lane * kKeys) - step_key) & (step_keys - 1));
+  }
+  QUIRE_DEVICE int first_key() const { return FirstKeyOf(lane); }
 
   int64_t table;
   KeyRange keys;
   int head;
-  int first_key;  // Of the current tile.
-  int step;
+  int lane;
+  int step_key;  // The first of the current step.
+  int step_keys;
 };
 
 // A reader's tiles in every piece of a span. Loads follow it, so they run on into the next piece
@@ -78,14 +126,16 @@ struct TileCursor {
 template <int kKeys>
 class SpanCursor {
  public:
-  QUIRE_DEVICE SpanCursor(const Span& span, int reader, int readers)
-      : span_(span), tile_(span.front(), reader, readers), reader_(reader), readers_(readers) {
-    SkipFinishedPieces();
-  }
+  QUIRE_DEVICE SpanCursor(const OwnSpan& span, int reader, int readers)
+      : span_(span), tile_(span.front(), reader, readers), reader_(reader), readers_(readers) {}
 
-  QUIRE_DEVICE const TileCursor<kKeys>& tile() const { return tile_; }
+  // REQUIRES: the span's inputs are ready.
+  QUIRE_DEVICE void Start() { SkipFinishedPieces(); }
 
-  // REQUIRES: !tile().done().
+  QUIRE_DEVICE bool done() const { return tile_.done(); }
+  QUIRE_DEVICE bool has_tile() const { return tile_.first_key() < tile_.keys.end; }
+
+  // REQUIRES: !done().
   QUIRE_DEVICE void Advance() {
     tile_.Advance();
     SkipFinishedPieces();
@@ -93,13 +143,13 @@ class SpanCursor {
 
   // The table entry for key `offset` of the current tile.
   QUIRE_DEVICE uint64_t Entry(const Cache& cache, const PagedTensor& tensor, int offset) const {
-    const int key = tile_.first_key + offset;
+    const int key = tile_.first_key() + offset;
     return ReadEntry(cache.paging, tensor.entries, tile_.table, key, tile_.keys.Contains(key));
   }
 
   QUIRE_DEVICE const char* Row(const Cache& cache, const PagedTensor& tensor, uint64_t entry,
                                int offset) const {
-    return FollowEntry(cache.paging, tensor, entry, tile_.first_key + offset, tile_.head);
+    return FollowEntry(cache.paging, tensor, entry, tile_.first_key() + offset, tile_.head);
   }
 
  private:
@@ -109,7 +159,7 @@ class SpanCursor {
     }
   }
 
-  const Span& span_;
+  const OwnSpan& span_;
   TileCursor<kKeys> tile_;
   int reader_;
   int readers_;

@@ -1,239 +1,328 @@
-// Divides the narrow sequences among blocks, so that all read about as many bytes.
+// Divides the narrow jobs among blocks, so that all have about as much to do.
 //
-// A unit is a tile of one sequence's rows, for one or more adjacent KV heads. The units' steps are
-// laid end to end, each unit's after a lead that stands for its fixed cost, and the line is cut
-// into equal spans. A unit that a cut falls in has a part in each of its spans.
+// A job has a piece for each tile of its rows and each run of adjacent KV heads. The pieces are
+// laid end to end on a line of ticks, each after a lead that stands for its fixed cost, and the
+// line is cut into equal spans. A piece that a cut falls in has a part in each of its spans.
 
 #pragma once
 
 #include <cmath>
 #include <cstdint>
 
-#include "kernels/cuda/planner/state.h"
+#include "kernels/cuda/planner/step.h"
 
 namespace quire::cuda {
 
 template <typename Block>
 class NarrowSpans {
  public:
-  QUIRE_PORTABLE explicit NarrowSpans(const PlannerState<Block>& state)
-      : state_(state), model_(state.params.narrow) {}
+  QUIRE_PORTABLE explicit NarrowSpans(const Step<Block>& step)
+      : step_(step), model_(step.params.narrow), kv_heads_(step.params.shape.kv_heads) {}
 
-  QUIRE_PORTABLE void Weigh(const Entry& entry, NarrowLoad& load) const {
-    const int32_t units = RowTiles(entry);
-    if (units == 0) return;
-    const int32_t tiles = Max(entry.keys.Tiles(model_.tile_keys), 1);
-    load.tiles.Add<Block>(int64_t{units} * tiles);
-    Block::Add(&load.units, units);
+  QUIRE_PORTABLE void Weigh(const Job& job, NarrowLoad& load) const {
+    if (job.is_wide || job.rows == 0) return;
+    const Form form = FormOf(job);
+    const int32_t tiles = Max(job.keys.Tiles(model_.tile_keys), 1);
+    load.tile_ticks.Add<Block>(int64_t{form.row_tiles} * tiles * form.step_ticks);
+    Block::Add(&load.pieces, form.row_tiles);
     Block::Raise(&load.longest, tiles);
-    Block::Raise(&load.most_rows, Min(state_.RowsOf(entry), model_.tile_rows.value()));
+    Block::Raise(&load.most_rows, Min(job.rows, form.tile_rows));
   }
 
   QUIRE_PORTABLE float TimeOf(const NarrowLoad& load) const {
-    const float steps = load.tiles.value() / static_cast<float>(1 << model_.reader_shift);
-    return (steps + static_cast<float>(load.units)) * model_.step_time *
-           static_cast<float>(state_.params.shape.kv_heads);
+    const auto pieces = static_cast<float>((load.pieces * kv_heads_) >> model_.max_head_shift);
+    return (TicksOf(load) + (pieces * static_cast<float>(model_.piece_ticks))) * model_.tick_time;
   }
 
-  // Gives work to the first `blocks` spans at most.
-  QUIRE_PORTABLE void Fill(const NarrowLoad& load, int32_t blocks) {
-    Entry* entries = state_.entries;
-    if (load.units > 0) {
-      ChooseStep(load, blocks);
-      ChooseSpan(load, blocks);
-      end_ = state_.block.Scan(
-          state_.count, [&](int32_t s) { return ExtentOf(entries[s]); },
-          [&](int32_t s, const Extent& before) {
-            entries[s].start = before.steps;
-            entries[s].first_unit = before.units;
-          });
-      span_steps_ = Max(span_steps_, CeilDiv(end_.steps, blocks));
-    }
-    state_.block.ForEach(model_.spans + end_.units, [&](int32_t index) {
-      if (index < model_.spans) state_.params.work.arrivals[index] = 0;
-      state_.params.work.narrow_pieces[index] = PieceAt(index);
+  // Lays the jobs out for the first `blocks` spans. Returns how many free rows it has taken.
+  QUIRE_PORTABLE int32_t Place(const NarrowLoad& load, int32_t blocks) {
+    if (load.pieces == 0) return 0;
+    ChooseStep(load, blocks);
+    ChooseSpan(load, blocks);
+    end_ = step_.block.Scan(
+        step_.jobs, [&](int32_t j) { return ExtentOf(step_.tables.jobs[j]); },
+        [&](int32_t j, const Extent& before) {
+          step_.tables.places[j] = {before.ticks, before.pieces,
+                                    step_.params.first_free_row + before.partial_rows};
+        });
+    span_ticks_ = Max(span_ticks_, RoundUp(CeilDiv(end_.ticks, blocks), heaviest_step_));
+    return end_.partial_rows;
+  }
+
+  // REQUIRES: the wide jobs have been cut, since a merge may need their parts.
+  QUIRE_PORTABLE void Write() const {
+    step_.block.ForEach(model_.spans + end_.pieces, [&](int32_t index) {
+      if (index < model_.spans) {
+        step_.params.work.arrivals[index] = 0;
+        step_.params.work.spans[index] = MakeSpan(index);
+      } else {
+        WritePiece(index - model_.spans);
+      }
     });
   }
 
  private:
+  // How one job is divided into pieces.
+  struct Form {
+    int32_t tile_rows;
+    int32_t row_tiles;
+    int32_t team_shift;
+    int32_t head_shift;
+    int32_t step_shift;  // A step is 1 << step_shift tiles of each head.
+    int32_t step_ticks;
+    int32_t ticks;   // Of each piece.
+    int32_t stride;  // From the start of one piece to the start of the next.
+  };
+
   struct Extent {
-    int32_t steps;
-    int32_t units;
+    int32_t ticks;
+    int32_t pieces;
+    int32_t partial_rows;
 
     QUIRE_PORTABLE Extent operator+(const Extent& other) const {
-      return {steps + other.steps, units + other.units};
+      return {ticks + other.ticks, pieces + other.pieces, partial_rows + other.partial_rows};
     }
   };
 
-  QUIRE_PORTABLE int32_t RowTiles(const Entry& entry) const {
-    return entry.is_wide ? 0 : model_.tile_rows.DivideUp(state_.RowsOf(entry));
-  }
-  QUIRE_PORTABLE int32_t HeadGroups() const { return state_.params.shape.kv_heads >> head_shift_; }
-  QUIRE_PORTABLE int32_t StepsIn(int32_t tiles) const {
-    return (Max(tiles - 1, 0) >> step_shift_) + 1;
-  }
-  QUIRE_PORTABLE int32_t StepsOf(const Entry& entry) const {
-    return StepsIn(entry.keys.Tiles(model_.tile_keys));
+  // One piece of a job, before it is cut.
+  struct Whole {
+    int32_t kv_head;
+    int32_t first_row;
+    int32_t rows;
+    int32_t first_tick;
+    int32_t first_span;
+    PartList parts;  // Of its first row. None, if it writes the output.
+  };
+
+  QUIRE_PORTABLE float TicksOf(const NarrowLoad& load) const {
+    return load.tile_ticks.value() * static_cast<float>(kv_heads_) /
+           static_cast<float>(1 << model_.reader_shift);
   }
 
-  // From the start of one of the entry's units to the start of the next.
-  QUIRE_PORTABLE int32_t StrideOf(const Entry& entry) const {
-    return lead_ > 0 ? lead_ + StepsOf(entry) : RoundUp(StepsOf(entry), span_steps_);
+  QUIRE_PORTABLE int32_t TeamShift(int32_t rows) const {
+    return rows <= model_.warp_rows ? 0 : (rows <= 2 * model_.warp_rows ? 1 : 2);
   }
 
-  QUIRE_PORTABLE Extent ExtentOf(const Entry& entry) const {
-    const int32_t units = RowTiles(entry) * HeadGroups();
-    return {units * StrideOf(entry), units};
+  // A team's warps read the same head, so a large team leaves room for fewer.
+  QUIRE_PORTABLE int32_t HeadShift(int32_t team_shift) const {
+    return Clamp(model_.reader_shift - team_shift, 0, head_shift_);
   }
 
-  // Adjacent heads lie side by side in memory, so reading them together suits DRAM. But a unit then
-  // has more parts, and each is larger, so this is only for batches that leave few cuts in a unit.
+  QUIRE_PORTABLE int32_t StepShift(int32_t head_shift) const {
+    return model_.reader_shift - head_shift + step_bias_;
+  }
+
+  QUIRE_PORTABLE Form FormOf(const Job& job) const {
+    Form form = {.tile_rows = model_.tile_rows, .row_tiles = 1};
+    if (job.rows > form.tile_rows) {
+      // The merge needs each query of a group within one piece.
+      if (job.is_group()) form.tile_rows -= step_.params.shape.group.Remainder(form.tile_rows);
+      form.row_tiles = CeilDiv(job.rows, form.tile_rows);
+    }
+    form.team_shift = TeamShift(Min(job.rows, form.tile_rows));
+    form.head_shift = HeadShift(form.team_shift);
+    form.step_shift = StepShift(form.head_shift);
+    form.step_ticks = model_.step_ticks[form.team_shift];
+    const int32_t tiles = Max(job.keys.Tiles(model_.tile_keys), 1);
+    form.ticks = (((tiles - 1) >> form.step_shift) + 1) * form.step_ticks;
+    form.stride = lead_ > 0 ? lead_ + form.ticks : RoundUp(form.ticks, span_ticks_);
+    return form;
+  }
+
+  QUIRE_PORTABLE Extent ExtentOf(const Job& job) const {
+    if (job.is_wide || job.rows == 0) return {};
+    const Form form = FormOf(job);
+    const int32_t pieces = form.row_tiles * (kv_heads_ >> form.head_shift);
+    return {pieces * form.stride, pieces, job.is_partial ? job.rows * kv_heads_ : 0};
+  }
+
+  // Taking adjacent heads together makes fewer pieces, and suits DRAM, where those heads lie side
+  // by side. But a piece that is cut then has more parts, and each is larger.
   QUIRE_PORTABLE void ChooseStep(const NarrowLoad& load, int32_t blocks) {
-    constexpr int32_t kMinStepsForHeads = 32;
-    const float tiles = load.tiles.value() * static_cast<float>(state_.params.shape.kv_heads);
-    if (!state_.params.invariant &&
-        tiles >= static_cast<float>((blocks * kMinStepsForHeads) << model_.reader_shift)) {
-      const float parts = static_cast<float>(blocks) * static_cast<float>(load.longest) / tiles;
-      const float part_steps = static_cast<float>(load.most_rows) * model_.merge_steps;
-      for (head_shift_ = model_.max_head_shift; head_shift_ > 0; --head_shift_) {
-        const auto heads = static_cast<float>(1 << head_shift_);
-        if (((parts * heads) + 1) * heads * part_steps <= 1) break;
-      }
+    constexpr float kManySteps = 32;  // For a block. From here on, DRAM's gain is worth a merge.
+    const auto step = static_cast<float>(model_.step_ticks[0]);
+    const float share = TicksOf(load) / static_cast<float>(blocks);
+    const int32_t pieces = load.pieces * kv_heads_;
+    const float leads =
+        static_cast<float>(pieces * model_.piece_ticks) / static_cast<float>(blocks);
+    const float parts = static_cast<float>(load.longest >> model_.reader_shift) * step / share;
+    const float part_ticks = static_cast<float>(load.most_rows) * model_.merge_ticks;
+    for (head_shift_ = step_.params.invariant ? 0 : model_.max_head_shift; head_shift_ > 0;
+         --head_shift_) {
+      const auto heads = static_cast<float>(1 << head_shift_);
+      const bool helps = share >= kManySteps * step || pieces >> (head_shift_ - 1) > blocks;
+      const float saved = step + (leads * (1 - (1 / heads)));
+      if (helps && ((parts * heads) + 1) * heads * part_ticks <= saved) break;
     }
-    step_shift_ = model_.reader_shift - head_shift_;
     // With most of the card idle, it is quicker to use half the readers of twice the blocks.
-    if (step_shift_ > 2 && 4 * tiles < static_cast<float>(blocks << step_shift_)) --step_shift_;
+    if (head_shift_ == 0 && model_.reader_shift > 2 && 4 * share < step) step_bias_ = -1;
     // Longer steps keep even the line of an enormous batch within 32 bits.
-    while (tiles > 0x1p29F * static_cast<float>(1 << step_shift_)) ++step_shift_;
+    for (float ticks = TicksOf(load); ticks > 0x1p27F; ticks /= 2) ++step_bias_;
   }
 
-  // Sets the least length of a span, and whether each unit starts a span of its own.
+  // Sets the least length of a span, and whether each piece starts a span of its own.
   QUIRE_PORTABLE void ChooseSpan(const NarrowLoad& load, int32_t blocks) {
-    const int32_t longest = StepsIn(load.longest);
+    const int32_t team_shift = TeamShift(load.most_rows);
+    const int32_t head_shift = HeadShift(team_shift);
+    heaviest_step_ = model_.step_ticks[team_shift];
+    const auto step = static_cast<float>(heaviest_step_);
+    // These count in such steps.
+    const int32_t longest = ((load.longest - 1) >> StepShift(head_shift)) + 1;
+    const float merge =
+        model_.merge_ticks * static_cast<float>(load.most_rows << head_shift) / step;
     // Past this, a further part costs the merge more than it saves the reading.
-    const float merge_steps =
-        model_.merge_steps * static_cast<float>(load.most_rows << head_shift_);
-    int32_t least = Max(static_cast<int32_t>(sqrtf(static_cast<float>(longest) * merge_steps)), 1);
-    if (state_.params.forced_parts > 0) least = CeilDiv(longest, state_.params.forced_parts);
+    int32_t least = Max(static_cast<int32_t>(sqrtf(static_cast<float>(longest) * merge)), 1);
+    if (step_.params.forced_parts > 0) least = CeilDiv(longest, step_.params.forced_parts);
 
-    // A block that has one piece starts and ends sooner, which is worth a few idle ones.
-    if (load.units * HeadGroups() <= blocks) {
-      const float share = load.tiles.value() * static_cast<float>(HeadGroups()) /
-                          static_cast<float>(blocks << step_shift_);
+    // A block that has one piece starts and ends sooner, which is worth a tenth and three steps.
+    if ((load.pieces * kv_heads_) >> head_shift <= blocks) {
+      const float share = ldexpf(TicksOf(load), -step_bias_) / step / static_cast<float>(blocks);
       const auto parts = static_cast<int32_t>((static_cast<float>(longest) / share) + 0.01F);
+      const int32_t steps =
+          step_.params.invariant ? longest : Max(least, CeilDiv(longest, Max(parts, 1)));
       lead_ = 0;
-      span_steps_ = state_.params.invariant ? longest : Max(least, CeilDiv(longest, Max(parts, 1)));
-      if (state_.params.invariant) return;
-      if (span_steps_ <= Max(least, static_cast<int32_t>(1.1F * share) + 3)) {
-        const auto steps = [&](int32_t s) { return ExtentOf(state_.entries[s]).steps; };
-        if (state_.block.Sum(state_.count, steps) <= blocks * span_steps_) return;
+      span_ticks_ = steps * heaviest_step_;
+      if (step_.params.invariant) return;
+      if (steps <= Max(least, static_cast<int32_t>(1.1F * share) + 3)) {
+        const auto ticks = [&](int32_t j) { return ExtentOf(step_.tables.jobs[j]).ticks; };
+        if (step_.block.Sum(step_.jobs, ticks) <= blocks * span_ticks_) return;
       }
     }
-    lead_ = 1;
-    span_steps_ = Max(least, lead_ + 1);
+    lead_ = model_.piece_ticks;
+    span_ticks_ = Max(least * heaviest_step_, RoundUp(lead_ + 1, heaviest_step_));
   }
 
-  // The list holds the first piece of each span, and then the first part of each unit. A span that
-  // begins with such a part has its own copy, and the unit's is then only the place to ask for a
-  // merge.
-  QUIRE_PORTABLE Piece PieceAt(int32_t index) const {
-    const bool starts_span = index < model_.spans;
-    const int32_t place = starts_span ? index * span_steps_ : index - model_.spans;
-    if (starts_span && place >= end_.steps) return {.parts = 1};
-    // Two binary searches in step, for this place and for the span's last.
-    const int32_t last_step = Min(place + span_steps_ - lead_, end_.steps) - 1;
-    const Entry* found = state_.entries;
-    const Entry* last = state_.entries;
-    for (int32_t count = state_.count; count > 1; count -= count / 2) {
-      const int32_t half = count / 2;
-      if ((starts_span ? found[half].start : found[half].first_unit) <= place) found += half;
-      if (last[half].start <= last_step) last += half;
+  // Piece `number` of job `j`.
+  QUIRE_PORTABLE Whole WholeOf(int32_t j, const Form& form, int32_t number) const {
+    const Job& job = step_.tables.jobs[j];
+    const LinePlace& place = step_.tables.places[j];
+    const int32_t runs = kv_heads_ >> form.head_shift;
+    const int32_t row_tile = number < runs ? 0 : number / runs;
+    Whole whole = {.kv_head = (number - (row_tile * runs)) << form.head_shift,
+                   .first_row = row_tile * form.tile_rows,
+                   .first_tick = place.first_tick + (number * form.stride) + lead_};
+    whole.rows = Min(form.tile_rows, job.rows - whole.first_row);
+    whole.first_span = whole.first_tick / span_ticks_;
+    // A step belongs to the span in which it begins.
+    const int32_t last_span = (whole.first_tick + form.ticks - form.step_ticks) / span_ticks_;
+    if (last_span > whole.first_span && !step_.params.invariant) {
+      whole.parts = SpanParts(whole.first_span, last_span - whole.first_span + 1,
+                              step_.params.work.slot_rows);
+    } else if (job.is_partial) {
+      whole.parts = {.count = 1,
+                     .first = place.partial_row + (whole.first_row * kv_heads_) +
+                              (whole.kv_head * whole.rows)};
     }
-    const Entry& entry = *found;
-    const int32_t unit =
-        starts_span ? (place - entry.start) / StrideOf(entry) : place - entry.first_unit;
-    Piece piece = MakePiece(entry, unit, starts_span ? index : kNone);
-    if (starts_span && lead_ > 0) {
-      const int32_t number = entry.first_unit + unit;
-      piece.next = model_.spans + number + 1;
-      piece.more = last->first_unit + ((last_step - last->start) / StrideOf(*last)) - number;
+    return whole;
+  }
+
+  QUIRE_PORTABLE bool MergesItself(const Job& job) const {
+    return model_.merges && !job.is_partial;
+  }
+
+  // No rows, if the piece has no such part.
+  QUIRE_PORTABLE NarrowPiece MakePart(const Job& job, const Form& form, const Whole& whole,
+                                      int32_t part) const {
+    if (part >= Max(whole.parts.count, 1)) return {};
+    KeyRange keys = job.keys;
+    if (whole.parts.count > 1) {
+      const auto first_step = [&](int32_t span) {
+        return CeilDiv(Max((span * span_ticks_) - whole.first_tick, 0), form.step_ticks);
+      };
+      const int64_t first = first_step(whole.first_span + part);
+      const int64_t end = first_step(whole.first_span + part + 1);
+      keys = TilesOf(keys, model_.tile_keys, first << form.step_shift,
+                     (end - first) << form.step_shift);
     }
+    NarrowPiece piece = {step_.MakePiece(job, whole.kv_head, whole.first_row, whole.rows, keys),
+                         form.head_shift, form.team_shift, whole.first_span,
+                         MergesItself(job) ? whole.parts.count : 1};
+    if (whole.parts.count > 0) piece.partial_row = whole.parts[part];
     return piece;
   }
 
-  // The part of one of the entry's units that lies in `span`, or for kNone its first.
-  QUIRE_PORTABLE Piece MakePiece(const Entry& entry, int32_t unit, int32_t span) const {
-    const int32_t begin = entry.start + (unit * StrideOf(entry)) + lead_;
-    const int32_t first_span = begin / span_steps_;
-    const int32_t part = span == kNone ? 0 : span - first_span;
-    const bool is_whole = state_.params.invariant;
-    if (is_whole && part > 0) return {.parts = 1};
-    const int32_t parts =
-        is_whole ? 1 : ((begin + StepsOf(entry) - 1) / span_steps_) - first_span + 1;
-
-    const int32_t row_tile = unit < HeadGroups() ? 0 : unit / HeadGroups();
-    Piece piece = {.sequence = entry.sequence,
-                   .kv_head = (unit - (row_tile * HeadGroups())) << head_shift_,
-                   .first_row = row_tile * model_.tile_rows.value(),
-                   .partial_row = kNone,
-                   .shared_queries = kNone,
-                   .head_shift = head_shift_,
-                   .first_span = first_span,
-                   .parts = 1};
-    piece.rows = Min(model_.tile_rows.value(), state_.RowsOf(entry) - piece.first_row);
-    KeyRange keys = entry.keys;
-    if (parts > 1) {
-      const int64_t first_step = ((first_span + part) * span_steps_) - begin;
-      keys = TilesOf(keys, model_.tile_keys, first_step << step_shift_,
-                     int64_t{span_steps_} << step_shift_);
-    }
-    if (piece.rows < state_.RowsOf(entry)) {
-      keys = state_.KeysOfRows(entry.sequence, keys, piece.first_row, piece.rows);
-    }
-    piece.key_begin = keys.begin;
-    piece.key_end = keys.end;
-    if (parts == 1 && entry.leader == kNone) return piece;
-
-    const PartList own = parts > 1 ? SpanParts(first_span, parts, state_.params.work.slot_rows)
-                                   : MemberPart(entry, piece.kv_head);
-    piece.partial_row = own[part];
-    if (model_.merges && entry.leader == kNone) {
-      piece.parts = parts;
-    } else if (span == kNone) {
-      AskForMerge(entry, piece, own);
-    }
-    return piece;
+  // Jobs without pieces take no room, so this never finds one.
+  QUIRE_PORTABLE int32_t JobAt(int32_t tick) const {
+    return FindLastAtMost(step_.jobs, tick,
+                          [&](int32_t j) { return step_.tables.places[j].first_tick; });
   }
 
-  // Where a member of a group leaves a result that is not cut.
-  QUIRE_PORTABLE PartList MemberPart(const Entry& entry, int32_t kv_head) const {
-    const Shape& shape = state_.params.shape;
-    const int32_t query = state_.entries[entry.leader].first_shared_query + entry.first_query;
-    return {.count = 1,
-            .first = state_.params.first_member_row +
-                     (query * shape.kv_heads * shape.group.value()) +
-                     (kv_head * state_.RowsOf(entry))};
+  QUIRE_PORTABLE Span MakeSpan(int32_t index) const {
+    const int32_t tick = index * span_ticks_;
+    if (tick >= end_.ticks) return {};
+    const int32_t j = JobAt(tick);
+    const Job& job = step_.tables.jobs[j];
+    const LinePlace& place = step_.tables.places[j];
+    const Form form = FormOf(job);
+    const int32_t number = (tick - place.first_tick) / form.stride;
+    const Whole whole = WholeOf(j, form, number);
+    Span span = {.first = MakePart(job, form, whole, index - whole.first_span)};
+    if (lead_ == 0) return span;
+    // The last piece whose first step begins in this span.
+    const int32_t last_tick = Min(tick + span_ticks_ - lead_, end_.ticks) - 1;
+    const int32_t last_job = JobAt(last_tick);
+    const LinePlace& last = step_.tables.places[last_job];
+    const int32_t stride = FormOf(step_.tables.jobs[last_job]).stride;
+    span.next = place.first_piece + number + 1;
+    span.more = last.first_piece + ((last_tick - last.first_tick) / stride) + 1 - span.next;
+    return span;
   }
 
-  QUIRE_PORTABLE void AskForMerge(const Entry& entry, const Piece& piece, PartList own) const {
-    const int32_t group = state_.params.shape.group.value();
-    for (int32_t head = piece.kv_head; head < piece.kv_head + (1 << head_shift_); ++head) {
-      PartList shared = {};
-      if (entry.leader != kNone) {
-        const Entry& leader = state_.entries[entry.leader];
-        shared = state_.JobParts(leader, leader.queries * group, head, entry.first_query * group);
+  // The list has the first part of every piece. Each later part begins a span.
+  QUIRE_PORTABLE void WritePiece(int32_t index) const {
+    const LinePlace* places = step_.tables.places;
+    const int32_t j =
+        FindLastAtMost(step_.jobs, index, [&](int32_t i) { return places[i].first_piece; });
+    const Job& job = step_.tables.jobs[j];
+    const Form form = FormOf(job);
+    const Whole whole = WholeOf(j, form, index - places[j].first_piece);
+    if (lead_ > 0) step_.params.work.narrow_pieces[index] = MakePart(job, form, whole, 0);
+    if (whole.parts.count == 0 || MergesItself(job) || job.is_group()) return;
+    for (int32_t head = 0; head < 1 << form.head_shift; ++head) AskForMerge(j, whole, head);
+  }
+
+  // The partial results of one row of a group's job.
+  QUIRE_PORTABLE PartList GroupParts(int32_t j, int32_t kv_head, int32_t row) const {
+    if (step_.tables.jobs[j].is_wide) return step_.WideParts(j, kv_head, row);
+    const Form form = FormOf(step_.tables.jobs[j]);
+    const int32_t number =
+        (row / form.tile_rows * (kv_heads_ >> form.head_shift)) + (kv_head >> form.head_shift);
+    Whole whole = WholeOf(j, form, number);
+    whole.parts.first += ((kv_head - whole.kv_head) * whole.rows) + row - whole.first_row;
+    return whole.parts;
+  }
+
+  // A member of a group asks for each query apart, since those may be in different pieces there.
+  QUIRE_PORTABLE void AskForMerge(int32_t s, const Whole& whole, int32_t head) const {
+    const bool is_member = step_.tables.jobs[s].is_partial;
+    const int32_t levels = is_member ? step_.tables.memberships[s].levels : 0;
+    const int32_t rows = is_member ? step_.params.shape.group.value() : whole.rows;
+    const int32_t kv_head = whole.kv_head + head;
+    for (int32_t row = 0; row < whole.rows; row += rows) {
+      MergeTask task = {
+          RowsToMerge(step_.tables.sequences[s], kv_head, whole.first_row + row, rows),
+          {whole.parts}};
+      task.lists[0].first += (head * whole.rows) + row;
+      for (int32_t level = 0; level < levels; ++level) {
+        const Seat seat = step_.tables.memberships[s].seats[level];
+        const PartList parts = GroupParts(seat.job, kv_head, (seat.first_query * rows) + row);
+        // An array that is indexed at run time cannot stay in registers.
+        for (int32_t i = 0; i < kPrefixLevels; ++i) {
+          if (i == level) task.lists[1 + i] = parts;
+        }
       }
-      state_.AddMergeTasks(entry.sequence, head, piece.first_row, piece.rows, own, shared);
-      own.first += piece.rows;
+      step_.AddMergeTasks(task);
     }
   }
 
-  const PlannerState<Block>& state_;
+  const Step<Block>& step_;
   const NarrowModel& model_;
+  int32_t kv_heads_;
   int32_t head_shift_ = 0;
-  int32_t step_shift_ = 0;  // A step is 1 << step_shift_ tiles of each head.
-  int32_t lead_ = 0;        // 0 if each unit starts a span.
-  int32_t span_steps_ = 1;
+  int32_t step_bias_ = 0;
+  int32_t heaviest_step_ = 1;  // In ticks. A span is a multiple of it.
+  int32_t lead_ = 1;           // 0 if each piece starts a span.
+  int32_t span_ticks_ = 1;
   Extent end_ = {};
 };
 

@@ -9,45 +9,23 @@
 
 namespace quire::cuda {
 
-struct BatchView {
-  int32_t sequences;
-  int32_t tokens;
-  int32_t even_tokens;  // Of each sequence, without q_offsets.
-  int32_t max_query_len;
-  int32_t max_kv_len;
-  Indices q_offsets;
-  Indices q_lens;
-  Indices kv_lens;
-  int32_t kv_len_offset;
-  Indices kv_starts;
-  Indices total_lens;  // Of a context shard.
-
-  Paging paging;
-  int32_t keys_per_entry;
-  Indices key_entries;
-  Indices value_entries;
-  // A sequence's entries are a range of `offsets` if that is set, and otherwise a row.
-  Indices offsets;
-  int32_t entries;
-  Indices rows;
-  int32_t row_count;
-  int32_t width;
-  int64_t row_stride;
-};
-
 // Times are estimates, in microseconds of one SM, and only their ratios matter.
 
 struct NarrowModel {
-  int32_t spans;     // Blocks; 0 if the plan has no narrow kernel.
-  int32_t max_rows;  // A sequence with more rows is wide.
-  Divisor tile_rows;
+  int32_t spans;      // Blocks; 0 if the plan has no narrow kernel.
+  int32_t tile_rows;  // The most that a piece may have.
+  int32_t best_rows;  // With more, a job is wide if it can be.
+  int32_t warp_rows;  // Each doubling beyond this takes a team of twice the warps.
   Divisor tile_keys;
   int32_t reader_shift;  // A step of a block is one tile for each of its 1 << reader_shift readers.
   int32_t max_head_shift;
-  bool merges;  // In the kernel, so that one block reads all the parts of a row.
-  float step_time;
-  // How many steps a block could read in the time that it takes to merge one row of one part.
-  float merge_steps;
+  bool merges;  // The last block to finish a row's keys adds up all its parts.
+  // Narrow work is measured in ticks: so many for a step, by team_shift, and for starting and
+  // finishing a piece.
+  int32_t step_ticks[kTeamSizes];  // NOLINT(modernize-avoid-c-arrays): for device code.
+  int32_t piece_ticks;
+  float tick_time;
+  float merge_ticks;  // For one row of one part.
 };
 
 struct WideModel {
@@ -56,14 +34,19 @@ struct WideModel {
   Divisor tile_keys;
   int32_t cached_keys;  // Of one head, that L2 should keep.
   int32_t max_pieces;
-  int32_t first_partial_row;
-  int32_t partial_rows;
   float step_time;
   float piece_time;  // Besides its steps.
   float part_time;   // More, for a piece that leaves a partial result.
 };
 
-struct Entry;
+// What the survey found in one sequence's part of the page table.
+struct alignas(16) Finding {
+  int32_t least_entry;
+  int32_t most_entry;
+  // It has its first `common` keys on the same pages as an earlier sequence, `parent`.
+  int32_t parent;
+  int32_t common;
+};
 
 struct PlannerParams {
   Work work;
@@ -72,12 +55,17 @@ struct PlannerParams {
   Mask mask;
   NarrowModel narrow;
   WideModel wide;
+  Segments segments;
   bool overlaps;   // The narrow and the wide kernel run at the same time.
   bool invariant;  // No sequence's division may depend on the others.
   bool shares_prefixes;
-  int32_t forced_parts;      // 0 to choose.
-  int32_t first_member_row;  // Partial rows for the keys that follow a shared prefix.
-  Entry* entries;            // One for each sequence; null to use shared memory.
+  int32_t forced_parts;  // 0 to choose.
+  // The partial rows that are left when the spans have had their slots.
+  int32_t first_free_row;
+  int32_t free_rows;
+  int32_t prefix_rows;  // How many of them shared prefixes may take.
+  Finding* findings;    // For each sequence.
+  char* tables;         // The memory of planner/tables.h; null to use shared memory.
 };
 
 }  // namespace quire::cuda

@@ -1,7 +1,6 @@
-// The planner on one block of a GPU.
+// The survey and the planner on a GPU.
 
 #include <cstdint>
-#include <cstring>
 
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/planner/planner.h"
@@ -11,17 +10,6 @@ namespace quire::cuda {
 namespace {
 
 constexpr int kWarps = kPlannerThreads / kWarpSize;
-
-// Applies a shuffle to each word of a struct.
-template <typename T, typename Shuffle>
-QUIRE_DEVICE T ShuffleWords(T value, Shuffle shuffle) {
-  uint32_t words[sizeof(T) / sizeof(uint32_t)];
-  memcpy(words, &value, sizeof(T));
-#pragma unroll
-  for (uint32_t& word : words) word = shuffle(word);
-  memcpy(&value, words, sizeof(T));
-  return value;
-}
 
 // The sum of `value` over this lane and those below it, among the first kLanes.
 template <int kLanes, typename T>
@@ -38,7 +26,7 @@ QUIRE_DEVICE T ScanLanes(T value) {
 // The value of the given lane, or zero for lane -1.
 template <typename T>
 QUIRE_DEVICE T OfLane(T value, int lane) {
-  value = ShuffleWords(value, [lane](uint32_t word) { return FromLane(word, lane); });
+  value = WordsFromLane(value, lane);
   return lane < 0 ? T{} : value;
 }
 
@@ -46,7 +34,7 @@ struct WarpSums {
   alignas(16) char bytes[kWarps * 64];
 };
 
-// The Block of planner/state.h.
+// The Block of planner/block.h.
 class DeviceBlock {
  public:
   QUIRE_DEVICE explicit DeviceBlock(WarpSums& sums) : sums_(sums) {}
@@ -93,39 +81,49 @@ class DeviceBlock {
   static QUIRE_DEVICE int32_t Add(int32_t* target, int32_t value) {
     return atomicAdd(target, value);
   }
-  static QUIRE_DEVICE int32_t Lower(int32_t* target, int32_t value) {
-    return atomicMin(target, value);
-  }
-  static QUIRE_DEVICE int32_t Raise(int32_t* target, int32_t value) {
+  template <typename T>
+  static QUIRE_DEVICE T Raise(T* target, T value) {
     return atomicMax(target, value);
-  }
-  static QUIRE_DEVICE int32_t CompareAndSwap(int32_t* target, int32_t expected, int32_t value) {
-    return atomicCAS(target, expected, value);
   }
 
  private:
   WarpSums& sums_;
 };
 
-template <bool kEntriesAreShared>
-__global__ void __launch_bounds__(kPlannerThreads, 1)
-    Planner(const __grid_constant__ PlannerParams params) {
-  extern __shared__ __align__(16) char memory[];
-  __shared__ PlannerScratch scratch;
+__global__ void __launch_bounds__(kPlannerThreads, 2)
+    SurveyTables(const __grid_constant__ PlannerParams params) {
   __shared__ WarpSums sums;
   DeviceBlock block(sums);
   PrefetchParams(params);
-  ClearScratch(block, scratch);
   WaitForPreviousKernel();
   LetNextKernelStart();
-  PlanStep(params, block, scratch,
-           kEntriesAreShared ? reinterpret_cast<Entry*>(memory) : params.entries);
+  Survey<DeviceBlock>(params, block, static_cast<int32_t>(blockIdx.x)).Run();
+}
+
+template <bool kTablesAreShared>
+__global__ void __launch_bounds__(kPlannerThreads, 1)
+    Planner(const __grid_constant__ PlannerParams params) {
+  extern __shared__ __align__(16) char memory[];
+  __shared__ Totals totals;
+  __shared__ WarpSums sums;
+  static_assert(sizeof totals + sizeof sums <= kPlannerStaticBytes);
+  DeviceBlock block(sums);
+  PrefetchParams(params);
+  ClearTotals(block, totals);
+  WaitForPreviousKernel();
+  PlanStep(params, block, totals, kTablesAreShared ? memory : params.tables);
+  // Later kernels read the plan without waiting, so none may start before this.
+  __threadfence();
+  __syncthreads();
+  LetNextKernelStart();
 }
 
 }  // namespace
 
-Kernel PlannerKernel(bool entries_are_shared) {
-  return entries_are_shared ? AsKernel(Planner<true>) : AsKernel(Planner<false>);
+Kernel SurveyKernel() { return AsKernel(SurveyTables); }
+
+Kernel PlannerKernel(bool tables_are_shared) {
+  return tables_are_shared ? AsKernel(Planner<true>) : AsKernel(Planner<false>);
 }
 
 }  // namespace quire::cuda

@@ -2,13 +2,12 @@
 
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 
 #include "kernels/cuda/planner/narrow_spans.h"
 #include "kernels/cuda/planner/prefixes.h"
 #include "kernels/cuda/planner/sequences.h"
-#include "kernels/cuda/planner/state.h"
+#include "kernels/cuda/planner/step.h"
 #include "kernels/cuda/planner/wide_queue.h"
 
 namespace quire::cuda {
@@ -18,7 +17,7 @@ namespace quire::cuda {
 // reverse.
 QUIRE_PORTABLE int32_t NarrowBlocks(const PlannerParams& params, float narrow_time,
                                     float wide_time) {
-  if (!params.overlaps) return params.narrow.spans;
+  if (!params.overlaps || wide_time == 0) return params.narrow.spans;
   constexpr float kFavour = 1.15F;
   const float share = kFavour * narrow_time / (narrow_time + wide_time);
   const auto blocks = static_cast<int32_t>(share * static_cast<float>(params.narrow.spans));
@@ -27,79 +26,73 @@ QUIRE_PORTABLE int32_t NarrowBlocks(const PlannerParams& params, float narrow_ti
 
 // Reads nothing of the batch, so it can run before the batch is ready.
 template <typename Block>
-QUIRE_PORTABLE void ClearScratch(Block& block, PlannerScratch& scratch) {
-  constexpr int32_t kCounters = offsetof(PlannerScratch, probe_slots) / sizeof(int32_t);
-  block.ForEach(sizeof scratch / sizeof(int32_t), [&](int32_t i) {
-    reinterpret_cast<int32_t*>(&scratch)[i] = i < kCounters ? 0 : kNone;
-  });
+QUIRE_PORTABLE void ClearTotals(Block& block, Totals& totals) {
+  block.ForEach(sizeof totals / sizeof(int32_t),
+                [&](int32_t i) { reinterpret_cast<int32_t*>(&totals)[i] = 0; });
 }
 
+// Gives sequence `s` its job. A faulty one has no rows in it.
 template <typename Block>
-QUIRE_PORTABLE Entry MakeEntry(const PlannerState<Block>& state, int32_t index) {
-  const PlannerParams& params = state.params;
-  const BatchView& batch = params.batch;
-  const TableRow table = ReadTableRow(batch, index);
-  // Read beside the lengths and not after them, though they may show that it means nothing.
-  const uint64_t probe = ReadEntry(batch.paging, batch.key_entries, table.first, kProbeKey,
-                                   params.shares_prefixes && table.room > kProbeKey);
-  Entry entry = {.sequence = ReadSequence(batch, params.mask, index, table),
-                 .leader = kNone,
-                 .prefix = kUnbounded,
-                 .job_tiles = kNone};
-  if (entry.sequence.q_len < 0) {
-    Block::Raise(&state.scratch.is_malformed, 1);
-    entry.sequence.q_len = 0;
-  }
-  entry.keys = {entry.sequence.first_key, entry.sequence.kv_len};
-  entry.is_wide = state.RowsOf(entry) > params.narrow.max_rows;
-  entry.probe = SharableKeys(entry) > kProbeKey ? probe : kNoPage;
-  if (entry.is_wide) entry.job_tiles = WideQueue<Block>(state).LongestPiece(entry);
-  return entry;
+QUIRE_PORTABLE void AddSequence(const Step<Block>& step, int32_t s) {
+  const PlannerParams& params = step.params;
+  const Finding finding = params.batch.key_entries ? params.findings[s] : Finding{0, kNone, kNone};
+  CheckedSequence sequence = ReadSequence(params.batch, params.mask, s);
+  CheckEntries(params.batch, {finding.least_entry, finding.most_entry}, sequence);
+  params.work.sequences[s] = step.tables.sequences[s] = sequence;
+  params.work.faults[s] = sequence.fault;
+  Block::Raise(&step.totals.counts.pool_entries, sequence.pool_entries);
+  if (IsInOffsets(sequence.fault)) Block::Raise(&step.totals.has_bad_offsets, 1);
+
+  const int32_t rows =
+      sequence.pool_entries == kFaulty ? 0 : sequence.q_len * params.shape.group.value();
+  step.tables.jobs[s] = {.sequence = s,
+                         .shared_queries = kNone,
+                         .rows = rows,
+                         .keys = KeysOf(sequence),
+                         .is_wide = params.wide.blocks > 0 && rows > params.narrow.best_rows};
+  if (!params.shares_prefixes) return;
+  step.tables.memberships[s].levels = 0;
+  step.tables.candidates[s].parent = finding.parent;
+  step.tables.candidates[s].common = finding.common;
+  if (finding.parent != kNone) Block::Raise(&step.totals.has_parents, 1);
 }
 
-// REQUIRES: ClearScratch has run.
+// REQUIRES: ClearTotals and, for a batch with a page table, the survey have run.
 template <typename Block>
-QUIRE_PORTABLE void PlanStep(const PlannerParams& params, Block& block, PlannerScratch& scratch,
-                             Entry* entries) {
-  const PlannerState<Block> state = {params, block, scratch, entries, params.batch.sequences};
-  NarrowSpans<Block> spans(state);
-  const WideQueue<Block> queue(state);
-  const auto weigh = [&](const Entry& entry, StepLoad& load) {
-    spans.Weigh(entry, load.narrow);
-    queue.Weigh(entry, load.wide);
-  };
+QUIRE_PORTABLE void PlanStep(const PlannerParams& params, Block& block, Totals& totals,
+                             char* tables) {
+  const int32_t sequences = params.batch.sequences;
+  Step<Block> step = {params, block, totals, Tables(tables, sequences, params.shares_prefixes),
+                      sequences};
+  block.ForEach(sequences, [&](int32_t s) { AddSequence(step, s); });
+  if (totals.has_bad_offsets != 0) {
+    block.ForEach(sequences, [&](int32_t s) {
+      params.work.sequences[s] = FaultyShare(params.batch, s);
+      if (!IsInOffsets(params.work.faults[s])) params.work.faults[s] = {};
+    });
+    step.jobs = 0;
+  } else if (totals.has_parents != 0) {
+    PrefixGroups<Block>(step).Form();
+  }
 
-  block.ForEach(state.count, [&](int32_t s) {
-    const Entry entry = MakeEntry(state, s);
-    if (params.work.sequences != nullptr) params.work.sequences[s] = entry.sequence;
-    weigh(entry, scratch.load);
-    entries[s] = entry;
+  NarrowSpans<Block> spans(step);
+  WideQueue<Block> queue(step);
+  block.ForEach(step.jobs, [&](int32_t j) {
+    spans.Weigh(step.tables.jobs[j], totals.load.narrow);
+    queue.Weigh(j, totals.load.wide);
   });
-  StepLoad load = scratch.load;
-  if (scratch.is_malformed != 0) {
-    // Offsets that descend could claim more tokens than the workspace was sized for.
-    load = {};
-  } else if (params.shares_prefixes && PrefixFinder<Block>(state).Run()) {
-    block.ForEach(state.count, [&](int32_t s) { weigh(entries[s], scratch.load_with_groups); });
-    load = scratch.load_with_groups;
-  }
-
-  int32_t wide_pieces = 0;
-  int32_t narrow_blocks = params.narrow.spans;
-  if (load.wide.pieces > 0) {
-    wide_pieces = queue.Fill(load.wide);
-    narrow_blocks = NarrowBlocks(params, spans.TimeOf(load.narrow), queue.TimeOf(load.wide));
-  }
-  if (params.narrow.spans > 0) spans.Fill(load.narrow, narrow_blocks);
+  const StepLoad load = totals.load;
+  const int32_t taken_rows = spans.Place(
+      load.narrow, NarrowBlocks(params, spans.TimeOf(load.narrow), queue.TimeOf(load.wide)));
+  const int32_t wide_pieces = load.wide.pieces > 0 ? queue.Fill(load.wide, taken_rows) : 0;
+  spans.Write();
   block.ForEach(1, [&](int32_t) {
-    *params.work.queue = {};
-    const bool is_alone = !params.overlaps || load.narrow.units == 0;
-    *params.work.counts = {.wide_pieces = wide_pieces,
-                           .deals_first_pieces = is_alone && scratch.merge_tasks == 0,
-                           .merge_tasks = scratch.merge_tasks,
-                           .most_parts = scratch.most_parts,
-                           .sequences = state.count,
-                           .tokens = params.batch.tokens};
+    WorkCounts counts = totals.counts;
+    const bool is_alone = !params.overlaps || load.narrow.pieces == 0;
+    counts.wide_pieces = wide_pieces;
+    counts.deals_first_pieces = is_alone && counts.merge_tasks == 0;
+    *params.work.counts = counts;
+    *params.work.counters = {};
   });
 }
 

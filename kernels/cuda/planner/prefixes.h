@@ -1,130 +1,177 @@
-// Finds narrow sequences whose page tables begin alike. Their queries then form one wide job over
-// the common pages, and each keeps only the rest of its keys.
+// Turns the survey's tree of common pages into groups, one level at a time. A group's queries
+// become one job over the keys that all its members share, and each member keeps only the rest.
 
 #pragma once
 
 #include <cstdint>
 
-#include "kernels/cuda/common/page_walk.h"
 #include "kernels/cuda/common/query_rows.h"
-#include "kernels/cuda/planner/sequences.h"
-#include "kernels/cuda/planner/state.h"
+#include "kernels/cuda/planner/step.h"
+#include "kernels/cuda/planner/survey.h"
 
 namespace quire::cuda {
 
-// Sequences are grouped by the page that holds this key, so a prefix must reach past it.
-inline constexpr int32_t kProbeKey = 511;
-// A group must save reading this many keys, to pay for the extra merge.
+// A group must save reading this many keys, to pay for the merge.
 inline constexpr int32_t kMinSavedKeys = 4096;
 
-// Only keys that are in the cache before this step can be shared: every query sees them.
-QUIRE_PORTABLE int32_t SharableKeys(const Entry& entry) {
-  const Sequence& sequence = entry.sequence;
-  const bool can_share = !entry.is_wide && sequence.q_len > 0 && sequence.first_key == 0;
-  return can_share ? sequence.position : 0;
-}
-
 template <typename Block>
-class PrefixFinder {
+class PrefixGroups {
  public:
-  QUIRE_PORTABLE explicit PrefixFinder(const PlannerState<Block>& state) : state_(state) {}
+  QUIRE_PORTABLE explicit PrefixGroups(Step<Block>& step)
+      : step_(step), count_(step.params.batch.sequences), all_(step.tables.candidates) {}
 
-  // Returns whether any entry may have changed.
-  // REQUIRES: the entries' probes are read, and the probe slots hold kNone.
-  QUIRE_PORTABLE bool Run() const {
-    Block& block = state_.block;
-    block.ForEach(state_.count, [&](int32_t s) { ClaimSlot(s); });
-    if (state_.scratch.has_groups == 0) return false;
-    block.ForEach(state_.count, [&](int32_t s) { Join(s); });
-    block.ForEach(state_.count * kWarpSize,
-                  [&](int32_t i) { Compare(i / kWarpSize, i % kWarpSize); });
-    block.Scan(
-        state_.count, [&](int32_t s) { return Settle(state_.entries[s]); },
-        [&](int32_t s, int32_t before) { state_.entries[s].first_shared_query = before; });
-    block.ForEach(state_.count, [&](int32_t s) { TakeOffPrefix(state_.entries[s]); });
-    return true;
+  // Adds the groups' jobs. REQUIRES: the candidates have the survey's findings.
+  QUIRE_PORTABLE void Form() {
+    Block& block = step_.block;
+    for (int level = 0; level < kPrefixLevels; ++level) {
+      if (block.Sum(count_, [&](int32_t s) { return FindRoot(s) ? 1 : 0; }) == 0) break;
+      block.ForEach(count_, [&](int32_t s) { Offer(s); });
+      block.ForEach(count_, [&](int32_t s) { TakeSeat(s); });
+      const Demand more = block.Scan(
+          count_, [&](int32_t s) { return DemandOf(s); },
+          [&](int32_t s, const Demand& before) { AddJob(s, used_ + before); });
+      if (more.jobs == 0) break;
+      block.ForEach(count_, [&](int32_t s) { Join(s); });
+      step_.jobs += block.Sum(count_, [&](int32_t s) { return all_[s].job == kNone ? 0 : 1; });
+      used_ = used_ + more;
+    }
   }
 
  private:
-  // Leaves each slot holding the first sequence with its probe, and returns some such sequence.
-  QUIRE_PORTABLE int32_t ClaimSlot(int32_t s) const {
-    const uint64_t probe = state_.entries[s].probe;
-    if (probe == kNoPage) return kNone;
-    for (auto hash = static_cast<uint32_t>((probe * 0x9E3779B97F4A7C15) >> 40);; ++hash) {
-      int32_t* slot = &state_.scratch.probe_slots[hash % kProbeSlots];
-      const int32_t holder = Block::CompareAndSwap(slot, kNone, s);
-      if (holder == kNone) return s;
-      if (state_.entries[holder].probe != probe) continue;
-      Block::Raise(&state_.scratch.has_groups, 1);
-      return Min(s, Block::Lower(slot, s));
+  static constexpr int kIndexBits = 10;
+  static_assert(kMaxSharingSequences <= 1 << kIndexBits);
+
+  struct Demand {
+    int32_t jobs;
+    int32_t queries;
+    int32_t results;  // Queries that leave a partial result, once for each.
+
+    QUIRE_PORTABLE Demand operator+(const Demand& other) const {
+      return {jobs + other.jobs, queries + other.queries, results + other.results};
     }
+  };
+
+  // Climbs the tree as far as the next few keys stay the same. Returns whether it got anywhere.
+  QUIRE_PORTABLE bool FindRoot(int32_t s) const {
+    Candidate& own = all_[s];
+    const int32_t start = step_.tables.jobs[s].keys.begin;
+    int32_t reach = SharableKeys(step_.params, step_.tables.sequences[s]);
+    int32_t root = reach >= start + kMinPrefixKeys ? s : kNone;
+    for (; root != kNone && all_[root].common >= start + kMinPrefixKeys; root = all_[root].parent) {
+      reach = Min(reach, all_[root].common);
+    }
+    own.root = root;
+    own.start = start;
+    own.reach = reach - step_.params.narrow.tile_keys.Remainder(reach);
+    own.best_offer = own.queries = 0;
+    own.leader = own.job = kNone;
+    return root != kNone && root != s;
+  }
+
+  // Calls visit(t, whether it could be in a group with `own`) for sequences in order. There is no
+  // branch, so that many reads are in flight.
+  template <typename Visit>
+  QUIRE_PORTABLE void ForEachPeer(const Candidate& own, Visit visit) const {
+    const int32_t root = own.root;
+    const int32_t start = own.start;
+    QUIRE_UNROLL(8)
+    for (int32_t t = root; t < count_; ++t) {
+      visit(t, ((all_[t].root ^ root) | (all_[t].start ^ start)) == 0);
+    }
+  }
+
+  // Proposes that the prefix end where this sequence parts from the others. The offer that saves
+  // most wins. It may leave out up to a quarter of the peers, so that an odd request costs only
+  // itself, but a system prompt is not given up for one of the documents behind it.
+  QUIRE_PORTABLE void Offer(int32_t s) const {
+    Candidate& own = all_[s];
+    if (own.root == kNone) return;
+    const int32_t reach = own.reach;
+    int32_t leader = s;
+    int32_t peers = 0;
+    int32_t members = 0;
+    ForEachPeer(own, [&](int32_t t, bool is_peer) {
+      const bool reaches = all_[t].reach >= reach;
+      leader = is_peer ? Min(leader, t) : leader;
+      peers += is_peer ? 1 : 0;
+      members += is_peer && reaches ? 1 : 0;
+    });
+    own.leader = leader;
+    const int64_t saved = int64_t{members - 1} * (reach - own.start);
+    if (saved < kMinSavedKeys || 4 * members < 3 * peers) return;
+    const int32_t worth = ClampLength(saved / kMinPrefixKeys, INT32_MAX >> kIndexBits);
+    Block::Raise(&all_[leader].best_offer, (worth << kIndexBits) | s);
+  }
+
+  // The sequence whose offer won, and whose table the group reads. kNone if there was no offer.
+  QUIRE_PORTABLE int32_t WinnerOf(int32_t leader) const {
+    const int32_t offer = leader == kNone ? 0 : all_[leader].best_offer;
+    return offer == 0 ? kNone : offer & ((1 << kIndexBits) - 1);
+  }
+
+  // Seats follow the batch's order, so that results repeat.
+  QUIRE_PORTABLE void TakeSeat(int32_t s) const {
+    Candidate& own = all_[s];
+    const int32_t winner = WinnerOf(own.leader);
+    if (winner == kNone) return;
+    const int32_t end = all_[winner].reach;
+    int32_t queries = 0;
+    int32_t before = 0;
+    ForEachPeer(own, [&](int32_t t, bool is_peer) {
+      const bool reaches = all_[t].reach >= end;
+      const int32_t q_len = step_.tables.sequences[t].q_len;
+      before = t == s ? queries : before;
+      queries += is_peer && reaches ? q_len : 0;
+    });
+    own.first_query = before;
+    if (own.leader == s) own.queries = queries;
+  }
+
+  // In their first group, the members' own jobs become partial too.
+  QUIRE_PORTABLE Demand DemandOf(int32_t s) const {
+    const int32_t queries = all_[s].queries;
+    return {queries > 0 ? 1 : 0, queries, all_[s].start == 0 ? 2 * queries : queries};
+  }
+
+  // Groups are taken in order until the workspace is full.
+  QUIRE_PORTABLE void AddJob(int32_t s, const Demand& before) const {
+    const Shape& shape = step_.params.shape;
+    const Demand after = before + DemandOf(s);
+    const int64_t partial_rows = int64_t{after.results} * shape.kv_heads * shape.group.value();
+    Candidate& own = all_[s];
+    if (own.queries == 0 || after.jobs > count_ || partial_rows > step_.params.prefix_rows) return;
+    const int32_t rows = own.queries * shape.group.value();
+    const int32_t winner = WinnerOf(s);
+    own.job = count_ + before.jobs;
+    step_.tables.jobs[own.job] = {
+        .sequence = winner,
+        .shared_queries = before.queries,
+        .rows = rows,
+        .keys = {own.start, all_[winner].reach},
+        .is_wide = step_.params.wide.blocks > 0 && rows > step_.params.narrow.best_rows,
+        .is_partial = true};
   }
 
   QUIRE_PORTABLE void Join(int32_t s) const {
-    Entry& entry = state_.entries[s];
-    entry.leader = ClaimSlot(s);
-    if (entry.leader == kNone) return;
-    Entry& leader = state_.entries[entry.leader];
-    Block::Add(&leader.members, 1);
-    entry.first_query = Block::Add(&leader.queries, entry.sequence.q_len);
-    Block::Lower(&leader.prefix, SharableKeys(entry));
+    const Candidate& own = all_[s];
+    const int32_t job = own.leader == kNone ? kNone : all_[own.leader].job;
+    if (job == kNone) return;
+    const Job& group = step_.tables.jobs[job];
+    if (own.reach < group.keys.end) return;
+    Membership& membership = step_.tables.memberships[s];
+    membership.seats[membership.levels++] = {job, own.first_query};
+    step_.tables.jobs[s].keys.begin = group.keys.end;
+    step_.tables.jobs[s].is_partial = true;
+    step_.tables.jobs[s].is_wide = false;
+    const Sequence& sequence = step_.tables.sequences[s];
+    Query* queries = step_.params.work.shared_queries + group.shared_queries + own.first_query;
+    for (int32_t i = 0; i < sequence.q_len; ++i) queries[i] = QueryOf(sequence, i);
   }
 
-  // One lane's share of the comparison of a member's table with its leader's.
-  QUIRE_PORTABLE void Compare(int32_t s, int32_t lane) const {
-    constexpr int kBatch = 8;
-    const Entry& entry = state_.entries[s];
-    if (entry.leader == kNone || entry.leader == s) return;
-    Entry& leader = state_.entries[entry.leader];
-    const BatchView& batch = state_.params.batch;
-    const int64_t page_size = batch.paging.page_size.value();
-    const int32_t end = Min(SharableKeys(entry), SharableKeys(leader));
-    int32_t mismatch = end;
-    // Only page pointers have a table for the values.
-    const int tables = batch.key_entries.data == batch.value_entries.data ? 1 : 2;
-    for (int table = 0; table < tables; ++table) {
-      const Indices& entries = table == 0 ? batch.key_entries : batch.value_entries;
-      for (int32_t first = lane; first * page_size < mismatch; first += kBatch * kWarpSize) {
-        uint64_t differences[kBatch];  // NOLINT(modernize-avoid-c-arrays)
-        const auto key = [&](int i) {
-          return ClampLength((first + (i * kWarpSize)) * page_size, end);
-        };
-        for (int i = 0; i < kBatch; ++i) {
-          differences[i] =
-              ReadEntry(batch.paging, entries, entry.sequence.table, key(i), key(i) < end) ^
-              ReadEntry(batch.paging, entries, leader.sequence.table, key(i), key(i) < end);
-        }
-        for (int i = 0; i < kBatch; ++i) {
-          mismatch = Min(mismatch, differences[i] == 0 ? end : key(i));
-        }
-      }
-    }
-    if (mismatch < end) Block::Lower(&leader.prefix, mismatch);
-  }
-
-  // Keeps or drops the group that `entry` leads, and returns how many queries it has.
-  QUIRE_PORTABLE int32_t Settle(Entry& entry) const {
-    entry.prefix -= state_.params.wide.tile_keys.Remainder(entry.prefix);
-    if (int64_t{entry.members - 1} * entry.prefix < kMinSavedKeys) entry.queries = 0;
-    return entry.queries;
-  }
-
-  QUIRE_PORTABLE void TakeOffPrefix(Entry& entry) const {
-    if (entry.leader == kNone) return;
-    const Entry& leader = state_.entries[entry.leader];
-    if (leader.queries == 0) {
-      entry.leader = kNone;
-      return;
-    }
-    entry.keys.begin = leader.prefix;
-    if (&entry == &leader) entry.job_tiles = state_.params.wide.tile_keys.Divide(leader.prefix);
-    Query* queries = state_.params.work.shared_queries + leader.first_shared_query;
-    for (int32_t i = 0; i < entry.sequence.q_len; ++i) {
-      queries[entry.first_query + i] = QueryOf(entry.sequence, i);
-    }
-  }
-
-  const PlannerState<Block>& state_;
+  Step<Block>& step_;
+  int32_t count_;
+  Candidate* all_;
+  Demand used_ = {};
 };
 
 }  // namespace quire::cuda

@@ -1,12 +1,12 @@
-// Reads a batch's sequences. The host cannot check values that exist only on the device, so each is
-// clamped until no index made from it can leave the table or the tensors.
+// Reads a batch's sequences, and makes the checks that the host makes for a batch that it can see.
 
 #pragma once
 
 #include <cstdint>
 
 #include "kernels/cuda/common/mask.h"
-#include "kernels/cuda/planner/params.h"
+#include "kernels/cuda/common/page_walk.h"
+#include "kernels/cuda/params.h"
 
 namespace quire::cuda {
 
@@ -14,11 +14,15 @@ QUIRE_PORTABLE int32_t ClampLength(int64_t length, int64_t limit) {
   return static_cast<int32_t>(Clamp<int64_t>(length, 0, limit));
 }
 
+QUIRE_PORTABLE int32_t Saturate(int64_t value) {
+  return static_cast<int32_t>(Clamp<int64_t>(value, INT32_MIN, INT32_MAX));
+}
+
 // Waits for nothing until the value is used.
 class LazyIndex {
  public:
   QUIRE_PORTABLE LazyIndex(const Indices& values, int32_t index, int32_t otherwise)
-      : is_int64_(values && values.is_int64) {
+      : is_int64_(values.is_int64) {
     const char* address = static_cast<const char*>(values.data) + Times(index, is_int64_ ? 8 : 4);
     low_ = static_cast<int32_t>(LoadIf(bool{values}, address, otherwise));
     high_ = static_cast<int32_t>(LoadIf(is_int64_, address + 4, 0));
@@ -36,49 +40,159 @@ class LazyIndex {
   int32_t high_;
 };
 
-// A sequence's part of the page table.
-struct TableRow {
-  int64_t first;
-  int32_t room;  // In keys.
-};
-
-QUIRE_PORTABLE TableRow ReadTableRow(const BatchView& batch, int32_t index) {
-  const LazyIndex row(batch.rows, index, index);
-  const LazyIndex entry_begin(batch.offsets, index, 0);
-  const LazyIndex entry_end(batch.offsets, index + 1, 0);
-  const int32_t first_entry = Clamp(entry_begin.value(), 0, batch.entries);
-  const bool has_row = row.value() >= 0 && row.value() < batch.row_count;
-  const int32_t entries =
-      has_row ? batch.width : Clamp(entry_end.value(), 0, batch.entries) - first_entry;
-  return {has_row ? Times(row.value(), batch.row_stride) : first_entry,
-          ClampLength(int64_t{entries} * batch.keys_per_entry, batch.max_kv_len)};
+// The rows or the pages of the whole batch are then in doubt, and no other fault means anything.
+QUIRE_PORTABLE bool IsInOffsets(const Fault& fault) {
+  return fault.field == Field::kQueryOffsets || fault.field == Field::kQueryOrder ||
+         fault.field == Field::kPageOrder;
 }
 
-// Its q_len is negative if its query offsets descend.
-QUIRE_PORTABLE Sequence ReadSequence(const BatchView& batch, const Mask& mask, int32_t index,
-                                     const TableRow& table) {
-  const LazyIndex token_begin(batch.q_offsets, index, index * batch.even_tokens);
-  const LazyIndex token_end(batch.q_offsets, index + 1, (index + 1) * batch.even_tokens);
-  const LazyIndex q_len(batch.q_lens, index, kUnbounded);
-  const LazyIndex kv_len(batch.kv_lens, index, kUnbounded);
-  const LazyIndex kv_start(batch.kv_starts, index, 0);
-  const LazyIndex total_len(batch.total_lens, index, 0);
+// A sequence with a fault has no keys, and its queries are the rows that become NaN.
+struct CheckedSequence : Sequence {
+  Fault fault;
 
-  Sequence sequence = {.table = table.first,
-                       .index = index,
-                       .first_token = Clamp(token_begin.value(), 0, batch.tokens)};
-  const int32_t tokens = Clamp(token_end.value(), 0, batch.tokens) - sequence.first_token;
-  sequence.q_len = Min(Clamp(q_len.value(), 0, batch.max_query_len), tokens);
+  QUIRE_PORTABLE void Require(bool holds, const Fault& otherwise) {
+    if (!holds && fault.field == Field::kNone) fault = otherwise;
+  }
 
-  sequence.kv_len = ClampLength(int64_t{kv_len.value()} + batch.kv_len_offset, table.room);
+  // Returns `value`, or `bound` if it is not from 0 to that.
+  QUIRE_PORTABLE int32_t Within(Field field, int32_t at, int32_t value, int32_t bound) {
+    const bool holds = static_cast<uint32_t>(value) <= static_cast<uint32_t>(bound);
+    Require(holds, {field, at, value, bound});
+    return holds ? value : bound;
+  }
 
-  const int32_t length =
-      batch.total_lens ? Clamp(total_len.value(), 0, kUnbounded) : sequence.kv_len;
-  sequence.kv_len = Min(sequence.kv_len, KeysBelow(mask, length));
-  sequence.position = length - sequence.q_len;
-  const int32_t first_position = Max(kv_start.value(), sequence.position - mask.left);
-  sequence.first_key = Min(KeysBelow(mask, first_position), sequence.kv_len);
-  return sequence;
+  // Returns the length of this sequence's range of some offsets.
+  QUIRE_PORTABLE int32_t Range(Field field, Field order, int32_t begin, int32_t end,
+                               int32_t bound) {
+    begin = Within(field, index, begin, bound);
+    end = Within(field, index + 1, end, bound);
+    Require(begin <= end, {order, index + 1, end, begin});
+    return Max(end - begin, 0);
+  }
+};
+
+// In most batches the arguments that are optional are absent, and with kIsPlain cost nothing.
+template <bool kIsPlain = false>
+QUIRE_PORTABLE CheckedSequence ReadSequence(const BatchView& batch, const Mask& mask, int32_t s) {
+  const auto optional = [](const Indices& values) { return kIsPlain ? Indices{} : values; };
+  const LazyIndex token_begin(batch.q_offsets, s, s * batch.even_tokens);
+  const LazyIndex token_end(batch.q_offsets, s + 1, (s + 1) * batch.even_tokens);
+  const LazyIndex kv_len(batch.kv_lens, s, 0);
+  const LazyIndex entry_begin(optional(batch.offsets), s, 0);
+  const LazyIndex entry_end(optional(batch.offsets), s + 1, 0);
+  const LazyIndex q_len(optional(batch.q_lens), s, 0);
+  const LazyIndex row(optional(batch.rows), s, s);
+  const LazyIndex kv_start(optional(batch.kv_starts), s, 0);
+  const LazyIndex total_len(optional(batch.total_lens), s, 0);
+
+  CheckedSequence it = {{.index = s, .first_token = token_begin.value()}, {}};
+  it.q_len = it.Range(Field::kQueryOffsets, Field::kQueryOrder, it.first_token, token_end.value(),
+                      batch.tokens);
+  if (optional(batch.q_lens))
+    it.q_len = it.Within(Field::kQueryLengths, s, q_len.value(), it.q_len);
+  it.Within(Field::kQueryLimit, s, it.q_len, batch.max_query_len);
+
+  int32_t entries = batch.width;
+  if (optional(batch.offsets)) {
+    entries = it.Range(Field::kPageOffsets, Field::kPageOrder, entry_begin.value(),
+                       entry_end.value(), batch.entries);
+    it.table = entry_begin.value();
+    if (!batch.key_entries) it.pool_entries = entry_end.value();
+  } else {
+    it.table =
+        Times(it.Within(Field::kRows, s, row.value(), batch.row_count - 1), batch.row_stride);
+  }
+  const int32_t room = ClampLength(int64_t{entries} * batch.keys_per_entry, kUnbounded);
+  const int32_t keys = Saturate(int64_t{kv_len.value()} + batch.kv_len_offset);
+  it.kv_len = batch.kv_lens ? it.Within(Field::kKvLengths, s, keys, room) : room;
+
+  int32_t length = it.kv_len;
+  if (optional(batch.total_lens)) {
+    length = it.Within(Field::kTotalLengths, s, total_len.value(), kUnbounded);
+    const int32_t share = KeysBelow(mask, length);
+    it.Require(it.kv_len == share, {Field::kShare, s, it.kv_len, share});
+  }
+  it.position = length - it.q_len;
+  const int32_t start = it.Within(Field::kKvStarts, s, kv_start.value(), INT32_MAX);
+  const int32_t first_position = Max(start, Max(it.position, 0) - batch.window_left);
+  it.first_key = Min(kIsPlain ? first_position : KeysBelow(mask, first_position), it.kv_len);
+  if (it.fault.field != Field::kNone) {
+    it.kv_len = it.first_key = 0;
+    it.pool_entries = kFaulty;
+  }
+  return it;
+}
+
+QUIRE_PORTABLE bool IsPlain(const BatchView& batch) {
+  return !batch.offsets && !batch.q_lens && !batch.rows && !batch.kv_starts && !batch.total_lens;
+}
+
+// Stands for sequence `s` of a batch that has bad offsets. Together they cover every row.
+QUIRE_PORTABLE Sequence FaultyShare(const BatchView& batch, int32_t s) {
+  const int32_t tokens = CeilDiv(batch.tokens, batch.sequences);
+  const int32_t first = ClampLength(int64_t{s} * tokens, batch.tokens);
+  return {.index = s,
+          .first_token = first,
+          .q_len = Min(tokens, batch.tokens - first),
+          .pool_entries = kFaulty};
+}
+
+// The keys that some query sees.
+QUIRE_PORTABLE KeyRange KeysOf(const Sequence& sequence) {
+  return {sequence.first_key, sequence.q_len > 0 ? sequence.kv_len : sequence.first_key};
+}
+
+// The least and the most of some table entries. A null page pointer counts as a negative entry, and
+// any other as 0.
+struct EntryRange {
+  static constexpr int32_t kNullKeys = -1;
+  static constexpr int32_t kNullValues = -2;
+
+  int32_t least = 0;
+  int32_t most = -1;
+
+  QUIRE_PORTABLE EntryRange operator+(const EntryRange& other) const {
+    return {Min(least, other.least), Max(most, other.most)};
+  }
+};
+
+// One thread's share of the entries that hold `keys`, with kBatch loads in flight.
+template <int kBatch>
+QUIRE_PORTABLE EntryRange ScanEntries(const BatchView& batch, const Sequence& sequence,
+                                      KeyRange keys, int32_t thread, int32_t threads) {
+  EntryRange range;
+  if (!batch.key_entries || keys.begin >= keys.end) return range;
+  const Paging& paging = batch.paging;
+  const int32_t last = paging.page_size.Divide(keys.end - 1);
+  const bool has_pointers = paging.first_entry != 0;
+  for (int32_t first = paging.page_size.Divide(keys.begin) + thread; first <= last;
+       first += kBatch * threads) {
+    uint64_t entries[kBatch];  // NOLINT(modernize-avoid-c-arrays)
+    uint64_t values[kBatch];   // NOLINT(modernize-avoid-c-arrays)
+    for (int i = 0; i < kBatch; ++i) {
+      const int32_t key = Min(first + (i * threads), last) * paging.page_size.value();
+      entries[i] = ReadEntry(paging, batch.key_entries, sequence.table, key);
+      values[i] = ReadEntry(paging, batch.value_entries, sequence.table, key, has_pointers);
+    }
+    for (int i = 0; i < kBatch; ++i) {
+      int32_t entry = batch.key_entries.is_int64 ? Saturate(static_cast<int64_t>(entries[i]))
+                                                 : static_cast<int32_t>(entries[i]);
+      if (has_pointers) entry = entries[i] == 0 ? EntryRange::kNullKeys : 0;
+      if (values[i] == 0) entry = EntryRange::kNullValues;
+      range = range + EntryRange{entry, entry};
+    }
+  }
+  return range;
+}
+
+// Takes in what its table entries turned out to be.
+QUIRE_PORTABLE void CheckEntries(const BatchView& batch, EntryRange entries, CheckedSequence& it) {
+  Field field = Field::kEntries;
+  if (batch.paging.first_entry != 0) {
+    field = entries.least == EntryRange::kNullKeys ? Field::kKeyPages : Field::kValuePages;
+  }
+  it.Require(entries.least >= 0, {field, it.index, entries.least});
+  it.pool_entries = Max(it.pool_entries, entries.least < 0 ? kFaulty : entries.most + 1U);
 }
 
 }  // namespace quire::cuda

@@ -6,29 +6,28 @@
 #include <cstdint>
 
 #include "kernels/cuda/planner/sequences.h"
-#include "kernels/cuda/planner/state.h"
+#include "kernels/cuda/planner/step.h"
 
 namespace quire::cuda {
 
 template <typename Block>
 class WideQueue {
  public:
-  QUIRE_PORTABLE explicit WideQueue(const PlannerState<Block>& state)
-      : state_(state), model_(state.params.wide) {}
+  QUIRE_PORTABLE explicit WideQueue(const Step<Block>& step)
+      : step_(step), model_(step.params.wide), tables_(step.tables) {}
 
-  // The tiles of the last rows of a wide sequence, which see the most keys.
-  QUIRE_PORTABLE int32_t LongestPiece(const Entry& entry) const {
-    const int32_t rows = Min(state_.RowsOf(entry), model_.tile_rows.value());
-    return PieceKeys(entry, state_.RowsOf(entry) - rows, rows).Tiles(model_.tile_keys);
-  }
-
-  QUIRE_PORTABLE void Weigh(const Entry& entry, WideLoad& load) const {
-    if (entry.job_tiles == kNone) return;
-    const int32_t rows = Min(RowsOf(entry), model_.tile_rows.value());
-    const int32_t first = PieceKeys(entry, 0, rows).Tiles(model_.tile_keys);
-    load.tiles.Add<Block>(int64_t{UncutPieces(entry)} * (first + entry.job_tiles) / 2);
-    Block::Add(&load.pieces, UncutPieces(entry));
-    Block::Raise(&load.longest, entry.job_tiles);
+  QUIRE_PORTABLE void Weigh(int32_t j, WideLoad& load) const {
+    const Job& job = tables_.jobs[j];
+    if (!job.is_wide) return;
+    // The first rows see the fewest keys, and the last the most.
+    const int32_t rows = Min(job.rows, model_.tile_rows.value());
+    const int32_t first = step_.KeysOfRows(job, job.keys, 0, rows).Tiles(model_.tile_keys);
+    const int32_t last =
+        step_.KeysOfRows(job, job.keys, job.rows - rows, rows).Tiles(model_.tile_keys);
+    tables_.cuts[j].tiles = last;
+    load.tiles.Add<Block>(int64_t{UncutPieces(job)} * (first + last) / 2);
+    Block::Add(&load.pieces, UncutPieces(job));
+    Block::Raise(&load.longest, last);
   }
 
   QUIRE_PORTABLE float TimeOf(const WideLoad& load) const {
@@ -36,32 +35,34 @@ class WideQueue {
            (static_cast<float>(load.pieces) * model_.piece_time);
   }
 
-  // Returns how many pieces there are.
-  QUIRE_PORTABLE int32_t Fill(const WideLoad& load) const {
-    Entry* entries = state_.entries;
-    const int32_t jobs = state_.block.Scan(
-        state_.count, [&](int32_t s) { return entries[s].job_tiles == kNone ? 0 : 1; },
-        [&](int32_t s, int32_t before) {
-          if (entries[s].job_tiles != kNone) entries[before].job = s;
+  // Takes partial rows from those that are left after `taken`. Returns how many pieces there are.
+  QUIRE_PORTABLE int32_t Fill(const WideLoad& load, int32_t taken) {
+    free_rows_ = step_.params.free_rows - taken;
+    QueueRow* queue = tables_.queue;
+    count_ = step_.block.Scan(
+        step_.jobs, [&](int32_t j) { return tables_.jobs[j].is_wide ? 1 : 0; },
+        [&](int32_t j, int32_t before) {
+          if (tables_.jobs[j].is_wide) queue[before].job = j;
         });
-    const int32_t most_tiles = ChooseCut(jobs, TimeOf(load), load.longest);
-    state_.block.ForEach(jobs, [&](int32_t j) {
-      entries[Rank(jobs, j)].ranked_job = entries[j].job;
-      Entry& entry = entries[entries[j].job];
-      entry.parts = PartsOf(entry, most_tiles);
+    const int32_t most_tiles = ChooseCut(TimeOf(load), load.longest);
+    step_.block.ForEach(count_, [&](int32_t i) {
+      queue[Rank(i)].ranked_job = queue[i].job;
+      tables_.cuts[queue[i].job].parts = PartsOf(queue[i].job, most_tiles);
     });
-
-    const Demand total = state_.block.Scan(
-        jobs, [&](int32_t rank) { return DemandOf(Ranked(rank), Ranked(rank).parts); },
-        [&](int32_t rank, const Demand& before) {
-          entries[rank].first_piece = before.pieces;
-          Ranked(rank).partial_row = model_.first_partial_row + before.partial_rows;
+    const Demand total = step_.block.Scan(
+        count_,
+        [&](int32_t i) {
+          return DemandOf(queue[i].ranked_job, tables_.cuts[queue[i].ranked_job].parts);
+        },
+        [&](int32_t i, const Demand& before) {
+          queue[i].first_piece = before.pieces;
+          tables_.cuts[queue[i].ranked_job].partial_row =
+              step_.params.first_free_row + taken + before.partial_rows;
         });
-    state_.block.ForEach(total.pieces, [&](int32_t index) {
-      const int32_t rank =
-          FindLastAtMost(jobs, index, [&](int32_t i) { return entries[i].first_piece; });
-      state_.params.work.wide_pieces[index] =
-          MakePiece(Ranked(rank), index - entries[rank].first_piece);
+    step_.block.ForEach(total.pieces, [&](int32_t index) {
+      const QueueRow& row =
+          queue[FindLastAtMost(count_, index, [&](int32_t i) { return queue[i].first_piece; })];
+      step_.params.work.wide_pieces[index] = MakePiece(row.ranked_job, index - row.first_piece);
     });
     return total.pieces;
   }
@@ -69,6 +70,7 @@ class WideQueue {
  private:
   // Ranking takes time in the square of this. More jobs than that balance in any order.
   static constexpr int32_t kMaxRankedJobs = 512;
+  // Waiting for the other blocks, and the merge's first loads.
   static constexpr float kMergeTime = 1.5F;
 
   struct Demand {
@@ -91,80 +93,69 @@ class WideQueue {
     }
   };
 
-  QUIRE_PORTABLE Entry& Ranked(int32_t rank) const {
-    return state_.entries[state_.entries[rank].ranked_job];
+  QUIRE_PORTABLE int32_t UncutPieces(const Job& job) const {
+    return model_.tile_rows.DivideUp(job.rows) * step_.params.shape.kv_heads;
   }
 
-  QUIRE_PORTABLE int32_t RowsOf(const Entry& entry) const {
-    return entry.is_wide ? state_.RowsOf(entry) : entry.queries * state_.params.shape.group.value();
+  QUIRE_PORTABLE int32_t SegmentOf(int32_t key) const {
+    return step_.params.segments.IndexOf(model_.tile_keys.Divide(key));
   }
 
-  QUIRE_PORTABLE int32_t UncutPieces(const Entry& entry) const {
-    return model_.tile_rows.DivideUp(RowsOf(entry)) * state_.params.shape.kv_heads;
-  }
-
-  QUIRE_PORTABLE KeyRange PieceKeys(const Entry& entry, int32_t first_row, int32_t rows) const {
-    if (!entry.is_wide) return {0, entry.prefix};
-    return state_.KeysOfRows(entry.sequence, entry.keys, first_row, rows);
-  }
-
-  static QUIRE_PORTABLE int32_t PartsOf(const Entry& entry, int32_t most_tiles) {
-    return Max(CeilDiv(entry.job_tiles, most_tiles), 1);
-  }
-
-  static QUIRE_PORTABLE bool IsPartial(const Entry& entry, int32_t parts) {
-    return parts > 1 || !entry.is_wide;
+  // Under batch invariance a job is whole, or else has a part for each of its segments.
+  QUIRE_PORTABLE int32_t PartsOf(int32_t j, int32_t most_tiles) const {
+    const int32_t tiles = tables_.cuts[j].tiles;
+    if (tiles <= most_tiles) return 1;
+    if (!step_.params.invariant) return CeilDiv(tiles, most_tiles);
+    const KeyRange keys = tables_.jobs[j].keys;
+    return SegmentOf(keys.end - 1) - SegmentOf(keys.begin) + 1;
   }
 
   // Saturates just past what the workspace holds.
-  QUIRE_PORTABLE Demand DemandOf(const Entry& entry, int32_t parts) const {
-    const int64_t rows = int64_t{RowsOf(entry)} * state_.params.shape.kv_heads * parts;
-    return {ClampLength(int64_t{UncutPieces(entry)} * parts, model_.max_pieces + 1),
-            ClampLength(IsPartial(entry, parts) ? rows : 0, model_.partial_rows + 1)};
+  QUIRE_PORTABLE Demand DemandOf(int32_t j, int32_t parts) const {
+    const Job& job = tables_.jobs[j];
+    const int64_t rows = int64_t{job.rows} * step_.params.shape.kv_heads * parts;
+    return {ClampLength(int64_t{UncutPieces(job)} * parts, model_.max_pieces + 1),
+            ClampLength(parts > 1 || job.is_partial ? rows : 0, free_rows_ + 1)};
   }
 
-  // Candidate 0 cuts nothing. The rest cut the longest job into ever more parts.
-  QUIRE_PORTABLE int32_t CandidateTiles(int32_t candidate, int32_t longest) const {
-    constexpr int32_t kHalf = kCandidates / 2;
-    const int32_t parts =
-        candidate < kHalf ? candidate + 1 : model_.blocks / (kCandidates - candidate);
-    const int32_t forced = state_.params.forced_parts;
+  // Way 0 cuts nothing. The rest cut the longest job into ever more parts: first one more each
+  // time, and then ever larger fractions of the card.
+  QUIRE_PORTABLE int32_t MostTiles(int32_t way, int32_t longest) const {
+    const int32_t parts = way < kCutsTried / 2 ? way + 1 : model_.blocks / (kCutsTried - way);
+    const int32_t forced = step_.params.forced_parts;
     return CeilDiv(longest, Clamp(parts, 1, forced > 0 ? forced : parts));
   }
 
   // The most tiles that a piece may have.
-  QUIRE_PORTABLE int32_t ChooseCut(int32_t jobs, float time, int32_t longest) const {
+  QUIRE_PORTABLE int32_t ChooseCut(float time, int32_t longest) const {
+    const bool is_forced = step_.params.forced_parts > 0;
+    // With four pieces or more to a block, the queue balances them well enough.
     const float share = time / static_cast<float>(model_.blocks);
     const bool is_balanced = static_cast<float>(longest) * model_.step_time < share / 4;
-    if (state_.params.invariant || longest <= 1 ||
-        (is_balanced && state_.params.forced_parts == 0)) {
-      return kUnbounded;
-    }
-    constexpr int32_t kSlices = 16;
-    PlannerScratch& scratch = state_.scratch;
-    state_.block.ForEach(kCandidates * Min(kSlices, jobs), [&](int32_t i) {
-      const int32_t candidate = i % kCandidates;
+    if (longest <= 1 || (is_balanced && !is_forced)) return kUnbounded;
+
+    constexpr int32_t kSlices = kPlannerThreads / kCutsTried;
+    Totals& totals = step_.totals;
+    step_.block.ForEach(kCutsTried * Min(kSlices, count_), [&](int32_t thread) {
+      const int32_t way = thread % kCutsTried;
       Demand sum = {};
-      for (int32_t j = i / kCandidates; j < jobs; j += kSlices) {
-        const Entry& entry = state_.entries[state_.entries[j].job];
-        sum = sum + DemandOf(entry, PartsOf(entry, CandidateTiles(candidate, longest)));
-        sum = {Min(sum.pieces, model_.max_pieces + 1),
-               Min(sum.partial_rows, model_.partial_rows + 1)};
+      for (int32_t i = thread / kCutsTried; i < count_; i += kSlices) {
+        const int32_t j = tables_.queue[i].job;
+        sum = sum + DemandOf(j, PartsOf(j, MostTiles(way, longest)));
+        sum = {Min(sum.pieces, model_.max_pieces + 1), Min(sum.partial_rows, free_rows_ + 1)};
       }
-      Block::Add(&scratch.candidate_pieces[candidate], sum.pieces);
-      Block::Add(&scratch.candidate_rows[candidate], sum.partial_rows);
+      Block::Add(&totals.cut_pieces[way], sum.pieces);
+      Block::Add(&totals.cut_rows[way], sum.partial_rows);
     });
-    const auto rate = [&](int32_t candidate) -> Choice {
-      const int32_t most_tiles = CandidateTiles(candidate, longest);
-      const Demand demand = {scratch.candidate_pieces[candidate],
-                             scratch.candidate_rows[candidate]};
-      if (demand.pieces > model_.max_pieces || demand.partial_rows > model_.partial_rows) return {};
-      const float estimate = state_.params.forced_parts > 0
-                                 ? static_cast<float>(most_tiles)
-                                 : Estimate(time, scratch.candidate_pieces[0], demand, most_tiles);
+    const auto rate = [&](int32_t way) -> Choice {
+      const int32_t most_tiles = MostTiles(way, longest);
+      const Demand demand = {totals.cut_pieces[way], totals.cut_rows[way]};
+      if (demand.pieces > model_.max_pieces || demand.partial_rows > free_rows_) return {};
+      const float estimate = is_forced ? static_cast<float>(most_tiles)
+                                       : Estimate(time, totals.cut_pieces[0], demand, most_tiles);
       return {1 / estimate, most_tiles};
     };
-    return state_.block.Sum(kCandidates, rate).most_tiles;
+    return step_.block.Sum(kCutsTried, rate).most_tiles;
   }
 
   // When the last block ends: after the longest piece, or after whole waves of average ones.
@@ -184,62 +175,72 @@ class WideQueue {
            ((Max(part_waves, 1.0F) + part_waves) * model_.part_time);
   }
 
-  QUIRE_PORTABLE int32_t Rank(int32_t jobs, int32_t j) const {
-    if (jobs > kMaxRankedJobs) return j;
-    const auto tiles = [&](int32_t job) {
-      return state_.entries[state_.entries[job].job].job_tiles;
-    };
-    const int32_t own = tiles(j);
+  QUIRE_PORTABLE int32_t Rank(int32_t i) const {
+    if (count_ > kMaxRankedJobs) return i;
+    const auto tiles = [&](int32_t row) { return tables_.cuts[tables_.queue[row].job].tiles; };
+    const int32_t own = tiles(i);
     int32_t rank = 0;
-    for (int32_t other = 0; other < jobs; ++other) {
-      rank += tiles(other) + (other < j ? 1 : 0) > own ? 1 : 0;
+    for (int32_t other = 0; other < count_; ++other) {
+      rank += tiles(other) + (other < i ? 1 : 0) > own ? 1 : 0;
     }
     return rank;
   }
 
-  // A job's pieces go by part, then by section of heads, then by rows from the last, then by head.
-  QUIRE_PORTABLE Piece MakePiece(const Entry& entry, int32_t index) const {
-    const int32_t kv_heads = state_.params.shape.kv_heads;
-    const int32_t rows = RowsOf(entry);
-    const int32_t row_tiles = model_.tile_rows.DivideUp(rows);
-    const int32_t part = index / (row_tiles * kv_heads);
-    index -= part * row_tiles * kv_heads;
+  // One part's share of the keys that some rows of a job see.
+  QUIRE_PORTABLE KeyRange KeysOfPart(const Job& job, KeyRange keys, int32_t part,
+                                     int32_t parts) const {
+    if (parts == 1) return keys;
+    if (!step_.params.invariant) {
+      const int32_t tiles = CeilDiv(keys.Tiles(model_.tile_keys), parts);
+      return TilesOf(keys, model_.tile_keys, int64_t{part} * tiles, tiles);
+    }
+    const auto edge = [&](int32_t index) {
+      const int32_t tile = step_.params.segments.FirstTileOf(SegmentOf(job.keys.begin) + index);
+      return Clamp(tile * model_.tile_keys.value(), keys.begin, keys.end);
+    };
+    return {edge(part), edge(part + 1)};
+  }
 
-    const int32_t keys = Max(entry.job_tiles / entry.parts, 1) * model_.tile_keys.value();
-    const int32_t sections = CeilDiv(kv_heads, Max(model_.cached_keys / keys, 1));
+  // A job's pieces go by part from the last, then by section of heads, then by rows from the last,
+  // then by head.
+  QUIRE_PORTABLE WidePiece MakePiece(int32_t j, int32_t index) const {
+    const Job& job = tables_.jobs[j];
+    const Cut& cut = tables_.cuts[j];
+    const int32_t kv_heads = step_.params.shape.kv_heads;
+    const int32_t row_tiles = model_.tile_rows.DivideUp(job.rows);
+    const int32_t part = cut.parts - 1 - (index / (row_tiles * kv_heads));
+    index %= row_tiles * kv_heads;
+
+    const int32_t part_keys = Max(cut.tiles / cut.parts, 1) * model_.tile_keys.value();
+    const int32_t sections = CeilDiv(kv_heads, Max(model_.cached_keys / part_keys, 1));
     const int32_t section_heads = CeilDiv(kv_heads, sections);
     const int32_t first_head = index / (row_tiles * section_heads) * section_heads;
     const int32_t heads = Min(section_heads, kv_heads - first_head);
     index -= first_head * row_tiles;
 
-    Piece piece = {.sequence = entry.sequence,
-                   .kv_head = first_head + (index % heads),
-                   .first_row = (row_tiles - 1 - (index / heads)) * model_.tile_rows.value(),
-                   .partial_row = kNone,
-                   .shared_queries = kNone};
-    piece.rows = Min(model_.tile_rows.value(), rows - piece.first_row);
-    const KeyRange all = PieceKeys(entry, piece.first_row, piece.rows);
-    const int32_t part_tiles = CeilDiv(all.Tiles(model_.tile_keys), entry.parts);
-    const KeyRange own = TilesOf(all, model_.tile_keys, int64_t{part} * part_tiles, part_tiles);
-    piece.key_begin = own.begin;
-    piece.key_end = own.end;
-    if (!IsPartial(entry, entry.parts)) return piece;
-
-    const PartList parts = state_.JobParts(entry, rows, piece.kv_head, piece.first_row);
-    piece.partial_row = parts[part];
-    if (!entry.is_wide) {
-      // The members' own pieces ask for the merge. With no new tokens, no tree mask applies.
-      piece.shared_queries = entry.first_shared_query;
-      piece.sequence.kv_len = entry.prefix;
-      piece.sequence.q_len = 0;
-    } else if (part == 0) {
-      state_.AddMergeTasks(entry.sequence, piece.kv_head, piece.first_row, piece.rows, parts, {});
+    const int32_t first_row = (row_tiles - 1 - (index / heads)) * model_.tile_rows.value();
+    Piece piece = step_.MakePiece(job, first_head + (index % heads), first_row,
+                                  Min(model_.tile_rows.value(), job.rows - first_row), job.keys);
+    const KeyRange keys = KeysOfPart(job, KeysOf(piece), part, cut.parts);
+    piece.key_begin = keys.begin;
+    piece.key_end = keys.end;
+    if (cut.parts > 1 || job.is_partial) {
+      const PartList parts = step_.WideParts(j, piece.kv_head, first_row);
+      piece.partial_row = parts[part];
+      // For a group, the members' own pieces ask.
+      if (part == 0 && !job.is_group()) {
+        step_.AddMergeTasks(
+            {RowsToMerge(piece.sequence, piece.kv_head, first_row, piece.rows), {parts}});
+      }
     }
-    return piece;
+    return FirstSegmentOf(piece, step_.params.segments, model_.tile_keys.value());
   }
 
-  const PlannerState<Block>& state_;
+  const Step<Block>& step_;
   const WideModel& model_;
+  const Tables& tables_;
+  int32_t count_ = 0;  // Of wide jobs.
+  int32_t free_rows_ = 0;
 };
 
 }  // namespace quire::cuda

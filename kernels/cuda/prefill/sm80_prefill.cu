@@ -31,7 +31,7 @@ struct Sm80Config {
     char keys[kKeys * kKeyDim * 2];
     char values[kKeys * kValueDim * 2];
     WorkCounts counts;
-    Piece piece;
+    WidePiece piece;
   };
   static_assert(sizeof(Shared) <= Sm80PrefillTile(kDim).shared_bytes);
 };
@@ -51,7 +51,7 @@ class TileShare {
     const int key = first_key + first_row_ + (Lane() % kRows);
     const char* row = FollowEntry(params_.cache.paging, tensor_,
                                   ReadKeyEntry(params_, tensor_, piece, key), key, piece.kv_head);
-    Gather::Start(params_, tensor_, row, 0, SharedAddress(rows_));
+    Gather::Start(params_.shape.kv_type == Element::kFp8, tensor_, row, 0, SharedAddress(rows_));
   }
 
   // Returns when every warp's share is there.
@@ -121,7 +121,7 @@ template <typename Config>
 QUIRE_DEVICE void AttendToPiece(const AttendParams& params, typename Config::Shared& shared,
                                 int warp) {
   constexpr int kKeys = Config::kKeys;
-  const Piece& piece = shared.piece;
+  const WidePiece& piece = shared.piece;
   const TileShare<Config, Config::kKeyDim> keys(params, params.cache.keys, shared.keys, warp);
   const TileShare<Config, Config::kValueDim> values(params, params.cache.values, shared.values,
                                                     warp);
@@ -133,7 +133,7 @@ QUIRE_DEVICE void AttendToPiece(const AttendParams& params, typename Config::Sha
                                                        SharedAddress(shared.queries));
     keys.Start(piece, first_key);
   }
-  TileRows rows(params, piece, 16 * warp);
+  TileRows<> rows(params, piece, 16 * warp);
   float output[Config::kValueDim / 2] = {};
 #pragma unroll 1
   for (; tiles > 0; --tiles) {
@@ -142,7 +142,11 @@ QUIRE_DEVICE void AttendToPiece(const AttendParams& params, typename Config::Sha
     float scores[kKeys / 2] = {};
     Score<Config>(shared, warp, scores);
     uint32_t weights[kKeys / 4];
-    rows.Weigh<Config::kType>(scores, first_key, weights);
+    if (rows.is_plain()) {
+      rows.template Weigh<Config::kType, true>(scores, first_key, weights);
+    } else {
+      rows.template Weigh<Config::kType, false>(scores, first_key, weights);
+    }
     if (rows.needs_rescale()) rows.Rescale(output);
 
     values.Finish();
@@ -151,7 +155,7 @@ QUIRE_DEVICE void AttendToPiece(const AttendParams& params, typename Config::Sha
     AddValues<Config>(shared, weights, output);
   }
   rows.FinishSums();
-  StoreTile<Config::kType>(params, piece, rows, output);
+  StoreTile<Config::kType, Config::kWarps>(params, piece, warp, rows, output);
 }
 
 template <typename Config>
@@ -161,6 +165,8 @@ __global__ void __launch_bounds__(Config::kWarps* kWarpSize, Config::kBlocksPerS
   extern __shared__ __align__(kTileAlignment) char memory[];
   auto& shared = *reinterpret_cast<typename Config::Shared*>(memory);
   const int warp = Warp();
+  if (IsIdle(params)) return;
+  if (warp == 0) PreviewQueue(params, shared.counts, shared.piece);
   BeginWideKernel(params);
   int pieces = 0;
 #pragma unroll 1
@@ -168,15 +174,20 @@ __global__ void __launch_bounds__(Config::kWarps* kWarpSize, Config::kBlocksPerS
     if (warp == 0) TakePiece(params, pieces == 0, shared.counts, shared.piece);
     __syncthreads();
     if (shared.piece.rows == 0) break;
-    AttendToPiece<Config>(params, shared, warp);
-    __syncthreads();
+#pragma unroll 1
+    for (;;) {
+      AttendToPiece<Config>(params, shared, warp);
+      if (__syncthreads_or(HasMoreSegments(shared.piece)) == 0) break;
+      if (Thread() == 0) MoveToNextSegment(shared.piece, params.segments, Config::kKeys);
+      __syncthreads();
+    }
   }
   EndWideKernel<Config::kWarps>(params, shared.counts, warp, pieces);
 }
 
 }  // namespace
 
-Kernel Sm80PrefillEntry(const Shape& shape, const Tile& tile, int /*rows*/) {
+Kernel Sm80PrefillEntry(const Shape& shape, const Tile& tile) {
   return InstanceFor<64, 128, 192, 256>(tile.key_dim, [&]<int kDim>() {
     return InstanceFor<Element::kHalf, Element::kBFloat16>(shape.query_type, [&]<Element kType>() {
       return AsKernel(Sm80Prefill<Sm80Config<kDim, kType>>);

@@ -9,7 +9,9 @@
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/prefill/spec.h"
 #include "kernels/cuda/ptx/wgmma.cuh"
+#include "kernels/cuda/wide/half_queries.cuh"
 #include "kernels/cuda/wide/pipeline.cuh"
+#include "kernels/cuda/wide/tile_loader.cuh"
 #include "kernels/cuda/wide/tile_output.cuh"
 #include "kernels/cuda/wide/tile_rows.cuh"
 
@@ -22,32 +24,39 @@ constexpr int kStages = kLoaderWarps / 2;
 constexpr int kTurn = 1;
 constexpr int kOwnQueries = 4;
 
-template <int kDim, Element kQueryType>
+template <int kDim, Element kKvType>
 struct Sm90Config {
-  static constexpr Element kType = kQueryType;
-  static constexpr int kKeyDim = Sm90PrefillTile(kDim).key_dim;
-  static constexpr int kValueDim = Sm90PrefillTile(kDim).value_dim;
-  static constexpr int kRows = Sm90PrefillTile(kDim).rows;
-  static constexpr int kKeys = Sm90PrefillTile(kDim).keys;
-  static constexpr int kQueryBuffers = Sm90QueryBuffers(kDim);
+  static constexpr bool kFp8 = kKvType == Element::kFp8;
+  static constexpr Element kType = kFp8 ? Element::kHalf : kKvType;  // Of the products.
+  static constexpr Sm90PrefillLayout kLayout = {kDim, kFp8};
+  static constexpr int kKeyDim = kDim;
+  static constexpr int kValueDim = kLayout.tile().value_dim;
+  static constexpr int kKeyPanels = kLayout.key_panels();
+  static constexpr int kValuePanels = kLayout.value_panels();
+  static constexpr int kRows = kLayout.rows();
+  static constexpr int kKeys = kLayout.keys();
+  static constexpr int kQueryBuffers = kLayout.query_buffers();
+  static constexpr bool kIsStaged = kLayout.is_staged();
   static constexpr int kConsumers = kRows / 64;
   static constexpr int kConsumerWarps = kRows / 16;
-  static constexpr int kThreads = Sm90PrefillTile(kDim).threads;
+  static constexpr int kThreads = kLayout.tile().threads;
   static constexpr int kLoaderRegisters = kConsumers == 3 ? 32 : 40;
   static constexpr int kConsumerRegisters = kConsumers == 3 ? 160 : 232;
 
   struct Shared {
-    char queries[kQueryBuffers][kRows * kKeyDim * 2];
-    char keys[kStages][kKeys * kKeyDim * 2];
-    char values[kStages][kKeys * kValueDim * 2];
-    PieceChannel pieces;
+    char queries[kQueryBuffers][kRows * kKeyPanels * kPanelBytes];
+    char keys[kStages][kKeys * kKeyPanels * kPanelBytes];
+    char values[kStages][kKeys * kValuePanels * kPanelBytes];
+    char staging[kLoaderWarps][kIsStaged ? kKeys * kDim : 4];
+    PieceChannel<true> pieces;
     Handoff query_handoffs[kQueryBuffers];
     Handoff key_handoffs[kStages];
     Handoff value_handoffs[kStages];
+    Barrier landed[kLoaderWarps];
   };
 
-  static_assert(kStages == Sm90PrefillTile(kDim).stages);
-  static_assert(sizeof(Shared) <= Sm90PrefillTile(kDim).shared_bytes);
+  static_assert(kStages == kLayout.tile().stages);
+  static_assert(sizeof(Shared) <= kLayout.tile().shared_bytes);
   static_assert(kLoaderRegisters + (kConsumers * kConsumerRegisters) <=
                     (1 + kConsumers) * (65536 / kThreads / 8 * 8),
                 "The warpgroups share the registers that the block was launched with.");
@@ -72,10 +81,11 @@ QUIRE_DEVICE void LoadQueries(const AttendParams& params, typename Config::Share
   }
   handoff.WaitUntilEmpty(number / Config::kQueryBuffers);
 #pragma unroll 1
-  for (int row = 16 * warp; row < Config::kRows && number > 0; row += 16 * kLoaderWarps) {
-    GatherQueries<Config::kRows, Config::kKeyDim / 64>(params, params.query, params.shape.key_dim,
-                                                       piece, row,
-                                                       SharedAddress(shared.queries[buffer]));
+  for (int row = 16 * warp; row - (16 * warp) < piece.rows && number > 0;
+       row += 16 * kLoaderWarps) {
+    GatherQueries<Config::kRows, Config::kKeyPanels>(params, params.query, params.shape.key_dim,
+                                                     piece, row,
+                                                     SharedAddress(shared.queries[buffer]));
   }
   handoff.full.ArriveAfterCopies();
 }
@@ -85,20 +95,24 @@ template <typename Config, bool kLoadsKeys>
 QUIRE_DEVICE void Load(const AttendParams& params, const TensorMaps& maps,
                        typename Config::Shared& shared, int stage) {
   constexpr int kKeys = Config::kKeys;
-  using Loader =
-      TileLoader<Config::kType, kKeys, (kLoadsKeys ? Config::kKeyDim : Config::kValueDim) / 64>;
+  const int warp = kLoadsKeys ? stage : kStages + stage;
   const TileBuffer buffer = {
       .tensor = kLoadsKeys ? params.cache.keys : params.cache.values,
       .map = kLoadsKeys ? maps.keys : maps.values,
       .tile = SharedAddress(kLoadsKeys ? shared.keys[stage] : shared.values[stage]),
-      .handoff = kLoadsKeys ? shared.key_handoffs[stage] : shared.value_handoffs[stage]};
+      .handoff = kLoadsKeys ? shared.key_handoffs[stage] : shared.value_handoffs[stage],
+      .landed = shared.landed[warp],
+      .has_values = !kLoadsKeys,
+      .staging = SharedAddress(shared.staging[warp])};
+  TileLoader<Config::kFp8, Config::kIsStaged, kKeys,
+             kLoadsKeys ? Config::kKeyPanels : Config::kValuePanels>
+      loader(params, maps.box_tokens, buffer);
   int tile = stage;  // This warp's next, counted from the current piece's first.
-  int use = 0;
 #pragma unroll 1
   for (int number = 0;; ++number) {
     // Whichever K warp does not have the previous piece's last tile is free first.
-    if (kLoadsKeys && tile == 0) shared.pieces.Fetch(params, number);
-    const Piece* piece = shared.pieces.Acquire(number);
+    if (kLoadsKeys && tile == 0) shared.pieces.template Fetch<kKeys>(params, number);
+    const WidePiece* piece = shared.pieces.Acquire(number);
     if (piece == nullptr) break;
     const int tiles = Uniform(KeysOf(*piece).Tiles(kKeys));
     // Q is due with the first tile of K, and before any other.
@@ -109,11 +123,10 @@ QUIRE_DEVICE void Load(const AttendParams& params, const TensorMaps& maps,
         // At the start every SM loads at once, and what is needed first must not queue behind the
         // rest.
         if (number == 0 && tiles > 0) shared.key_handoffs[0].WaitUntilFull(0);
-        LoadQueries<Config>(params, shared, *piece, number, kLoadsKeys ? stage : kStages + stage);
+        LoadQueries<Config>(params, shared, *piece, number, warp);
       }
       if (tile >= tiles) break;
-      Loader::Load(params, maps.box_tokens, buffer, use++, *piece,
-                   LastTileKey<kKeys>(*piece) - (tile * kKeys));
+      loader.Load(*piece, LastTileKey<kKeys>(*piece) - (tile * kKeys));
     }
     tile -= tiles;
     shared.pieces.Release(number);
@@ -126,45 +139,68 @@ class Consumer {
   QUIRE_DEVICE Consumer(const AttendParams& params, typename Config::Shared& shared, int warp)
       : params_(params), shared_(shared), warp_(warp), warpgroup_(warp / 4) {}
 
-  // Returns how many pieces the block has done.
-  QUIRE_DEVICE int Run() {
+  QUIRE_DEVICE void Run() {
     if (warpgroup_ == Config::kConsumers - 1) PassTurn();
-    int number = 0;
 #pragma unroll 1
-    for (;; ++number) {
-      const Piece* piece = shared_.pieces.Acquire(number);
-      if (piece == nullptr) break;
-      // The first queries are the most urgent load, and these warps have nothing else to do.
-      if (number == 0) {
-        GatherQueries<Config::kRows, Config::kKeyDim / 64>(
-            params_, params_.query, params_.shape.key_dim, *piece, 16 * warp_,
-            SharedAddress(shared_.queries[0]));
+    for (int number = 0;; ++number) {
+      const WidePiece* piece = shared_.pieces.Acquire(number);
+      if (piece == nullptr) return;
+      if (Uniform(piece->rows) <= 64 * warpgroup_) {
+        StandBy(*piece, number);
+      } else {
+        // The first queries are the most urgent load, and these warps have nothing else to do.
+        if (number == 0) {
+          GatherQueries<Config::kRows, Config::kKeyPanels>(
+              params_, params_.query, params_.shape.key_dim, *piece, 16 * warp_,
+              SharedAddress(shared_.queries[0]));
+        }
+        Rows rows(params_, *piece, 16 * warp_);
+        if (number == 0) FinishOwnQueries(kOwnQueries + warpgroup_, kWarpgroupSize);
+        float output[Config::kValueDim / 2] = {};
+        Attend(*piece, number, rows, output);
+        rows.FinishSums();
+        StoreTile<kType, Config::kConsumerWarps>(params_, *piece, warp_, rows, output);
       }
-      TileRows rows(params_, *piece, 16 * warp_);
-      if (number == 0) FinishOwnQueries(kOwnQueries + warpgroup_, kWarpgroupSize);
-      float output[Config::kValueDim / 2] = {};
-      Attend(*piece, number, rows, output);
-      rows.FinishSums();
-      StoreTile<kType>(params_, *piece, rows, output);
       shared_.pieces.Release(number);
     }
-    return number;
   }
 
  private:
   static constexpr Element kType = Config::kType;
   static constexpr int kKeys = Config::kKeys;
+  using Rows = TileRows<Config::kFp8>;
   using Scores = float[kKeys / 2];
   using Weights = uint32_t[kKeys / 4];
   using Output = float[Config::kValueDim / 2];
 
-  // Each step scores one tile while it adds the values of the tile before.
-  QUIRE_DEVICE void Attend(const Piece& piece, int number, TileRows& rows, Output& output) {
+  // A warpgroup without rows only takes its turns and frees the buffers.
+  QUIRE_DEVICE void StandBy(const Piece& piece, int number) {
+    Handoff& query_handoff = shared_.query_handoffs[number % Config::kQueryBuffers];
+    query_handoff.WaitUntilFull(number / Config::kQueryBuffers);
+    query_handoff.Release();
+#pragma unroll 1
+    for (const uint32_t end = tile_ + Uniform(KeysOf(piece).Tiles(kKeys)); tile_ != end; ++tile_) {
+      WaitForKeys();
+      shared_.key_handoffs[tile_ % kStages].Release();
+      WaitForTurn();
+      PassTurn();
+      shared_.value_handoffs[tile_ % kStages].WaitUntilFull(tile_ / kStages);
+      shared_.value_handoffs[tile_ % kStages].Release();
+    }
+  }
+
+  QUIRE_DEVICE void ConvertQueries(int buffer, Rows& rows) {
+    const HalfQueries<Config::kRows> queries(
+        SharedAddress(shared_.queries[buffer]) + (16 * warp_ * kPanelBytes), Config::kKeyPanels);
+    queries.Convert(0, Config::kKeyPanels);
+    rows.SetUnits(queries.unit(0), queries.unit(1));
+    FenceAsyncProxy();
+    SyncAt(kOwnQueries + warpgroup_, kWarpgroupSize);
+  }
+
+  QUIRE_DEVICE void Attend(const Piece& piece, int number, Rows& rows, Output& output) {
     const int buffer = number % Config::kQueryBuffers;
     Handoff& query_handoff = shared_.query_handoffs[buffer];
-    const SharedOperand<Config::kRows> queries(SharedAddress(shared_.queries[buffer]) +
-                                               (warpgroup_ * 64 * kPanelBytes));
-    int first_key = Uniform(LastTileKey<kKeys>(piece));
     const uint32_t end = tile_ + Uniform(KeysOf(piece).Tiles(kKeys));
     query_handoff.WaitUntilFull(number / Config::kQueryBuffers);
     FenceAsyncProxy();
@@ -172,14 +208,31 @@ class Consumer {
       query_handoff.Release();
       return;
     }
+    if constexpr (Config::kFp8) {
+      if (params_.shape.query_type == Element::kBFloat16) ConvertQueries(buffer, rows);
+    }
+    if (rows.is_plain()) [[likely]] {
+      AddTiles<true>(piece, buffer, end, rows, output);
+    } else {
+      AddTiles<false>(piece, buffer, end, rows, output);
+    }
+  }
 
+  // Each step scores one tile while it adds the values of the tile before.
+  template <bool kIsPlain>
+  QUIRE_DEVICE void AddTiles(const Piece& piece, int buffer, uint32_t end, Rows& rows,
+                             Output& output) {
+    Handoff& query_handoff = shared_.query_handoffs[buffer];
+    const SharedOperand<Config::kRows> queries(SharedAddress(shared_.queries[buffer]) +
+                                               (warpgroup_ * 64 * kPanelBytes));
+    int first_key = Uniform(LastTileKey<kKeys>(piece));
     Scores scores;
     Weights weights;
     const auto weigh = [&](Weights& into) {
       Pin(scores);
       shared_.key_handoffs[tile_ % kStages].Release();
       if (++tile_ == end) query_handoff.Release();
-      rows.Weigh<kType>(scores, first_key, into);
+      rows.template Weigh<kType, kIsPlain>(scores, first_key, into);
       first_key -= kKeys;
     };
 
@@ -222,7 +275,7 @@ class Consumer {
     CommitWgmmas();
   }
 
-  QUIRE_DEVICE void StartValues(uint32_t tile, TileRows& rows, Weights& weights, Output& output) {
+  QUIRE_DEVICE void StartValues(uint32_t tile, Rows& rows, Weights& weights, Output& output) {
     const SharedOperand<kKeys> values(SharedAddress(shared_.values[tile % kStages]));
     if (rows.needs_rescale()) [[unlikely]] {
       rows.Rescale(output);
@@ -264,16 +317,17 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
                 const __grid_constant__ TensorMaps maps) {
   extern __shared__ __align__(kTileAlignment) char memory[];
   auto& shared = SharedAs<typename Config::Shared>(memory);
-  const bool has_pieces = BeginPipeline(params, maps, shared.pieces, [&] {
+  if (IsIdle(params)) return;
+  BeginPipeline(params, maps, shared.pieces, [&] {
     constexpr int kReaders = Config::kConsumerWarps;
     shared.pieces.Initialize(kLoaderWarps + kReaders);
     for (Handoff& handoff : shared.query_handoffs) handoff.Initialize(kWarpgroupSize, kReaders);
     for (Handoff& handoff : shared.key_handoffs) handoff.Initialize(1, kReaders);
     for (Handoff& handoff : shared.value_handoffs) handoff.Initialize(1, kReaders);
+    for (Barrier& barrier : shared.landed) barrier.Initialize(1);
   });
   if (WarpHere() < kLoaderWarps) {
     LowerRegisterLimit<Config::kLoaderRegisters>();
-    if (!has_pieces) return;
     if (const int warp = WarpHere(); warp < kStages) {
       Load<Config, true>(params, maps, shared, warp);
     } else {
@@ -281,19 +335,23 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
     }
   } else {
     RaiseRegisterLimit<Config::kConsumerRegisters>();
-    const int pieces =
-        has_pieces ? Consumer<Config>(params, shared, WarpHere() - kLoaderWarps).Run() : 0;
+    Consumer<Config>(params, shared, WarpHere() - kLoaderWarps).Run();
     EndWideKernel<Config::kConsumerWarps>(params, shared.pieces.counts(), WarpHere() - kLoaderWarps,
-                                          pieces);
+                                          shared.pieces.taken());
   }
 }
 
 }  // namespace
 
-Kernel Sm90PrefillEntry(const Shape& shape, const Tile& tile, int /*rows*/) {
-  return InstanceFor<64, 128, 192, 256>(tile.key_dim, [&]<int kDim>() {
-    return InstanceFor<Element::kHalf, Element::kBFloat16>(shape.query_type, [&]<Element kType>() {
-      return AsKernel(Sm90Prefill<Sm90Config<kDim, kType>>);
+Kernel Sm90PrefillEntry(const Shape& shape, const Tile& tile) {
+  if (shape.kv_type == Element::kFp8) {
+    return InstanceFor<64, 128, 256>(tile.key_dim, [&]<int kDim>() {
+      return AsKernel(Sm90Prefill<Sm90Config<kDim, Element::kFp8>>);
+    });
+  }
+  return InstanceFor<64, 96, 128, 192, 256>(tile.key_dim, [&]<int kDim>() {
+    return InstanceFor<Element::kHalf, Element::kBFloat16>(shape.kv_type, [&]<Element kKvType>() {
+      return AsKernel(Sm90Prefill<Sm90Config<kDim, kKvType>>);
     });
   });
 }

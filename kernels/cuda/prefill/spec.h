@@ -16,7 +16,7 @@ constexpr int PrefillKeyDim(const Shape& shape) {
 constexpr int PrefillValueDim(int key_dim) { return key_dim == 192 ? 128 : key_dim; }
 
 constexpr Tile Sm80PrefillTile(int key_dim) {
-  constexpr int kControlBytes = 128;
+  constexpr int kControlBytes = 256;
   Tile tile = {.key_dim = key_dim, .value_dim = PrefillValueDim(key_dim), .rows = 64, .keys = 64};
   tile.threads = tile.rows / 16 * kWarpSize;
   tile.shared_bytes =
@@ -25,7 +25,7 @@ constexpr Tile Sm80PrefillTile(int key_dim) {
   return tile;
 }
 
-Kernel Sm80PrefillEntry(const Shape& shape, const Tile& tile, int rows);
+Kernel Sm80PrefillEntry(const Shape& shape, const Tile& tile);
 
 inline constexpr KernelSpec kSm80Prefill = {
     .name = "sm80 prefill",
@@ -37,34 +37,58 @@ inline constexpr KernelSpec kSm80Prefill = {
     .entry = QUIRE_ENTRY(Sm80PrefillEntry),
 };
 
-constexpr int Sm90QueryBuffers(int key_dim) { return key_dim <= 128 ? 2 : 1; }
-
-constexpr Tile Sm90PrefillTile(int key_dim) {
-  constexpr int kControlBytes = 3072;
-  Tile tile = {.key_dim = key_dim, .value_dim = PrefillValueDim(key_dim), .rows = 128, .keys = 128};
-  if (key_dim == 256) tile.keys = 80;
-  if (key_dim == 64) {
-    // The softmax takes as long as the products, so a third consumer is needed to cover it.
-    tile.rows = 192;
-    tile.keys = 96;
-  }
-  tile.threads = (1 + (tile.rows / 64)) * kWarpgroupSize;
-  tile.stages = 2;
-  tile.shared_bytes = (2 * Sm90QueryBuffers(key_dim) * tile.rows * key_dim) +
-                      (2 * tile.stages * tile.keys * (key_dim + tile.value_dim)) + kControlBytes;
-  return tile;
+// Vision encoders have dims of 72 to 96. FP8 is compiled for fewer dims.
+constexpr int Sm90KeyDim(const Shape& shape) {
+  const int dim = PrefillKeyDim(shape);
+  if (shape.kv_type == Element::kFp8) return dim == 192 ? 256 : dim;
+  return dim == 128 && Max(shape.key_dim, shape.value_dim) <= 96 ? 96 : dim;
 }
 
-Kernel Sm90PrefillEntry(const Shape& shape, const Tile& tile, int rows);
+struct Sm90PrefillLayout {
+  int key_dim;
+  bool is_fp8;
+
+  constexpr int rows() const {
+    // At dim 64 the softmax takes as long as the products, so a third consumer must cover it.
+    return key_dim == 64 ? 192 : 128;
+  }
+  constexpr int keys() const { return key_dim == 64 ? 96 : (key_dim == 256 ? 80 : 128); }
+  constexpr int key_panels() const { return CeilDiv(key_dim, 64); }
+  constexpr int value_panels() const { return CeilDiv(PrefillValueDim(key_dim), 64); }
+  // FP8 bytes wait in buffers of their own where there is room.
+  constexpr bool is_staged() const { return is_fp8 && key_dim <= 128; }
+  constexpr int query_buffers() const { return key_dim <= (is_fp8 ? 64 : 128) ? 2 : 1; }
+
+  constexpr Tile tile() const {
+    constexpr int kStages = 2;
+    constexpr int kControlBytes = 3072;
+    const int stage_bytes = keys() * (key_panels() + value_panels()) * (is_staged() ? 192 : 128);
+    return {.key_dim = key_dim,
+            .value_dim = PrefillValueDim(key_dim),
+            .rows = rows(),
+            .keys = keys(),
+            .threads = (1 + (rows() / 64)) * kWarpgroupSize,
+            .stages = kStages,
+            .shared_bytes = (query_buffers() * rows() * key_panels() * 128) +
+                            (kStages * stage_bytes) + kControlBytes,
+            .runs_direct = true};
+  }
+};
+
+constexpr Tile Sm90PrefillTile(const Shape& shape, const Gpu& /*gpu*/) {
+  return Sm90PrefillLayout{Sm90KeyDim(shape), shape.kv_type == Element::kFp8}.tile();
+}
+
+Kernel Sm90PrefillEntry(const Shape& shape, const Tile& tile);
 
 inline constexpr KernelSpec kSm90Prefill = {
     .name = "sm90 prefill",
     .role = Role::kWide,
-    .needs = kWgmma | kTensorCopies,
+    .needs = kWgmma | kTensorCopies | kFp8Conversion,
     .key_dims = {8, 256},
     .value_dims = {8, 256},
     .types = kSixteenBitQueries,
-    .tile = [](const Shape& shape, const Gpu&) { return Sm90PrefillTile(PrefillKeyDim(shape)); },
+    .tile = Sm90PrefillTile,
     .entry = QUIRE_ENTRY(Sm90PrefillEntry),
 };
 

@@ -76,6 +76,12 @@ QUIRE_DEVICE void PrefetchTensorMap(const TensorMaps::Map& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
+QUIRE_DEVICE void PrefetchBox(const TensorMaps::Map& map, int dim, int token, int head, int page) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
+               "r"(dim), "r"(token), "r"(head), "r"(page)
+               : "memory");
+}
+
 // Copies one box. What lies outside the tensor arrives as zeros.
 QUIRE_DEVICE void CopyBox(uint32_t destination, const TensorMaps::Map& map, int dim, int token,
                           int head, int page, Barrier& barrier) {

@@ -21,6 +21,15 @@ QUIRE_DEVICE uint2 LoadShared(uint32_t address) {
   return value;
 }
 
+QUIRE_DEVICE uint4 LoadSharedChunk(uint32_t address) {
+  uint4 value;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "r"(address)
+               : "memory");
+  return value;
+}
+
 QUIRE_DEVICE void StoreShared(uint32_t address, uint4 value) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(value.x),
                "r"(value.y), "r"(value.z), "r"(value.w)

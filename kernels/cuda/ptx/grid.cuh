@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 
 #include "kernels/cuda/portable.h"
 
@@ -42,6 +43,22 @@ QUIRE_DEVICE T FromLane(T value, int lane) {
 
 QUIRE_DEVICE const char* FromLane(const char* pointer, int lane) {
   return reinterpret_cast<const char*>(FromLane(reinterpret_cast<uint64_t>(pointer), lane));
+}
+
+// Applies a shuffle to each word of a struct.
+template <typename T, typename Shuffle>
+QUIRE_DEVICE T ShuffleWords(T value, Shuffle shuffle) {
+  uint32_t words[sizeof(T) / sizeof(uint32_t)];
+  memcpy(words, &value, sizeof(T));
+#pragma unroll
+  for (uint32_t& word : words) word = shuffle(word);
+  memcpy(&value, words, sizeof(T));
+  return value;
+}
+
+template <typename T>
+QUIRE_DEVICE T WordsFromLane(T value, int lane) {
+  return ShuffleWords(value, [lane](uint32_t word) { return FromLane(word, lane); });
 }
 
 template <typename T>
@@ -104,46 +121,75 @@ QUIRE_DEVICE void LetNextKernelStart() {
 template <typename Params>
 QUIRE_DEVICE void PrefetchParams(const Params& params) {
   constexpr int kLineWords = 16;
-  uint32_t mixed = 0;
+  constexpr int kWords = sizeof(Params) / sizeof(uint32_t);
+  // A warp waits for each miss, so the first pass is divided among them.
+  const int own = static_cast<int>(threadIdx.x / kWarpSize) * 2 * kLineWords;
+  uint32_t mixed = reinterpret_cast<const uint32_t*>(&params)[Min(own, kWords - 1)] ^
+                   reinterpret_cast<const uint32_t*>(&params)[Min(own + kLineWords, kWords - 1)];
+  if (mixed == 1) __nanosleep(0);
 #pragma unroll
-  for (int i = 0; i < sizeof(Params) / sizeof(uint32_t); i += kLineWords) {
+  for (int i = 0; i < kWords; i += kLineWords) {
     mixed ^= reinterpret_cast<const uint32_t*>(&params)[i];
   }
   // Harmless, and the compiler cannot drop it.
   if (mixed == 1) __nanosleep(0);
 }
 
-// Returns how many arrived earlier. The counter is zero again after `total` arrivals. What the
-// block wrote before a barrier and this call is visible to whoever arrives later.
-QUIRE_DEVICE uint32_t CountArrival(uint32_t* counter, uint32_t total) {
-  uint32_t earlier;
-  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
-               : "=r"(earlier)
-               : "l"(counter), "r"(total - 1)
+// Adds 1 and returns the old value. What the block wrote before a barrier and this call is visible
+// to whoever arrives later.
+QUIRE_DEVICE uint64_t CountArrival(uint64_t* counter) {
+  uint64_t earlier;
+  asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], 1;"
+               : "=l"(earlier)
+               : "l"(counter)
                : "memory");
   return earlier;
 }
 
-QUIRE_DEVICE void AddAndRelease(uint32_t* counter, uint32_t amount) {
-  asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(amount) : "memory");
+QUIRE_DEVICE void StoreRelaxed(uint64_t* counter, uint64_t value) {
+  asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(counter), "l"(value) : "memory");
 }
 
-// Fails the launch, rather than hang the card, if that takes minutes.
-QUIRE_DEVICE void AcquireWhenEqual(const uint32_t* counter, uint32_t value) {
+// These two return the old value.
+QUIRE_DEVICE uint32_t AddRelaxed(uint32_t* counter, uint32_t amount) {
+  uint32_t before;
+  asm volatile("atom.relaxed.gpu.global.add.u32 %0, [%1], %2;"
+               : "=r"(before)
+               : "l"(counter), "r"(amount)
+               : "memory");
+  return before;
+}
+
+QUIRE_DEVICE uint32_t AddAndRelease(uint32_t* counter, uint32_t amount) {
+  uint32_t before;
+  asm volatile("atom.release.gpu.global.add.u32 %0, [%1], %2;"
+               : "=r"(before)
+               : "l"(counter), "r"(amount)
+               : "memory");
+  return before;
+}
+
+// Returns the counter once the bits of `mask` in it are `value`. Fails the launch, rather than hang
+// the card, if that takes minutes.
+QUIRE_DEVICE uint32_t AcquireWhen(const uint32_t* counter, uint32_t mask, uint32_t value) {
+  uint32_t seen;
   asm volatile(
-      "{ .reg .pred p; .reg .u32 seen, tries;\n"
+      "{ .reg .pred p; .reg .u32 bits, tries;\n"
       "  mov.u32 tries, 0;\n"
       "AGAIN:\n"
-      "  ld.acquire.gpu.global.u32 seen, [%0];\n"
-      "  setp.eq.u32 p, seen, %1;\n"
+      "  ld.acquire.gpu.global.u32 %0, [%1];\n"
+      "  and.b32 bits, %0, %2;\n"
+      "  setp.eq.u32 p, bits, %3;\n"
       "  @p bra DONE;\n"
       "  add.u32 tries, tries, 1;\n"
       "  setp.lt.u32 p, tries, 0x20000000;\n"
       "  @p bra AGAIN;\n"
       "  trap;\n"
-      "DONE: }" ::"l"(counter),
-      "r"(value)
+      "DONE: }"
+      : "=&r"(seen)
+      : "l"(counter), "r"(mask), "r"(value)
       : "memory");
+  return seen;
 }
 
 }  // namespace quire::cuda

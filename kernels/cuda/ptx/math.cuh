@@ -66,6 +66,18 @@ QUIRE_DEVICE float2 Unpack(Element type, uint32_t pair) {
   return type == Element::kHalf ? Unpack<Element::kHalf>(pair) : Unpack<Element::kBFloat16>(pair);
 }
 
+// Numbers that become fp16 are first multiplied by the power of two that puts the largest near
+// 2^14, which loses nothing that matters. `unit` is what 1 then stands for.
+struct HalfScale {
+  float scale;
+  float unit;
+};
+
+QUIRE_DEVICE HalfScale HalfScaleFor(float largest) {
+  const int exponent = (__float_as_int(fmaxf(largest, 0x1p-64F)) >> 23) - 14;
+  return {__int_as_float((254 - exponent) << 23), __int_as_float(exponent << 23)};
+}
+
 // The two ways from four FP8 values to two fp16 pairs. Both are exact.
 struct ByConversion {
   QUIRE_DEVICE uint2 operator()(uint32_t bytes) const {

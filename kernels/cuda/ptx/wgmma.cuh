@@ -139,10 +139,11 @@ QUIRE_DEVICE void Wgmma(uint64_t a, uint64_t b, float (&d)[kCount]) {
 // The same with a in four registers.
 template <Element kType, SumOver kB, bool kAdds, int kCount>
 QUIRE_DEVICE void Wgmma(const uint32_t* a, uint64_t b, float (&d)[kCount]) {
-  static_assert(kCount == 32 || kCount == 64 || kCount == 128);
+  static_assert(kCount == 32 || kCount == 48 || kCount == 64 || kCount == 128);
 #define QUIRE_INPUTS \
   "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kAdds}), "n"(static_cast<int>(kB))
   QUIRE_WGMMA(64, 32, "{%32, %33, %34, %35}, %36, %37, 1, 1, %38", QUIRE_INPUTS)
+  QUIRE_WGMMA(96, 48, "{%48, %49, %50, %51}, %52, %53, 1, 1, %54", QUIRE_INPUTS)
   QUIRE_WGMMA(128, 64, "{%64, %65, %66, %67}, %68, %69, 1, 1, %70", QUIRE_INPUTS)
   QUIRE_WGMMA(256, 128, "{%128, %129, %130, %131}, %132, %133, 1, 1, %134", QUIRE_INPUTS)
 #undef QUIRE_INPUTS

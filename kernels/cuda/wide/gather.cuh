@@ -25,10 +25,9 @@ template <int kTileRows, int kRows, int kPanels>
 struct KeyGather {
   // Starts kPanels panels of kRows rows, from `first_panel` on. Lane r gives row r, or null. FP8
   // lands in the first half of each chunk, and needs WidenInPlace once it has.
-  static QUIRE_DEVICE void Start(const AttendParams& params, const PagedTensor& tensor,
-                                 const char* row, int first_panel, uint32_t rows) {
+  static QUIRE_DEVICE void Start(bool is_fp8, const PagedTensor& tensor, const char* row,
+                                 int first_panel, uint32_t rows) {
     using Copy = RowCopy<kTileRows, kRows, kPanels * kPanelChunks, 2>;
-    const bool is_fp8 = params.shape.kv_type == Element::kFp8;
     const int skipped = first_panel * (is_fp8 ? kPanelDims : kPanelBytes);
     if (row != nullptr) row += skipped;
     rows += first_panel * kTileRows * kPanelBytes;

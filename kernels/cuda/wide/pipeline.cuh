@@ -1,13 +1,11 @@
-// How a Hopper block's loader warps hand pieces and tiles to its consumer warpgroups.
+// How a Hopper block's loader warps hand pieces and buffers to its consumer warpgroups.
 
 #pragma once
 
 #include <cstdint>
 
-#include "kernels/cuda/common/page_walk.h"
 #include "kernels/cuda/ptx/barrier.cuh"
 #include "kernels/cuda/ptx/grid.cuh"
-#include "kernels/cuda/wide/gather.cuh"
 #include "kernels/cuda/wide/queue.cuh"
 
 namespace quire::cuda {
@@ -38,130 +36,82 @@ struct Handoff {
   QUIRE_DEVICE void Release() { empty.ArriveAsWarp(); }
 };
 
-// The block's pieces, which every warp reads in turn. The next arrives while one is in use.
+// The block's pieces, segment by segment, which every warp reads in turn. With pieces of one tile,
+// the loaders are two ahead of the consumers and are fetching a third.
 // Every lane arrives for itself here: racecheck cannot follow one lane's arrival for a whole warp.
+template <bool kRunsDirect>
 class PieceChannel {
  public:
   QUIRE_DEVICE void Initialize(int warps) {
     for (Handoff& handoff : handoffs_) handoff.Initialize(kWarpSize, warps * kWarpSize);
+    turn_ = taken_ = 0;
   }
 
-  // By one warp.
-  QUIRE_DEVICE void Fetch(const AttendParams& params, int number) {
-    Handoff& handoff = handoffs_[number % 2];
-    handoff.WaitUntilEmpty(number / 2);
-    TakePiece(params, number == 0, counts_, pieces_[number % 2]);
+  // By one warp, before the first Fetch.
+  QUIRE_DEVICE void Preview(const AttendParams& params) {
+    PreviewQueue(params, counts_, pieces_[0]);
+  }
+
+  // By the whole block, once the inputs are ready.
+  QUIRE_DEVICE void WorkOut(const AttendParams& params) {
+    if constexpr (kRunsDirect) {
+      if (!params.direct) return;
+      WorkOutPieces(params, own_pieces_);
+      __syncthreads();
+    }
+  }
+
+  // By one warp, which has acquired the piece before.
+  template <int kKeys>
+  QUIRE_DEVICE void Fetch(const AttendParams& params, uint32_t number) {
+    Handoff& handoff = handoffs_[number % kSlots];
+    WidePiece& slot = pieces_[number % kSlots];
+    const WidePiece& previous = pieces_[(number - 1) % kSlots];
+    handoff.WaitUntilEmpty(number / kSlots);
+    if (number > 0 && HasMoreSegments(previous)) [[unlikely]] {
+      CopyPiece(previous, slot);
+      if (LaneHere() == 0) MoveToNextSegment(slot, params.segments, kKeys);
+    } else if (kRunsDirect && params.direct) {
+      TakeOwnPiece(slot);
+    } else {
+      TakePiece(params, number == 0, counts_, slot);
+      if (LaneHere() == 0 && slot.rows > 0) ++taken_;
+    }
     handoff.full.Arrive();
   }
 
   // Null after the last.
-  QUIRE_DEVICE const Piece* Acquire(int number) {
-    handoffs_[number % 2].WaitUntilFull(number / 2);
-    const Piece& piece = pieces_[number % 2];
+  QUIRE_DEVICE const WidePiece* Acquire(uint32_t number) {
+    handoffs_[number % kSlots].WaitUntilFull(number / kSlots);
+    const WidePiece& piece = pieces_[number % kSlots];
     return Uniform(piece.rows) == 0 ? nullptr : &piece;
   }
 
-  QUIRE_DEVICE void Release(int number) { handoffs_[number % 2].empty.Arrive(); }
+  QUIRE_DEVICE void Release(uint32_t number) { handoffs_[number % kSlots].empty.Arrive(); }
 
-  // Set by the first Fetch.
-  QUIRE_DEVICE WorkCounts& counts() { return counts_; }
+  QUIRE_DEVICE const WorkCounts& counts() const { return counts_; }
+  // How many pieces have come from the queue.
+  QUIRE_DEVICE int taken() const { return taken_; }
 
  private:
+  static constexpr int kSlots = 4;
+
+  QUIRE_DEVICE void TakeOwnPiece(WidePiece& slot) {
+    int turn = turn_;
+    while (turn < kMaxDirectPieces && own_pieces_[turn].rows == 0) ++turn;
+    __syncwarp();
+    if (turn < kMaxDirectPieces) CopyPiece(own_pieces_[turn], slot);
+    if (LaneHere() > 0) return;
+    if (turn >= kMaxDirectPieces) slot.rows = 0;
+    turn_ = turn + 1;
+  }
+
   WorkCounts counts_;
-  Piece pieces_[2];
-  Handoff handoffs_[2];
-};
-
-// The part of a tile of K or V that one loader warp fills.
-struct TileBuffer {
-  const PagedTensor& tensor;
-  const TensorMaps::Map& map;
-  uint32_t tile;
-  Handoff& handoff;  // With one writer.
-  int first_panel = 0;
-  int extra_panel = kNone;  // One more, anywhere in the tile.
-};
-
-// A warp fills kPanels panels of a buffer with the kKeys keys from `first_key` on.
-template <Element kType, int kKeys, int kPanels>
-class TileLoader {
- public:
-  // Tensor copies take whole boxes, so a tile that reaches outside the sequence is gathered: what
-  // lies there may be NaN, or on a page that does not exist.
-  static QUIRE_DEVICE void Load(const AttendParams& params, int box_tokens,
-                                const TileBuffer& buffer, int use, const Piece& piece,
-                                int first_key) {
-    const Sequence& sequence = piece.sequence;
-    if (box_tokens > 0 && first_key >= sequence.first_key && first_key + kKeys <= sequence.kv_len) {
-      CopyBoxes(params.cache.paging, box_tokens, buffer, use, piece, first_key);
-    } else {
-      Gather(params, buffer, use, piece, first_key);
-    }
-  }
-
- private:
-  static constexpr int kPanelStride = kKeys * kPanelBytes;
-
-  static QUIRE_DEVICE void CopyBoxes(const Paging& paging, int box_tokens, const TileBuffer& buffer,
-                                     int use, const Piece& piece, int first_key) {
-    const int row = LaneHere() * box_tokens;
-    int page = 0;
-    int token = 0;
-    if (row < kKeys) {
-      const Indices entries = buffer.tensor.entries;
-      const uint64_t entry = ReadEntry(paging, entries, piece.sequence.table, first_key + row);
-      // Page -1 is outside the map. A ragged tensor is mapped as one long page.
-      const int number = IsInPool(paging, entry) ? static_cast<int>(PageOf(paging, entry)) : -1;
-      page = entries ? number : 0;
-      token = entries ? paging.page_size.Remainder(first_key + row) : static_cast<int>(entry);
-    }
-    const int head = piece.kv_head;
-    const bool has_extra = buffer.extra_panel != kNone;
-    buffer.handoff.WaitUntilEmpty(use);
-    if (row == 0) buffer.handoff.full.ArriveExpecting((kPanels + int{has_extra}) * kPanelStride);
-    __syncwarp();
-    if (row < kKeys) {
-      const auto copy = [&](int panel) {
-        CopyBox(buffer.tile + (panel * kPanelStride) + (row * kPanelBytes), buffer.map,
-                panel * kPanelDims, token, head, page, buffer.handoff.full);
-      };
-#pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel) copy(buffer.first_panel + panel);
-      if (has_extra) copy(buffer.extra_panel);
-    }
-    __syncwarp();
-  }
-
-  static QUIRE_DEVICE void Gather(const AttendParams& params, const TileBuffer& buffer, int use,
-                                  const Piece& piece, int first_key) {
-    constexpr int kRows = kKeys % kWarpSize == 0 ? kWarpSize : 16;
-    const PagedTensor& tensor = buffer.tensor;
-    int key = first_key + (LaneHere() % kRows);
-    uint64_t entry = ReadKeyEntry(params, tensor, piece, key);
-    buffer.handoff.WaitUntilEmpty(use);
-#pragma unroll 1
-    for (uint32_t rows = buffer.tile; rows != buffer.tile + kPanelStride;
-         rows += kRows * kPanelBytes) {
-      const char* row = FollowEntry(params.cache.paging, tensor, entry, key, piece.kv_head);
-      key += kRows;
-      entry = ReadKeyEntry(params, tensor, piece, key);
-      KeyGather<kKeys, kRows, kPanels>::Start(params, tensor, row, buffer.first_panel, rows);
-      if (buffer.extra_panel == kNone) continue;
-      KeyGather<kKeys, kRows, 1>::Start(params, tensor, row, buffer.extra_panel, rows);
-    }
-    CommitCopies();
-    WaitForCopies<0>();
-    if (params.shape.kv_type == Element::kFp8) {
-      WidenInPlace<kType, kPanels * kKeys>(buffer.tile + (buffer.first_panel * kPanelStride),
-                                           ByConversion());
-      if (buffer.extra_panel != kNone) {
-        WidenInPlace<kType, kKeys>(buffer.tile + (buffer.extra_panel * kPanelStride),
-                                   ByConversion());
-      }
-    }
-    FenceAsyncProxy();
-    buffer.handoff.full.ArriveAsWarp();
-  }
+  WidePiece pieces_[kSlots];
+  WidePiece own_pieces_[kRunsDirect ? kMaxDirectPieces : 1];
+  Handoff handoffs_[kSlots];
+  int turn_;
+  int taken_;
 };
 
 // For consumers that gathered a piece's queries themselves.
@@ -173,26 +123,21 @@ QUIRE_DEVICE void FinishOwnQueries(int barrier, int threads) {
 }
 
 // Returns once the inputs are ready, and the barriers that one thread sets up with initialize().
-// After a narrow kernel there are often no pieces at all: it then returns false without them.
-template <typename Initialize>
-QUIRE_DEVICE bool BeginPipeline(const AttendParams& params, const TensorMaps& maps,
-                                PieceChannel& pieces, Initialize initialize) {
-  if (params.follows_narrow) {
-    BeginWideKernel(params);
-    if (Thread() == 0) pieces.counts() = LoadRecord(params.work.counts);
-    __syncthreads();
-    if (Uniform(pieces.counts().wide_pieces) == 0) return false;
-  }
+template <typename Channel, typename Initialize>
+QUIRE_DEVICE void BeginPipeline(const AttendParams& params, const TensorMaps& maps, Channel& pieces,
+                                Initialize initialize) {
   if (Thread() == 0) {
     initialize();
     FenceAsyncProxy();
   } else if (Thread() == kWarpSize && maps.box_tokens > 0) {
     PrefetchTensorMap(maps.keys);
     PrefetchTensorMap(maps.values);
+  } else if (Thread() / kWarpSize == 2) {
+    pieces.Preview(params);
   }
+  BeginWideKernel(params);
   __syncthreads();
-  if (!params.follows_narrow) BeginWideKernel(params);
-  return true;
+  pieces.WorkOut(params);
 }
 
 }  // namespace quire::cuda

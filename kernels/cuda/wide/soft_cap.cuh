@@ -18,15 +18,14 @@ QUIRE_DEVICE float TanhUpToOne(float x) {
   return x * fmaf(square, series, 1);
 }
 
-// Multiplies by `factor` and caps. Few scores pass the cap, and the others get the same bits
-// whether or not one does.
-template <int kCount>
-QUIRE_DEVICE void SoftCapTile(const Scoring& scoring, float factor, float (&scores)[kCount]) {
-  factor *= scoring.inverse_cap;
+// Multiplies score i by factor(i), and caps. Few scores pass the cap, and the others get the same
+// bits whether or not one does.
+template <int kCount, typename Factor>
+QUIRE_DEVICE void SoftCapTile(const Scoring& scoring, Factor factor, float (&scores)[kCount]) {
   float largest[4] = {};  // Independent chains.
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
-    scores[i] *= factor;
+    scores[i] *= factor(i) * scoring.inverse_cap;
     largest[i % 4] = fmaxf(largest[i % 4], fabsf(scores[i]));
   }
   if (AnyLane(fmaxf(fmaxf(largest[0], largest[1]), fmaxf(largest[2], largest[3])) > 1)) {

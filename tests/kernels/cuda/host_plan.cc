@@ -1,12 +1,14 @@
 #include "tests/kernels/cuda/host_plan.h"
 
 #include <algorithm>
-#include <cstring>
+#include <cstddef>
 #include <numeric>
 #include <utility>
 
 #include "backend/cuda/arguments.h"
 #include "backend/cuda/workspace.h"
+#include "gtest/gtest.h"
+#include "kernels/cuda/planner/direct.h"
 #include "kernels/cuda/planner/planner.h"
 
 namespace quire {
@@ -34,77 +36,147 @@ struct HostBlock {
   static int32_t Add(int32_t* target, int32_t value) {
     return std::exchange(*target, *target + value);
   }
-  static int32_t Lower(int32_t* target, int32_t value) {
-    return std::exchange(*target, int32_t{std::min(*target, value)});
-  }
-  static int32_t Raise(int32_t* target, int32_t value) {
-    return std::exchange(*target, int32_t{std::max(*target, value)});
-  }
-  static int32_t CompareAndSwap(int32_t* target, int32_t expected, int32_t value) {
-    return *target == expected ? std::exchange(*target, value) : *target;
+  template <typename T>
+  static T Raise(T* target, T value) {
+    return std::exchange(*target, T{std::max(*target, value)});
   }
 };
 
+struct HostLanes {
+  const cuda::DirectModel& model;
+  std::vector<cuda::Sequence> sequences;
+
+  template <typename Value>
+  uint32_t Sum(Value value) const {
+    uint32_t sum = 0;
+    for (const cuda::Sequence& sequence : sequences) sum += value(DirectTiles(model, sequence));
+    return sum;
+  }
+
+  template <typename Value>
+  int32_t Most(Value value) const {
+    int32_t most = 0;
+    for (const cuda::Sequence& each : sequences)
+      most = std::max(most, value(DirectTiles(model, each)));
+    return most;
+  }
+
+  template <typename Count>
+  cuda::Owner Find(Count count, int32_t slot) const {
+    int32_t before = 0;
+    for (const cuda::Sequence& sequence : sequences) {
+      const int32_t slots = count(DirectTiles(model, sequence));
+      if (slot < before + slots) return {sequence, before, slots};
+      before += slots;
+    }
+    return {};
+  }
+};
+
+std::vector<int32_t> TableOf(const PlannedStep& step, int32_t width) {
+  std::vector<int32_t> table(step.q_lens.size() * width);
+  std::iota(table.begin(), table.end(), 0);
+  for (int32_t s = 0; s < std::ssize(step.q_lens); ++s) {
+    int32_t page = 0;
+    for (const PrefixLevel& level : step.prefixes) {
+      if (s < level.odd) break;
+      const int32_t first = level.odd + ((s - level.odd) % level.groups);
+      for (const int32_t end = std::min(page + (level.keys / step.config.page_size), width);
+           page < end; ++page) {
+        table[(s * width) + page] = table[(first * width) + page];
+      }
+    }
+  }
+  return table;
+}
+
+// Expects that an array of the workspace has not grown into the next.
+template <typename T>
+std::vector<T> Listed(const T* array, int32_t count, const void* next) {
+  EXPECT_LE(static_cast<const void*>(array + count), next);
+  return {array, array + count};
+}
+
 }  // namespace
 
-HostPlan::HostPlan(const PlannedStep& step) {
+HostPlan::HostPlan(const PlannedStep& step) : q_offsets_(step.q_lens.size() + 1) {
   const AttentionConfig& config = step.config;
-  const auto sequences = static_cast<int32_t>(step.q_lens.size());
-  std::vector<int32_t> q_offsets(sequences + 1);
-  std::partial_sum(step.q_lens.begin(), step.q_lens.end(), q_offsets.begin() + 1);
-  const BatchLimits limits = {.max_sequences = sequences,
-                              .max_tokens = std::max(q_offsets.back(), 1),
+  std::partial_sum(step.q_lens.begin(), step.q_lens.end(), q_offsets_.begin() + 1);
+  const BatchLimits limits = {.max_sequences = static_cast<int32_t>(step.q_lens.size()),
+                              .max_tokens = std::max(q_offsets_.back(), 1),
                               .max_query_len = std::max(std::ranges::max(step.q_lens), 1),
                               .max_kv_len = std::max(std::ranges::max(step.kv_lens), 1)};
   const int32_t width = cuda::CeilDiv(limits.max_kv_len, config.page_size);
-  std::vector<int32_t> table(static_cast<size_t>(sequences) * width);
-  for (int32_t i = 0; i < std::ssize(table); ++i) {
-    table[i] = i % width < step.shared_prefix / config.page_size ? i % width : i;
-  }
+  table_ = TableOf(step, width);
+  const Batch batch = {.num_sequences = limits.max_sequences,
+                       .num_tokens = q_offsets_.back(),
+                       .q_offsets = q_offsets_.data(),
+                       .kv_lens = step.kv_lens.data(),
+                       .pages = {.entries = table_.data(), .row_stride = width, .width = width}};
 
   const KernelSelection selection = SelectKernels(config, limits, step.gpu).value();
-  const size_t bytes = LayOutWorkspace(config, limits, selection, nullptr)->bytes;
-  workspace_.resize(cuda::CeilDiv(bytes, sizeof workspace_[0]));
-  std::memset(workspace_.data(), 0xFF, bytes);
-  params_ = LayOutWorkspace(config, limits, selection, workspace_.data())->planner;
-  const char* end = reinterpret_cast<char*>(workspace_.data()) + bytes;
-  partial_rows_ =
-      (reinterpret_cast<const float*>(end) - params_.work.partial_outputs) / config.value_dim;
-
-  params_.batch = ViewOf(config, limits,
-                         {.num_sequences = sequences,
-                          .num_tokens = q_offsets.back(),
-                          .q_offsets = q_offsets.data(),
-                          .kv_lens = step.kv_lens.data(),
-                          .pages = {.entries = table.data(), .row_stride = width, .width = width}});
-  params_.mask = MaskOf(config, {});
-  params_.overlaps = step.gpu.Has(cuda::kEarlyLaunch);
-  params_.forced_parts = step.forced_parts;
-  HostBlock block;
-  cuda::PlannerScratch scratch = {};
-  std::vector<cuda::Entry> entries(sequences);
-  cuda::ClearScratch(block, scratch);
-  cuda::PlanStep(params_, block, scratch, entries.data());
-}
-
-std::vector<std::vector<cuda::Piece>> HostPlan::Spans() const {
-  std::vector<std::vector<cuda::Piece>> spans;
-  const cuda::Piece* pieces = params_.work.narrow_pieces;
-  for (int32_t block = 0; block < params_.narrow.spans; ++block) {
-    const cuda::Piece& first = pieces[block];
-    std::vector<cuda::Piece> span(pieces + first.next, pieces + first.next + first.more);
-    if (first.rows > 0) span.insert(span.begin(), first);
-    if (!span.empty()) spans.push_back(std::move(span));
+  const WorkspaceLayout sizes = LayOutWorkspace(config, limits, selection, nullptr).value();
+  planner_ = sizes.planner;
+  // The partial outputs come last, and nothing here touches them.
+  workspace_.assign(sizes.bytes - (partial_rows() * config.value_dim * sizeof(float)), -1);
+  planner_ = LayOutWorkspace(config, limits, selection, workspace_.data())->planner;
+  planner_.batch = ViewOf(config, limits, batch);
+  planner_.mask = MaskOf(config, batch);
+  planner_.overlaps = step.gpu.Has(cuda::kEarlyLaunch);
+  planner_.forced_parts = config.batch_invariant ? 0 : step.forced_parts;
+  const DirectRun run =
+      step.may_be_direct ? ChooseDirectRun(config, limits, selection, step.gpu) : DirectRun();
+  params_ = {.work = planner_.work,
+             .batch = planner_.batch,
+             .direct = run.model,
+             .shape = planner_.shape,
+             .mask = planner_.mask,
+             .segments = selection.segments};
+  if (run) {
+    Deal(run);
+  } else {
+    Plan(selection);
   }
-  return spans;
 }
 
-std::vector<cuda::Piece> HostPlan::WidePieces() const {
-  return {params_.work.wide_pieces, params_.work.wide_pieces + counts().wide_pieces};
+int32_t HostPlan::PageOf(int32_t sequence, int32_t key) const {
+  return table_[(sequence * params_.batch.width) + params_.batch.paging.page_size.Divide(key)];
 }
 
-std::vector<cuda::MergeTask> HostPlan::MergeTasks() const {
-  return {params_.work.merge_tasks, params_.work.merge_tasks + counts().merge_tasks};
+void HostPlan::Plan(const KernelSelection& selection) {
+  HostBlock block;
+  const int32_t sequences = planner_.batch.sequences;
+  for (int32_t s = 0; s < sequences; ++s) cuda::Survey<HostBlock>(planner_, block, s).Run();
+  cuda::Totals totals = {};
+  std::vector<char> tables(cuda::Tables::Bytes(sequences, selection.shares_prefixes), -1);
+  cuda::PlanStep(planner_, block, totals, tables.data());
+
+  const cuda::Work& work = planner_.work;
+  for (const cuda::Span& span : Listed(work.spans, planner_.narrow.spans, work.narrow_pieces)) {
+    spans.push_back(Listed(work.narrow_pieces + span.next, span.more, work.wide_pieces));
+    if (span.first.rows > 0) spans.back().insert(spans.back().begin(), span.first);
+  }
+  wide_pieces = Listed(work.wide_pieces, work.counts->wide_pieces, work.merge_tasks);
+  merge_tasks = Listed(work.merge_tasks, work.counts->merge_tasks, work.sequences);
+}
+
+void HostPlan::Deal(const DirectRun& run) {
+  HostLanes lanes = {params_.direct};
+  for (int32_t s = 0; s < params_.batch.sequences; ++s) {
+    lanes.sequences.push_back(cuda::ReadSequence<true>(params_.batch, params_.mask, s));
+  }
+  for (int32_t block = 0; block < run.blocks; ++block) {
+    if (run.role == cuda::Role::kNarrow) {
+      const cuda::NarrowPiece piece = cuda::DirectNarrowPiece(params_, lanes, block);
+      spans.emplace_back(piece.rows > 0 ? 1 : 0, piece);
+      continue;
+    }
+    for (int32_t turn = 0; turn < cuda::kMaxDirectPieces; ++turn) {
+      const cuda::DirectWidePlace place(params_, block, run.blocks, turn);
+      const cuda::WidePiece piece = place.PieceOf(params_, lanes.sequences[place.sequence]);
+      if (piece.rows > 0) wide_pieces.push_back(piece);
+    }
+  }
 }
 
 }  // namespace quire

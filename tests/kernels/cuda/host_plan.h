@@ -1,10 +1,12 @@
-// Runs the GPU's planner on the host, in a workspace of exactly the reported size.
+// Runs the GPU's survey and planner, or its rules for doing without them, on the host. The
+// workspace has exactly the reported size.
 
 #pragma once
 
 #include <cstdint>
 #include <vector>
 
+#include "backend/cuda/direct.h"
 #include "backend/cuda/selection.h"
 #include "kernels/cuda/planner/params.h"
 #include "quire/types.h"
@@ -14,32 +16,47 @@ namespace quire {
 inline constexpr cuda::Gpu kH200 = {cuda::ArchOf(90), 132};
 inline constexpr cuda::Gpu kSm86 = {cuda::ArchOf(86), 82};
 
+// The next so many keys of sequence s are on the same pages as those of its group, s % groups. The
+// first `odd` sequences share nothing from here on.
+struct PrefixLevel {
+  int32_t keys = 0;
+  int32_t groups = 1;
+  int32_t odd = 0;
+};
+
 struct PlannedStep {
   AttentionConfig config = {.query_heads = 32, .kv_heads = 8, .key_dim = 128, .value_dim = 128};
   cuda::Gpu gpu = kH200;
   std::vector<int32_t> q_lens;
   std::vector<int32_t> kv_lens;
-  int32_t shared_prefix = 0;  // Keys at the start of every sequence that are on the same pages.
+  std::vector<PrefixLevel> prefixes = {};
   int32_t forced_parts = 0;
+  bool may_be_direct = false;
 };
 
 class HostPlan {
  public:
   explicit HostPlan(const PlannedStep& step);
 
-  const cuda::PlannerParams& params() const { return params_; }
-  const cuda::WorkCounts& counts() const { return *params_.work.counts; }
-  int64_t partial_rows() const { return partial_rows_; }
+  const cuda::AttendParams& params() const { return params_; }
+  const cuda::WideModel& wide_model() const { return planner_.wide; }
+  int64_t partial_rows() const { return planner_.first_free_row + planner_.free_rows; }
+  int32_t PageOf(int32_t sequence, int32_t key) const;
 
-  // The pieces of each narrow block that has any.
-  std::vector<std::vector<cuda::Piece>> Spans() const;
-  std::vector<cuda::Piece> WidePieces() const;
-  std::vector<cuda::MergeTask> MergeTasks() const;
+  // For each narrow block, its pieces.
+  std::vector<std::vector<cuda::NarrowPiece>> spans;
+  std::vector<cuda::WidePiece> wide_pieces;
+  std::vector<cuda::MergeTask> merge_tasks;
 
  private:
-  std::vector<cuda::WorkCounts> workspace_;  // For its alignment.
-  cuda::PlannerParams params_;
-  int64_t partial_rows_;
+  void Plan(const KernelSelection& selection);
+  void Deal(const DirectRun& run);
+
+  std::vector<int32_t> q_offsets_;
+  std::vector<int32_t> table_;
+  std::vector<char> workspace_;
+  cuda::PlannerParams planner_;
+  cuda::AttendParams params_;
 };
 
 }  // namespace quire

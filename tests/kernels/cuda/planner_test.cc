@@ -1,129 +1,18 @@
-// Follows a plan as the kernels would, with ranges of keys in place of numbers.
-
 #include <algorithm>
 #include <cstdint>
-#include <map>
 #include <random>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "gtest/gtest.h"
-#include "kernels/cuda/common/query_rows.h"
 #include "tests/kernels/cuda/host_plan.h"
+#include "tests/kernels/cuda/rehearsal.h"
 
 namespace quire {
 namespace {
 
-using cuda::kNone;
-using cuda::Piece;
-
-// What one row has attended to.
-struct Result {
-  int64_t row = kNone;  // token * heads + head.
-  std::vector<std::pair<int32_t, int32_t>> ranges;
-};
-
-class Rehearsal {
- public:
-  explicit Rehearsal(const PlannedStep& step)
-      : step_(step),
-        plan_(step),
-        params_{.work = plan_.params().work,
-                .shape = plan_.params().shape,
-                .mask = plan_.params().mask},
-        partials_(plan_.partial_rows()),
-        outputs_(int64_t{plan_.counts().tokens} * step.config.query_heads) {
-    for (const std::vector<Piece>& span : plan_.Spans()) {
-      for (const Piece& piece : span) RunNarrow(piece);
-    }
-    for (const Piece& piece : plan_.WidePieces()) {
-      for (int32_t row = 0; row < piece.rows; ++row) {
-        Attend(piece, cuda::WideRowOf(params_, piece, row), row);
-      }
-    }
-    for (const cuda::MergeTask& task : plan_.MergeTasks()) {
-      const cuda::Sequence sequence = {.first_token = task.first_token};
-      for (int32_t row = 0; row < task.rows; ++row) {
-        Merge({task.own, task.shared}, row,
-              cuda::RowOf(params_.shape, sequence, task.kv_head, task.first_row + row));
-      }
-    }
-  }
-
-  void ExpectEveryKeyOnce() {
-    const AttentionConfig& config = step_.config;
-    int64_t row = 0;
-    for (size_t s = 0; s < step_.q_lens.size(); ++s) {
-      const int32_t kv_len = step_.kv_lens[s];
-      for (int32_t position = kv_len - step_.q_lens[s]; position < kv_len; ++position) {
-        const int32_t begin =
-            config.window.left < 0 ? 0 : std::max(position - config.window.left, 0);
-        const int32_t end = config.causal ? std::max(position + 1, 0) : kv_len;
-        for (int32_t head = 0; head < config.query_heads; ++head, ++row) {
-          ASSERT_EQ(outputs_[row].row, row) << "not written";
-          std::ranges::sort(outputs_[row].ranges);
-          int32_t reached = begin;
-          for (const auto& [first, last] : outputs_[row].ranges) {
-            ASSERT_EQ(std::exchange(reached, last), first) << "sequence " << s;
-          }
-          ASSERT_EQ(reached, end) << "sequence " << s;
-        }
-      }
-    }
-  }
-
- private:
-  int64_t IndexOf(const cuda::QueryRow& row) const {
-    return (int64_t{row.query.token} * step_.config.query_heads) + row.head;
-  }
-
-  static void Store(Result& place, Result result) {
-    ASSERT_EQ(place.row, kNone) << "written twice";
-    place = std::move(result);
-  }
-
-  void Attend(const Piece& piece, const cuda::QueryRow& row, int32_t offset) {
-    Result result = {.row = IndexOf(row)};
-    const cuda::KeyRange keys = cuda::VisibleKeys(params_.mask, piece, row.query);
-    if (keys.begin < keys.end) result.ranges = {{keys.begin, keys.end}};
-    Store(piece.partial_row == kNone ? outputs_.at(result.row)
-                                     : partials_.at(piece.partial_row + offset),
-          result);
-  }
-
-  void Merge(const std::vector<cuda::PartList>& lists, int32_t offset, const cuda::QueryRow& row) {
-    Result result = {.row = IndexOf(row)};
-    for (const cuda::PartList& parts : lists) {
-      for (int32_t part = 0; part < parts.count; ++part) {
-        const Result& partial = partials_.at(parts[part] + offset);
-        ASSERT_EQ(partial.row, result.row) << "another row's part";
-        result.ranges.insert(result.ranges.end(), partial.ranges.begin(), partial.ranges.end());
-      }
-    }
-    Store(outputs_.at(result.row), result);
-  }
-
-  void RunNarrow(const Piece& piece) {
-    const bool is_last = piece.parts > 1 && ++arrivals_[piece.first_span] == piece.parts;
-    for (int32_t i = 0; i < piece.rows << piece.head_shift; ++i) {
-      const cuda::QueryRow row =
-          cuda::RowOf(params_.shape, piece.sequence, piece.kv_head + (i / piece.rows),
-                      piece.first_row + (i % piece.rows));
-      Attend(piece, row, i);
-      if (is_last) {
-        Merge({cuda::SpanParts(piece.first_span, piece.parts, params_.work.slot_rows)}, i, row);
-      }
-    }
-  }
-
-  const PlannedStep& step_;
-  HostPlan plan_;
-  cuda::AttendParams params_;
-  std::vector<Result> partials_;
-  std::vector<Result> outputs_;
-  std::map<int32_t, int32_t> arrivals_;
-};
+constexpr AttentionConfig kLatent = {
+    .query_heads = 16, .kv_heads = 1, .key_dim = 576, .value_dim = 512, .latent = true};
 
 PlannedStep RandomStep(int seed) {
   std::mt19937 random(seed);
@@ -131,29 +20,32 @@ PlannedStep RandomStep(int seed) {
     return values.begin()[random() % values.size()];
   };
   PlannedStep step = {.gpu = pick({0, 0, 1}) == 0 ? kH200 : kSm86,
-                      .shared_prefix = pick({0, 0, 512, 3000}),
-                      .forced_parts = pick({0, 0, 0, 1, 7})};
+                      .forced_parts = pick({0, 0, 0, 1, 7}),
+                      .may_be_direct = pick({0, 0, 1}) == 1};
   AttentionConfig& config = step.config;
   config.kv_heads = pick({1, 2, 3, 8});
   config.query_heads = config.kv_heads * pick({1, 4, 7, 24});
   config.key_dim = config.value_dim = pick({64, 128, 256});
   if (pick({0, 0, 0, 1}) == 1) {
-    config = {.query_heads = pick({5, 16, 64}),
-              .kv_heads = 1,
-              .key_dim = 576,
-              .value_dim = 512,
-              .latent = true};
+    config = kLatent;
+    config.query_heads = pick({5, 16, 64});
   }
-  config.page_size = pick({1, 16, 48});
+  config.kv_type = pick({0, 0, 1}) == 1 ? DType::kFloat8E4M3 : DType::kBFloat16;
+  config.page_size = pick({4, 16, 48});
   config.causal = pick({0, 1, 1}) == 1;
-  config.window.left = pick({-1, -1, -1, 0, 700});
-  config.batch_invariant = pick({0, 0, 0, 1}) == 1;
-  const int32_t sequences = pick({1, 2, 5, 20, 150});
+  config.window.left = pick({-1, -1, -1, -1, 0, 700});
+  config.batch_invariant = pick({0, 0, 0, 0, 1}) == 1;
+  int32_t shared = 0;
+  for (int32_t level = pick({0, 1, 2, 5}); level > 0; --level) {
+    step.prefixes.push_back({pick({192, 528, 2400}), 1 << step.prefixes.size(), pick({0, 0, 1})});
+    shared += step.prefixes.back().keys;
+  }
+  const int32_t sequences = pick({1, 2, 5, 20, 70});
   const int32_t most_queries = sequences > 20 ? pick({1, 3}) : pick({1, 4, 150});
   const int32_t most_keys = pick({40, 2000, 30000});
   for (int32_t s = 0; s < sequences; ++s) {
-    step.q_lens.push_back(pick({0, 1, 1, 1, most_queries, 1 + (most_queries / 3)}));
-    step.kv_lens.push_back(pick({0, step.shared_prefix, step.shared_prefix}) +
+    step.q_lens.push_back(pick({0, 1, 1, most_queries, most_queries, 1 + (most_queries / 3)}));
+    step.kv_lens.push_back(pick({0, shared, shared, shared}) +
                            static_cast<int32_t>(random() % most_keys));
   }
   return step;
@@ -163,14 +55,26 @@ PlannedStep Uniform(int32_t sequences, int32_t q_len, int32_t kv_len) {
   return {.q_lens = std::vector(sequences, q_len), .kv_lens = std::vector(sequences, kv_len)};
 }
 
-int64_t KeysRead(const std::vector<Piece>& pieces) {
+int64_t KeysRead(const std::vector<cuda::NarrowPiece>& span) {
   int64_t keys = 0;
-  for (const Piece& piece : pieces) keys += (piece.key_end - piece.key_begin) << piece.head_shift;
+  for (const auto& piece : span) keys += (piece.key_end - piece.key_begin) << piece.head_shift;
   return keys;
 }
 
+// On each of eight heads.
+int64_t KeysRead(const HostPlan& plan) {
+  int64_t keys = 0;
+  for (const auto& span : plan.spans) keys += KeysRead(span);
+  for (const cuda::WidePiece& piece : plan.wide_pieces) keys += piece.whole_end - piece.key_begin;
+  return keys / 8;
+}
+
+int64_t BlocksWith(const HostPlan& plan, size_t pieces) {
+  return std::ranges::count(plan.spans, pieces, &std::vector<cuda::NarrowPiece>::size);
+}
+
 TEST(Planner, EveryRowGetsEachOfItsKeysOnce) {
-  for (int seed = 0; seed < 250 && !HasFailure(); ++seed) {
+  for (int seed = 0; seed < 300 && !HasFailure(); ++seed) {
     SCOPED_TRACE("seed " + std::to_string(seed));
     Rehearsal(RandomStep(seed)).ExpectEveryKeyOnce();
   }
@@ -180,44 +84,91 @@ TEST(Planner, BalancesOneLongSequenceAmongShortOnes) {
   PlannedStep step = Uniform(64, 1, 1000);
   step.kv_lens[17] = 100000;
   const int64_t share = ((63 * 1000) + 100000) * 8 / kH200.sms;
-  for (const std::vector<Piece>& span : HostPlan(step).Spans()) {
-    EXPECT_LT(KeysRead(span), share * 11 / 10);
-  }
+  for (const auto& span : HostPlan(step).spans) EXPECT_LT(KeysRead(span), share * 11 / 10);
 }
 
 TEST(Planner, GivesEachBlockOnePieceOfASmallBatch) {
-  const auto spans = HostPlan(Uniform(1, 1, 4096)).Spans();
-  EXPECT_EQ(spans.size(), 128);
-  for (const std::vector<Piece>& span : spans) EXPECT_EQ(span.size(), 1);
+  EXPECT_EQ(BlocksWith(HostPlan(Uniform(1, 1, 4096)), 1), 128);
 }
 
-TEST(Planner, ReadsASharedPrefixOncePerRowTile) {
-  PlannedStep step = Uniform(64, 1, 8448);
-  step.shared_prefix = 8192;
-  const HostPlan plan(step);
-  int64_t narrow_keys = 0;
-  for (const std::vector<Piece>& span : plan.Spans()) narrow_keys += KeysRead(span);
-  EXPECT_EQ(narrow_keys, 64 * 256 * 8);
-  EXPECT_EQ(KeysRead(plan.WidePieces()), 2 * 8192 * 8);
+TEST(Planner, TakesTheHeadsOfShortSequencesTogether) {
+  EXPECT_EQ(BlocksWith(HostPlan(Uniform(64, 1, 130)), 1), 128);
+}
+
+TEST(Planner, ReadsEachKeyOnceForUpTo32Rows) {
+  const HostPlan plan(Uniform(8, 8, 4000));
+  EXPECT_TRUE(plan.wide_pieces.empty());
+  EXPECT_EQ(KeysRead(plan), 8 * 4000);
 }
 
 TEST(Planner, CutsAPromptOnlyToFillTheCard) {
-  EXPECT_EQ(HostPlan(Uniform(1, 32, 32768)).counts().wide_pieces, 128);
-  EXPECT_EQ(HostPlan(Uniform(1, 8192, 8192)).counts().merge_tasks, 0);
+  EXPECT_EQ(HostPlan(Uniform(1, 32, 32768)).wide_pieces.size(), 128);
+  EXPECT_TRUE(HostPlan(Uniform(1, 8192, 8192)).merge_tasks.empty());
 }
 
 TEST(Planner, StartsWithTheLongestPiece) {
   const HostPlan plan({.q_lens = {300, 2000, 900}, .kv_lens = {300, 2000, 900}});
-  EXPECT_EQ(plan.WidePieces().front().key_end, 2000);
-  EXPECT_LE(plan.WidePieces().back().key_end, 128);
+  EXPECT_EQ(plan.wide_pieces.front().key_end, 2000);
+  EXPECT_LE(plan.wide_pieces.back().key_end, 128);
 }
 
 TEST(Planner, SkipsTheKeysBehindAWindow) {
   PlannedStep step = Uniform(8, 1, 32768);
   step.config.window.left = 4095;
-  int64_t keys = 0;
-  for (const std::vector<Piece>& span : HostPlan(step).Spans()) keys += KeysRead(span);
-  EXPECT_EQ(keys, 8 * 4096 * 8);
+  EXPECT_EQ(KeysRead(HostPlan(step)), 8 * 4096);
+}
+
+// 64 sequences have 256 rows, which are two wide tiles.
+TEST(Prefixes, AreReadOnceForEachTileOfRows) {
+  PlannedStep step = Uniform(64, 1, 8448);
+  step.prefixes = {{8192}};
+  EXPECT_EQ(KeysRead(HostPlan(step)), (2 * 8192) + (64 * 256));
+}
+
+TEST(Prefixes, Nest) {
+  PlannedStep step = Uniform(64, 1, 8448);
+  step.prefixes = {{1024}, {3072, 4}, {4096, 16}};
+  EXPECT_EQ(KeysRead(HostPlan(step)), (2 * 1024) + (4 * 3072) + (16 * 4096) + (64 * 256));
+}
+
+TEST(Prefixes, OddRequestsCostOnlyThemselves) {
+  PlannedStep step = Uniform(64, 1, 8448);
+  step.prefixes = {{8192}};
+  for (int32_t odd = 1; odd <= 6; ++odd) step.kv_lens[odd * 9] = odd * 1024;
+  EXPECT_LE(KeysRead(HostPlan(step)), (2 * 8192) + (58 * 256) + (21 * 1024));
+
+  step = Uniform(64, 1, 8448);
+  step.prefixes = {{1024}, {7168, 1, 1}};
+  EXPECT_EQ(KeysRead(HostPlan(step)), (2 * 8192) + (64 * 256) + 7168);
+}
+
+TEST(Prefixes, ASmallGroupNeedsNoWideKernel) {
+  PlannedStep step = Uniform(4, 1, 8448);
+  step.prefixes = {{8192}};
+  const HostPlan plan(step);
+  EXPECT_EQ(plan.wide_model().blocks, 0);
+  EXPECT_EQ(KeysRead(plan), 8192 + (4 * 256));
+}
+
+TEST(Invariance, ALongSequenceUsesTheCardAndIsAddedUpAsInAPrompt) {
+  PlannedStep decode = Uniform(1, 1, 40000);
+  PlannedStep chunk = Uniform(1, 2048, 40000);
+  decode.config.batch_invariant = chunk.config.batch_invariant = true;
+  EXPECT_GE(HostPlan(decode).wide_pieces.size(), 128);
+  EXPECT_TRUE(HostPlan(chunk).merge_tasks.empty());
+  EXPECT_EQ(Rehearsal(decode).EdgesOf(0), Rehearsal(chunk).EdgesOf(2047));
+}
+
+TEST(Direct, ALongSequenceAmongShortOnesGetsMostOfTheCard) {
+  for (const AttentionConfig& config : {PlannedStep().config, kLatent}) {
+    PlannedStep step = Uniform(8, 1, 100);
+    step.config = config;
+    step.kv_lens[5] = 100000;
+    step.may_be_direct = true;
+    const HostPlan plan(step);
+    ASSERT_TRUE(plan.params().direct);
+    for (const auto& span : plan.spans) EXPECT_LT(KeysRead(span), 100000 * config.kv_heads / 80);
+  }
 }
 
 }  // namespace

@@ -43,7 +43,6 @@ TEST(Selection, ASmallDecodeIsOneLaunchAtAnyKvLimit) {
   for (const int32_t kv_limit : {16, 131072}) {
     const KernelSelection selection = SelectKernels(kLlama, {4, 4, 1, kv_limit}, kH200).value();
     EXPECT_EQ(selection.Describe(), "gqa decode");
-    EXPECT_TRUE(selection.fuses_append);
   }
 }
 
