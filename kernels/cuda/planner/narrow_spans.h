@@ -157,7 +157,7 @@ class NarrowSpans {
     // With most of the card idle, it is quicker to use half the readers of twice the blocks.
     if (head_shift_ == 0 && model_.reader_shift > 2 && 4 * share < step) step_bias_ = -1;
     // Longer steps keep even the line of an enormous batch within 32 bits.
-    for (float ticks = TicksOf(load); ticks > 0x1p27F; ticks /= 2) ++step_bias_;
+    step_bias_ += BitWidth(static_cast<int32_t>(TicksOf(load) * 0x1p-27F));
   }
 
   // Sets the least length of a span, and whether each piece starts a span of its own.
