@@ -70,6 +70,7 @@ class _Lane:
         if self._kind is None:
             fields = {field: inline(array) for field, array in inputs.items()}
             return fields, lambda response: unpack_inline(response.attended, results)
+        self._kind.check(inputs["query"])
         sizes = {field: tensor.nbytes for field, tensor in (inputs | results).items()}
         padded = (size + -size % _ALIGNMENT for size in sizes.values())
         *starts, end = itertools.accumulate(padded, initial=0)

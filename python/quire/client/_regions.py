@@ -23,6 +23,10 @@ class SharedMemory:
     def __init__(self, size: int, like: Array) -> None:
         self.size = size
 
+    @staticmethod
+    def check(query: Array) -> None:
+        """Refuses a query whose results it could not give back in the same library and device."""
+
     @contextlib.contextmanager
     def offered(self) -> Iterator[dict[str, Any]]:
         """Allocates it, and gives the fields of RegisterRegion, which serve within the block."""
@@ -55,11 +59,14 @@ class CudaMemory:
     """Holds torch tensors, on the GPU of the first. Its methods are those of SharedMemory."""
 
     def __init__(self, size: int, like: Array) -> None:
-        if not getattr(like, "is_cuda", False):
-            raise TypeError("transport is 'cuda-ipc', so q must be a torch tensor on a GPU")
         self.size = size
         self._device = like.device
         self._torch = sys.modules["torch"]
+
+    @staticmethod
+    def check(query: Array) -> None:
+        if not getattr(query, "is_cuda", False):
+            raise TypeError("transport is 'cuda-ipc', so q must be a torch tensor on a GPU")
 
     @contextlib.contextmanager
     def offered(self) -> Iterator[dict[str, Any]]:
