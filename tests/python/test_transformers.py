@@ -212,12 +212,14 @@ def test_a_compiled_forward_pass(packed):
 def test_continuous_batching_chooses_tokens_that_eager_ranks_first(device, name):
     model = build(CONFIGS[name](), device)
     prompts = [torch.randint(2, 256, (length,)).tolist() for length in LENGTHS]
+    # PhiMoE's own rotary embedding copies from the host in each pass, which no graph can capture.
+    graphs = device == "cuda" and name != "phimoe"
     calls = quire.call_count()
     results = model.generate_batch(
         prompts,
         hf.GenerationConfig(max_new_tokens=6, do_sample=False, eos_token_id=-1),
         continuous_batching_config=hf.ContinuousBatchingConfig(
-            block_size=16, num_blocks=32, max_batch_tokens=24, use_cuda_graph=device == "cuda"
+            block_size=16, num_blocks=32, max_batch_tokens=24, use_cuda_graph=graphs
         ),
         progress_bar=False,
     )
