@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "kernels/cuda/common/segments.h"
@@ -192,8 +193,6 @@ struct DirectModel {
 
 struct AttendParams {
   Work work;
-  BatchView batch;
-  DirectModel direct;
   Shape shape;
   Cache cache;
   RowTensor query;
@@ -212,7 +211,12 @@ struct AttendParams {
   bool follows_narrow;
   bool narrow_merges;  // It is the call's only kernel, and so does the merge tasks.
   bool converts_fp8;   // By the instruction, where the card has it, and not by shifts.
+  // A planned call reads only the first few words of these two.
+  DirectModel direct;
+  BatchView batch;
 };
+
+inline constexpr int kPlannedParamBytes = offsetof(AttendParams, direct.layouts);
 
 // Descriptors for Hopper's tensor copies, over (dim, token in page, head, page).
 struct TensorMaps {

@@ -67,6 +67,11 @@ struct Tile {
   int readers = 1;    // How many tiles a block reads side by side, of one KV head or several.
   bool merges =
       false;  // Outside a cluster too, the last block to finish a piece adds up its parts.
+  // The call is planned, and no piece has more than `lean_rows`. Its kernel then leaves out the
+  // code for the rest, since jumping over that costs a small call a microsecond of instruction
+  // misses.
+  bool is_lean = false;
+  int lean_rows = 0;
   StepCosts step_costs = {};
 
   // Wide kernels.

@@ -53,7 +53,7 @@ QUIRE_DEVICE void StorePartial(const AttendParams& params, int partial_row, int 
 
 // Adds parts first, first + step, ... of the first `rows` of kRows adjacent rows, with kBatch loads
 // a row in flight. Reads past L1, since other blocks wrote them.
-template <int kBatch, bool kMayOrder = false, int kRows>
+template <int kBatch, bool kInOrder = false, int kRows>
 QUIRE_DEVICE void AddParts(const AttendParams& params, const PartList& parts, int first, int step,
                            int row, int rows, int column, Partial (&sums)[kRows]) {
   const uint32_t row_bytes = params.shape.value_dim * sizeof(float);
@@ -78,7 +78,7 @@ QUIRE_DEVICE void AddParts(const AttendParams& params, const PartList& parts, in
     }
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      if (kMayOrder && params.merges_in_order) {
+      if constexpr (kInOrder) {
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) sums[r].AddOne(batch[r][i]);
       } else {

@@ -48,6 +48,7 @@ constexpr Tile GqaDecodeTile(const Shape& shape, const Gpu& gpu) {
           .best_rows = is_fp8 ? kMaxWarpRows : 2 * warp_rows,
           .readers = warps,
           .merges = true,
+          .lean_rows = kRowsPerMma,
           .step_costs = is_fp8 ? StepCosts{1.0F, 2.5F, 4.5F} : StepCosts{1.0F, 1.25F, 2.0F}};
 }
 

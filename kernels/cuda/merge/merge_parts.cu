@@ -9,7 +9,7 @@ namespace {
 __global__ void __launch_bounds__(kSimpleThreads, 1)
     MergeParts(const __grid_constant__ AttendParams params) {
   LetNextKernelStart();
-  PrefetchParams(params);
+  PrefetchParams<kPlannedParamBytes>(params);
   const WorkCounts counts = LoadRecord(params.work.counts);
   if (counts.merge_tasks > 0) {
     RunMergeTasks<false>(params, counts, static_cast<int>(blockIdx.x), Warp(),

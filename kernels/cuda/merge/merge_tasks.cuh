@@ -24,7 +24,7 @@ QUIRE_DEVICE void AddAcrossLanes(Partial& sum, int first_mask) {
 }
 
 // An item is kRows rows of a task, and as many columns as `32 >> part_shift` lanes cover.
-template <int kLoads, int kRows, bool kMayOrder, typename WaitForParts>
+template <int kLoads, int kRows, bool kInOrder, typename WaitForParts>
 QUIRE_DEVICE void MergeItems(const AttendParams& params, const WorkCounts& counts, int part_shift,
                              int block, int warp, int warps, WaitForParts wait_for_parts) {
   const int tasks = counts.merge_tasks;
@@ -61,8 +61,8 @@ QUIRE_DEVICE void MergeItems(const AttendParams& params, const WorkCounts& count
     Partial sums[kRows];
 #pragma unroll 1
     for (int list = 0; list < lists; ++list) {
-      AddParts<kLoads / kRows, kMayOrder>(params, WordsFromLane(own_list, list), first_part,
-                                          1 << part_shift, row, rows, column, sums);
+      AddParts<kLoads / kRows, kInOrder>(params, WordsFromLane(own_list, list), first_part,
+                                         1 << part_shift, row, rows, column, sums);
     }
     if constexpr (kRows == 1) AddAcrossLanes(sums[0], lanes);
     const Sequence sequence = {.index = task.sequence, .first_token = task.first_token};
@@ -82,15 +82,15 @@ QUIRE_DEVICE void MergeItems(const AttendParams& params, const WorkCounts& count
 template <bool kMayOrder, int kLoads = 16, typename WaitForParts>
 QUIRE_DEVICE void RunMergeTasks(const AttendParams& params, const WorkCounts& counts, int block,
                                 int warp, int warps, WaitForParts wait_for_parts) {
-  const bool in_order = kMayOrder && params.merges_in_order;
   const int fours = counts.merge_tasks * counts.most_rows * (params.shape.value_dim / 4);
-  if (!in_order && counts.most_parts <= 8 && fours > warps * kWarpSize * gridDim.x) {
+  if (kMayOrder && params.merges_in_order) [[unlikely]] {
+    MergeItems<kLoads / 2, 1, true>(params, counts, 0, block, warp, warps, wait_for_parts);
+  } else if (counts.most_parts <= 8 && fours > warps * kWarpSize * gridDim.x) {
     MergeItems<kLoads, 4, false>(params, counts, 0, block, warp, warps, wait_for_parts);
   } else {
     int part_shift = 0;
-    while (!in_order && part_shift < 3 && kLoads << part_shift < counts.most_parts) ++part_shift;
-    MergeItems<kLoads, 1, kMayOrder>(params, counts, part_shift, block, warp, warps,
-                                     wait_for_parts);
+    while (part_shift < 3 && kLoads << part_shift < counts.most_parts) ++part_shift;
+    MergeItems<kLoads, 1, false>(params, counts, part_shift, block, warp, warps, wait_for_parts);
   }
 }
 

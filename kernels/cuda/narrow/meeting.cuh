@@ -21,7 +21,7 @@ class Meeting {
   // As the block starts. The last to do so learns how many have gone.
   QUIRE_DEVICE void Enter() const {
     if (Thread() != 0) return;
-    const uint32_t before = AddRelaxed(&counters_.meeting, 1 << kStarted);
+    const uint32_t before = FetchAdd(&counters_.meeting, 1 << kStarted);
     news_[1] = CountOf(before, kStarted) == blocks() - 1 ? CountOf(before, kFinished) : 0;
   }
 
@@ -31,7 +31,7 @@ class Meeting {
     __syncthreads();
     if (Thread() == 0) {
       const uint32_t before =
-          AddAndRelease(&counters_.meeting, (1 << kFinished) + (news_[1] << kGone));
+          FetchAddAndRelease(&counters_.meeting, (1 << kFinished) + (news_[1] << kGone));
       // Those that stay finish last, so they are numbered from the end.
       const bool stays = CountOf(before, kStarted) == blocks();
       news_[1] = stays ? blocks() - 1 - CountOf(before, kFinished) : kNone;

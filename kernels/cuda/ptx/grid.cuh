@@ -117,20 +117,15 @@ QUIRE_DEVICE void LetNextKernelStart() {
 }
 
 // A kernel's arguments start out in no cache. This takes their misses together, and before the
-// wait, in place of one by one along the critical path.
-template <typename Params>
+// wait, in place of one by one along the critical path: of the first kBytes, or of all.
+template <int kBytes = 0, typename Params>
 QUIRE_DEVICE void PrefetchParams(const Params& params) {
   constexpr int kLineWords = 16;
-  constexpr int kWords = sizeof(Params) / sizeof(uint32_t);
-  // A warp waits for each miss, so the first pass is divided among them.
-  const int own = static_cast<int>(threadIdx.x / kWarpSize) * 2 * kLineWords;
-  uint32_t mixed = reinterpret_cast<const uint32_t*>(&params)[Min(own, kWords - 1)] ^
-                   reinterpret_cast<const uint32_t*>(&params)[Min(own + kLineWords, kWords - 1)];
-  if (mixed == 1) __nanosleep(0);
+  constexpr int kWords = (kBytes > 0 ? kBytes : sizeof(Params)) / sizeof(uint32_t);
+  uint32_t mixed = reinterpret_cast<const uint32_t*>(&params)[kWords - 1];
 #pragma unroll
-  for (int i = 0; i < kWords; i += kLineWords) {
+  for (int i = 0; i < kWords; i += kLineWords)
     mixed ^= reinterpret_cast<const uint32_t*>(&params)[i];
-  }
   // Harmless, and the compiler cannot drop it.
   if (mixed == 1) __nanosleep(0);
 }
@@ -151,7 +146,7 @@ QUIRE_DEVICE void StoreRelaxed(uint64_t* counter, uint64_t value) {
 }
 
 // These two return the old value.
-QUIRE_DEVICE uint32_t AddRelaxed(uint32_t* counter, uint32_t amount) {
+QUIRE_DEVICE uint32_t FetchAdd(uint32_t* counter, uint32_t amount) {
   uint32_t before;
   asm volatile("atom.relaxed.gpu.global.add.u32 %0, [%1], %2;"
                : "=r"(before)
@@ -160,13 +155,17 @@ QUIRE_DEVICE uint32_t AddRelaxed(uint32_t* counter, uint32_t amount) {
   return before;
 }
 
-QUIRE_DEVICE uint32_t AddAndRelease(uint32_t* counter, uint32_t amount) {
+QUIRE_DEVICE uint32_t FetchAddAndRelease(uint32_t* counter, uint32_t amount) {
   uint32_t before;
   asm volatile("atom.release.gpu.global.add.u32 %0, [%1], %2;"
                : "=r"(before)
                : "l"(counter), "r"(amount)
                : "memory");
   return before;
+}
+
+QUIRE_DEVICE void AddAndRelease(uint32_t* counter, uint32_t amount) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(amount) : "memory");
 }
 
 // Returns the counter once the bits of `mask` in it are `value`. Fails the launch, rather than hang

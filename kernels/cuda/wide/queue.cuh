@@ -38,11 +38,9 @@ QUIRE_DEVICE void PreviewQueue(const AttendParams& params, WorkCounts& counts, W
 
 // After a narrow kernel there is nothing to wait for, and the two run side by side.
 QUIRE_DEVICE void BeginWideKernel(const AttendParams& params) {
-  PrefetchParams(params);
-  if (!params.follows_narrow) {
-    PrefetchBatch(params.batch);
-    WaitForPreviousKernel();
-  }
+  PrefetchParams<kPlannedParamBytes>(params);
+  if (params.direct) PrefetchBatch(params.batch);
+  if (!params.follows_narrow) WaitForPreviousKernel();
   LetNextKernelStart();
 }
 
