@@ -32,6 +32,13 @@ constexpr auto kRows = std::to_array<FeatureRow>({
      [](Use use) { return HasTree(use) && (HasWindow(use) || HasAlibi(use)); }},
     {Feature::kKeysBeyondLimit, "kv_lens beyond max_kv_len",
      [](Use use) { return use.has_keys_beyond_limit; }},
+    {Feature::kKeyRanges, "key_ranges", [](Use use) { return bool{use.batch.key_ranges}; }},
+    {Feature::kTopKeys, "top_keys",
+     [](Use use) { return use.config.kv_format == CacheFormat::kIndex132; }},
+    {Feature::kSelection, "selection",
+     [](Use use) { return use.config.selection != SelectionShape{}; }},
+    {Feature::kPackedFormats, "kv_format",
+     [](Use use) { return use.config.kv_format != CacheFormat::kPlain; }},
 });
 
 }  // namespace

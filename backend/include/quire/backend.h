@@ -37,6 +37,11 @@ class Plan {
     return status.ok() ? Attend(args, stream) : status;
   }
 
+  // Once a layer, in place of Attend, if the config's kv_format is kIndex132.
+  virtual absl::Status TopKeys(const TopKeysArgs& /*args*/, Stream /*stream*/) {
+    return absl::UnimplementedError("this plan does not compute TopKeys");
+  }
+
   // Names the kernels that Attend runs, for reports. The wording may change between releases.
   virtual std::string Describe() const = 0;
 };

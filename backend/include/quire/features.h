@@ -23,6 +23,10 @@ enum class Feature : uint8_t {
   kAppend,           // AttendArgs::append
   kTreeDepths,       // A tree mask with a window or ALiBi, which then follow each draft's depth.
   kKeysBeyondLimit,  // A sequence that is longer than BatchLimits::max_kv_len.
+  kKeyRanges,        // Batch::key_ranges
+  kSelection,        // AttentionConfig::selection, and what AttendArgs has for it
+  kPackedFormats,    // AttentionConfig::kv_format
+  kTopKeys,          // Plan::TopKeys
 };
 
 class FeatureSet {

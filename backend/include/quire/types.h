@@ -74,6 +74,27 @@ struct Window {
   friend bool operator==(const Window&, const Window&) = default;
 };
 
+// How a latent cache of one KV head packs a token. All but kPlain need a kv_type of kFloat8E4M3, so
+// that strides count bytes, and hold their own scales. docs/sparse.md has the layouts.
+enum class CacheFormat : uint8_t {
+  kPlain,      // Every element is a kv_type.
+  kLatent656,  // DeepSeek V3.2: key_dim 576 and value_dim 512.
+  kLatent584,  // DeepSeek V4: both dims 512.
+  kIndex132,   // An indexer's keys: both dims 128. Its plan runs TopKeys and not Attend.
+};
+
+// With max_entries 0, a query attends to every key that its mask allows.
+struct SelectionShape {
+  int32_t max_entries = 0;  // For each query token. It is TopKeys' k.
+  int32_t span = 1;         // Entry e names the keys from e * span to e * span + span - 1.
+  // Entries name slots of the cache, which no mask hides, and the batch has no table or kv_lens.
+  // Otherwise they name positions in the sequence.
+  bool slots = false;
+  int32_t max_extra_entries = 0;  // Of AttendArgs::extra.
+
+  friend bool operator==(const SelectionShape&, const SelectionShape&) = default;
+};
+
 // One group of layers that share a shape and a mask.
 struct AttentionConfig {
   int32_t query_heads = 0;
@@ -92,6 +113,8 @@ struct AttentionConfig {
   // A token's output has the same bits whatever else is in the batch, whatever the limits, and
   // wherever its sequence was cut into chunks.
   bool batch_invariant = false;
+  CacheFormat kv_format = CacheFormat::kPlain;
+  SelectionShape selection = {};
 
   friend bool operator==(const AttentionConfig&, const AttentionConfig&) = default;
 };
@@ -149,6 +172,15 @@ struct ContextShard {
 
 inline constexpr int kMaxTreeTokens = 64;
 
+// For each query token, the first and the last key that it sees, in place of `causal` and `window`.
+// Neither decreases along a sequence. They exclude a tree mask and a shard.
+struct KeyRanges {
+  IndexArray first = {};  // [num_tokens]
+  IndexArray last = {};
+
+  constexpr explicit operator bool() const { return first || last; }
+};
+
 // The sequences of one step. The arrays stay valid and unchanged until the step's last Attend has
 // run.
 struct Batch {
@@ -171,6 +203,7 @@ struct Batch {
   // window and ALiBi place a draft at kv_len - q_len plus its depth: how many earlier ones it sees.
   const uint64_t* tree_mask = nullptr;
   ContextShard shard = {};
+  KeyRanges key_ranges = {};  // Optional.
 };
 
 // ---- Per layer ----
@@ -228,6 +261,21 @@ struct NewKv {
   InputRows key_rope = {};
 };
 
+// The keys that each query token attends to. A negative entry, and a key outside the sequence or
+// the cache, is skipped. A key that is listed twice counts twice.
+struct Selection {
+  // [tokens, kv_heads, max_entries]. A head_stride of 0 gives every KV head the same list.
+  Rows<const int32_t> entries = {};
+  Rows<const int32_t> counts = {};  // Optional [tokens, kv_heads]: only so many entries are read.
+};
+
+// More keys under the same softmax, from a second cache of the same shape, types and format.
+struct ExtraKeys {
+  KvCache cache = {};
+  int32_t page_size = 0;     // Unused with kRagged.
+  Selection selection = {};  // max_extra_entries slots, each of one key.
+};
+
 // A score is scale * q.k, then soft-capped, then biased by ALiBi, then masked.
 struct AttendArgs {
   InputRows query = {};
@@ -251,6 +299,22 @@ struct AttendArgs {
   // tokens that would fall before position 0 are skipped. Every sequence reads the cache as it is
   // after all these writes.
   NewKv append = {};
+
+  // The rest are only for a config with a selection.
+  Selection selection = {};
+  ExtraKeys extra = {};          // Needed if max_extra_entries is above 0.
+  Rows<float> max_scores = {};   // Optional: each row's largest score, or -inf if it has none.
+  bool lse_omits_sinks = false;  // The output still includes them.
+};
+
+// A sparse model's indexer. Of the keys j that a token's mask allows, it finds the max_entries with
+// the largest sum over heads h of weights[h] * max(0, query[h] . key[j]).
+struct TopKeysArgs {
+  InputRows query = {};  // e4m3. The config's query_type is only that of new keys.
+  Rows<const float> weights = {};
+  KvCache cache = {};
+  // [tokens, 1, max_entries]: ascending positions, and then -1. Ties go to the lower position.
+  Rows<int32_t> entries = {};
 };
 
 // Stores tokens in a cache. An FP8 cache stores x / scale, rounded to nearest even and saturated.
