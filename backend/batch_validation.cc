@@ -1,10 +1,14 @@
 // The checks of a batch: first its shape, then the values in its arrays.
 
+#include "backend/batch_validation.h"
+
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <limits>
 #include <vector>
 
+#include "backend/field_checks.h"
 #include "backend/host_batch.h"
 #include "quire/validation.h"
 #include "util/errors.h"
@@ -91,6 +95,48 @@ absl::Status CheckShard(const Batch& batch) {
   return absl::OkStatus();
 }
 
+// Slots find their keys without a table or a mask.
+absl::Status CheckBatchOfSlots(const Batch& batch) {
+  const PageTable& table = batch.pages;
+  const char* unused = FirstSet({{"kv_lens", bool{batch.kv_lens}},
+                                 {"kv_len_offset", batch.kv_len_offset != 0},
+                                 {"kv_starts", bool{batch.kv_starts}},
+                                 {"key_ranges", bool{batch.key_ranges}},
+                                 {"pages.entries", bool{table.entries}},
+                                 {"pages.key_pages", table.key_pages != nullptr},
+                                 {"pages.offsets", bool{table.offsets}},
+                                 {"pages.rows", bool{table.rows}},
+                                 {"pages.holds_slots", table.holds_slots}});
+  if (unused == nullptr) return absl::OkStatus();
+  return InvalidArgument(
+      "%s is set with selection.slots, which reads none; drop it, or list positions", unused);
+}
+
+// What key ranges, a selection and TopKeys each need or exclude.
+absl::Status CheckSparseOptions(const AttentionConfig& config, const Batch& batch) {
+  const KeyRanges& ranges = batch.key_ranges;
+  if (!ranges && config.selection.max_entries == 0) return absl::OkStatus();
+  if (ranges && !ranges.first) return Missing("key_ranges.first", "key_ranges.last");
+  if (ranges && !ranges.last) return Missing("key_ranges.last", "key_ranges.first");
+  const char* excluded =
+      FirstSet({{"tree_mask", batch.tree_mask != nullptr}, {"shard", batch.shard.world_size > 1}});
+  if (excluded == nullptr) return absl::OkStatus();
+  return InvalidArgument("%s is set with %s; use one or the other", excluded,
+                         ranges ? "key_ranges" : "selection.max_entries");
+}
+
+absl::Status CheckAscending(const char* name, IndexArray bounds, int32_t s,
+                            const HostSequence& sequence) {
+  for (int64_t query = 1; query < sequence.q_len(); ++query) {
+    const int64_t token = sequence.first_token() + query;
+    if (bounds[token] >= bounds[token - 1]) continue;
+    return InvalidArgument(
+        "%s[%d] is %d, after %d, in sequence %d; a bound must not decrease along a sequence", name,
+        token, bounds[token], bounds[token - 1], s);
+  }
+  return absl::OkStatus();
+}
+
 absl::Status CheckQueryLength(const BatchLimits& limits, const Batch& batch, int64_t q_len) {
   if (batch.tree_mask != nullptr && q_len > kMaxTreeTokens) {
     return InvalidArgument("a sequence has %d queries, but tree_mask covers at most %d; send fewer",
@@ -163,8 +209,8 @@ absl::Status CheckKvLength(const AttentionConfig& config, const Batch& batch, in
 }
 
 absl::Status CheckPages(const AttentionConfig& config, const PageTable& table, int32_t s,
-                        const HostSequence& sequence, int64_t num_pages) {
-  const KeyRange keys = sequence.VisibleKeys();
+                        const HostSequence& sequence, KeyRange keys, const char* need,
+                        int64_t num_pages) {
   if (config.table_form == PageTableForm::kRagged || keys.begin == keys.end) {
     return absl::OkStatus();
   }
@@ -173,14 +219,14 @@ absl::Status CheckPages(const AttentionConfig& config, const PageTable& table, i
     if (config.table_form == PageTableForm::kPointers) {
       const bool has_keys = table.key_pages[entry] != nullptr;
       if (has_keys && (config.latent || table.value_pages[entry] != nullptr)) continue;
-      return InvalidArgument("pages.%s is null for page %d of sequence %d, which a query sees",
-                             has_keys ? "value_pages" : "key_pages", page, s);
+      return InvalidArgument("pages.%s is null for page %d of sequence %d, which %s",
+                             has_keys ? "value_pages" : "key_pages", page, s, need);
     }
     if (const int64_t id = sequence.PageId(page); id < 0 || id >= num_pages) {
       return InvalidArgument(
-          "pages.entries holds %d for page %d of sequence %d, which a query sees; the page table "
+          "pages.entries holds %d for page %d of sequence %d, which %s; the page table "
           "must name a page from 0 to cache.num_pages - 1 there",
-          table.entries[entry], page, s);
+          table.entries[entry], page, s, need);
     }
   }
   return absl::OkStatus();
@@ -192,7 +238,7 @@ absl::Status CheckHostValues(const AttentionConfig& config, const BatchLimits& l
     QUIRE_RETURN_IF_ERROR(CheckOffsets("q_offsets", batch.q_offsets, batch.num_sequences,
                                        "num_tokens", batch.num_tokens));
   }
-  if (!HasRows(config)) {
+  if (!HasRows(config) && !config.selection.slots) {
     const bool csr = config.table_form == PageTableForm::kCsr;
     QUIRE_RETURN_IF_ERROR(CheckOffsets("pages.offsets", batch.pages.offsets, batch.num_sequences,
                                        csr ? "pages.num_entries" : "cache.num_pages",
@@ -202,8 +248,14 @@ absl::Status CheckHostValues(const AttentionConfig& config, const BatchLimits& l
     QUIRE_RETURN_IF_ERROR(CheckSequenceFields(batch, s));
     const HostSequence sequence(config, batch, s);
     QUIRE_RETURN_IF_ERROR(CheckQueryLength(limits, batch, sequence.q_len()));
+    if (config.selection.slots) continue;
     QUIRE_RETURN_IF_ERROR(CheckKvLength(config, batch, s, sequence));
-    QUIRE_RETURN_IF_ERROR(CheckPages(config, batch.pages, s, sequence, num_pages));
+    if (const KeyRanges& ranges = batch.key_ranges) {
+      QUIRE_RETURN_IF_ERROR(CheckAscending("key_ranges.first", ranges.first, s, sequence));
+      QUIRE_RETURN_IF_ERROR(CheckAscending("key_ranges.last", ranges.last, s, sequence));
+    }
+    QUIRE_RETURN_IF_ERROR(CheckPages(config, batch.pages, s, sequence, sequence.VisibleKeys(),
+                                     "a query sees", num_pages));
   }
   return absl::OkStatus();
 }
@@ -249,6 +301,8 @@ void FetchBatch(const AttentionConfig& config, Batch& batch, Downloader& downloa
     downloader.Fetch(*array, sequences);
   }
   if (batch.shard.world_size > 1) downloader.Fetch(batch.shard.total_lens, sequences);
+  downloader.Fetch(batch.key_ranges.first, batch.num_tokens);
+  downloader.Fetch(batch.key_ranges.last, batch.num_tokens);
   if (!HasRows(config)) {
     downloader.Fetch(table.offsets, sequences + 1);
     if (config.table_form == PageTableForm::kCsr) {
@@ -286,9 +340,21 @@ absl::Status ValidateBatchShape(const AttentionConfig& config, const BatchLimits
   if (batch.pages.holds_slots && config.table_form != PageTableForm::kTable) {
     return InvalidArgument("pages.holds_slots is set; it is for kTable only");
   }
-  QUIRE_RETURN_IF_ERROR(HasRows(config) ? CheckTableWithRows(config, batch)
-                                        : CheckTableWithOffsets(config, batch));
-  return CheckShard(batch);
+  QUIRE_RETURN_IF_ERROR(CheckSparseOptions(config, batch));
+  QUIRE_RETURN_IF_ERROR(CheckShard(batch));
+  if (config.selection.slots) return CheckBatchOfSlots(batch);
+  return HasRows(config) ? CheckTableWithRows(config, batch) : CheckTableWithOffsets(config, batch);
+}
+
+absl::Status ValidateAppendedPages(const AttentionConfig& config, const Batch& batch,
+                                   int64_t num_pages) {
+  for (int32_t s = 0; s < batch.num_sequences; ++s) {
+    const HostSequence sequence(config, batch, s);
+    const KeyRange keys = {std::max<int64_t>(sequence.first_new_key(), 0), sequence.kv_len()};
+    QUIRE_RETURN_IF_ERROR(
+        CheckPages(config, batch.pages, s, sequence, keys, "it appends to", num_pages));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status ValidateBatch(Device& device, const AttentionConfig& config, const BatchLimits& limits,

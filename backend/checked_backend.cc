@@ -8,8 +8,10 @@
 #include <string>
 #include <utility>
 
+#include "backend/batch_validation.h"
 #include "backend/feature_table.h"
 #include "backend/host_batch.h"
+#include "backend/kv_format.h"
 #include "quire/validation.h"
 #include "util/errors.h"
 #include "util/status_macros.h"
@@ -18,6 +20,10 @@ namespace quire {
 namespace {
 
 bool IsEmpty(const Batch& batch) { return batch.num_sequences == 0 || batch.num_tokens == 0; }
+
+absl::Status NotScheduled() {
+  return absl::FailedPreconditionError("no batch is scheduled; call Schedule first");
+}
 
 // Spares every implementation the degenerate limits.
 BatchLimits Normalized(const BatchLimits& limits) {
@@ -49,7 +55,7 @@ class CheckedPlan final : public Plan {
   }
 
   absl::Status Attend(const AttendArgs& args, Stream stream) override {
-    if (!batch_) return absl::FailedPreconditionError("no batch is scheduled; call Schedule first");
+    if (!batch_) return NotScheduled();
     QUIRE_RETURN_IF_ERROR(CheckArgs(*batch_, args, stream));
     return IsEmpty(*batch_) ? absl::OkStatus() : plan_->Attend(WithScale(args), stream);
   }
@@ -58,6 +64,14 @@ class CheckedPlan final : public Plan {
     QUIRE_RETURN_IF_ERROR(CheckBatch(batch, stream));
     QUIRE_RETURN_IF_ERROR(CheckArgs(batch, args, stream));
     return IsEmpty(batch) ? absl::OkStatus() : plan_->AttendOnce(batch, WithScale(args), stream);
+  }
+
+  absl::Status TopKeys(const TopKeysArgs& args, Stream stream) override {
+    if (!batch_) return NotScheduled();
+    QUIRE_RETURN_IF_ERROR(ValidateTopKeysArgs(config_, *batch_, args));
+    if (IsEmpty(*batch_)) return absl::OkStatus();
+    QUIRE_RETURN_IF_ERROR(CheckMemory(*batch_, args, stream));
+    return plan_->TopKeys(args, stream);
   }
 
   std::string Describe() const override { return plan_->Describe(); }
@@ -79,6 +93,14 @@ class CheckedPlan final : public Plan {
     QUIRE_RETURN_IF_ERROR(ValidateAttendArgs(config_, batch, args));
     QUIRE_RETURN_IF_ERROR(CheckFeatures(backend_name_, lacking_, {config_, batch, args}));
     if (IsEmpty(batch)) return absl::OkStatus();
+    if (on_host_ && batch.key_ranges && args.append.keys.data != nullptr) {
+      QUIRE_RETURN_IF_ERROR(ValidateAppendedPages(config_, batch, args.cache.num_pages));
+    }
+    return CheckMemory(batch, args, stream);
+  }
+
+  template <typename Args>
+  absl::Status CheckMemory(const Batch& batch, const Args& args, Stream stream) {
     if (on_host_ && args.cache.num_pages < checked_pages_) {
       QUIRE_RETURN_IF_ERROR(
           ValidateBatch(*device_, config_, limits_, batch, args.cache.num_pages, stream));
@@ -134,6 +156,10 @@ class CheckedBackend final : public AttentionBackend {
                                         const BatchLimits& limits) const override {
     QUIRE_RETURN_IF_ERROR(Supports(config));
     QUIRE_RETURN_IF_ERROR(ValidateLimits(limits));
+    // Only a plan needs it: an index cache is written without one.
+    if (IsIndex(config) && config.selection.max_entries == 0) {
+      return InvalidArgument("selection.max_entries is 0; give the k of TopKeys, at least 1");
+    }
     return backend_->WorkspaceBytes(config, Normalized(limits));
   }
 

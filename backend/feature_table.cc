@@ -3,6 +3,7 @@
 #include <array>
 #include <string>
 
+#include "backend/kv_format.h"
 #include "util/errors.h"
 
 namespace quire {
@@ -33,10 +34,9 @@ constexpr auto kRows = std::to_array<FeatureRow>({
     {Feature::kKeysBeyondLimit, "kv_lens beyond max_kv_len",
      [](Use use) { return use.has_keys_beyond_limit; }},
     {Feature::kKeyRanges, "key_ranges", [](Use use) { return bool{use.batch.key_ranges}; }},
-    {Feature::kTopKeys, "top_keys",
-     [](Use use) { return use.config.kv_format == CacheFormat::kIndex132; }},
+    {Feature::kTopKeys, "top_keys", [](Use use) { return IsIndex(use.config); }},
     {Feature::kSelection, "selection",
-     [](Use use) { return use.config.selection != SelectionShape{}; }},
+     [](Use use) { return use.config.selection.max_entries > 0 && !IsIndex(use.config); }},
     {Feature::kPackedFormats, "kv_format",
      [](Use use) { return use.config.kv_format != CacheFormat::kPlain; }},
 });

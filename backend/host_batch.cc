@@ -14,6 +14,7 @@ int64_t RowStart(const Batch& batch, int64_t sequence) {
 }
 
 int64_t KvLength(const AttentionConfig& config, const Batch& batch, int64_t sequence) {
+  if (config.selection.slots) return 0;
   if (batch.kv_lens) return batch.kv_lens[sequence] + batch.kv_len_offset;
   const int64_t entries = batch.pages.offsets[sequence + 1] - batch.pages.offsets[sequence];
   return config.table_form == PageTableForm::kCsr ? entries * config.page_size : entries;
@@ -21,12 +22,15 @@ int64_t KvLength(const AttentionConfig& config, const Batch& batch, int64_t sequ
 
 TokenAddress LocateInPage(const AttentionConfig& config, const KvCache& cache, int64_t page,
                           int64_t token) {
-  const int64_t stride_bytes = FormatOf(config).stride_bytes;
-  const auto locate = [&](const CacheTensor& tensor) {
+  const KvFormat format = FormatOf(config);
+  const auto locate = [&](const CacheTensor& tensor, int64_t TokenPlace::* part) {
     return static_cast<std::byte*>(tensor.data) +
-           (((page * tensor.page_stride) + (token * tensor.token_stride)) * stride_bytes);
+           (page * tensor.page_stride * format.stride_bytes) +
+           format.Place(token, tensor.token_stride, config.page_size).*part + cache.pointer_offset;
   };
-  return {.key = locate(cache.keys), .value = locate(config.latent ? cache.keys : cache.values)};
+  return {.key = locate(cache.keys, &TokenPlace::row),
+          .value = locate(config.latent ? cache.keys : cache.values, &TokenPlace::row),
+          .scales = format.packed() ? locate(cache.keys, &TokenPlace::scales) : nullptr};
 }
 
 }  // namespace
@@ -72,7 +76,16 @@ KeyRange HostSequence::KeysAround(int64_t first, int64_t last) const {
   return {.begin = KeysBelow(begin), .end = KeysBelow(std::max(begin, end))};
 }
 
+KeyRange HostSequence::KeysInRanges(int64_t first, int64_t last) const {
+  const KeyRanges& ranges = batch_->key_ranges;
+  const int64_t start = batch_->kv_starts ? batch_->kv_starts[index_] : 0;
+  const int64_t begin = std::min(std::max(ranges.first[first_token_ + first], start), kv_len_);
+  return {.begin = begin,
+          .end = std::clamp(ranges.last[first_token_ + last], begin - 1, kv_len_ - 1) + 1};
+}
+
 KeyRange HostSequence::VisibleKeys(int64_t query) const {
+  if (batch_->key_ranges) return KeysInRanges(query, query);
   // No draft lies at a later position than its row, so the left edge cuts off none that it should
   // not. The drafts that the window hides beyond that are no range, and HiddenDrafts has them.
   return KeysAround(QueryPosition(query), RowPosition(query));
@@ -93,6 +106,7 @@ uint64_t HostSequence::HiddenDrafts(int64_t query) const {
 }
 
 KeyRange HostSequence::VisibleKeys(int64_t first, int64_t last) const {
+  if (batch_->key_ranges) return KeysInRanges(first, last);
   const KeyRange keys = KeysAround(RowPosition(has_tree() ? 0 : first), RowPosition(last));
   const int64_t end = std::min(keys.end, kv_len_);
   return {.begin = std::min(keys.begin, end), .end = end};
@@ -134,8 +148,7 @@ TokenAddress HostSequence::Locate(const KvCache& cache, int64_t key) const {
   one_page.values.data =
       config_->latent ? one_page.keys.data : const_cast<void*>(table.value_pages[entry]);
   if (one_page.keys.data == nullptr || one_page.values.data == nullptr) return {};
-  const TokenAddress address = LocateInPage(*config_, one_page, 0, token);
-  return {.key = address.key + cache.pointer_offset, .value = address.value + cache.pointer_offset};
+  return LocateInPage(*config_, one_page, 0, token);
 }
 
 TokenAddress LocateSlot(const AttentionConfig& config, const KvCache& cache, int64_t slot) {

@@ -21,6 +21,7 @@ struct KeyRange {
 struct TokenAddress {
   std::byte* key = nullptr;
   std::byte* value = nullptr;
+  std::byte* scales = nullptr;  // Of a packed format.
 };
 
 // One sequence of a batch. It refers to `config` and `batch`, which must outlive it.
@@ -29,8 +30,9 @@ class HostSequence {
  public:
   HostSequence(const AttentionConfig& config, const Batch& batch, int32_t index);
 
+  int64_t first_token() const { return first_token_; }
   int64_t q_len() const { return q_len_; }
-  int64_t kv_len() const { return kv_len_; }
+  int64_t kv_len() const { return kv_len_; }  // 0 with a selection of slots.
 
   // Where the window and ALiBi place them. Under a tree mask, a draft is placed by its depth.
   int64_t QueryPosition(int64_t query) const;
@@ -72,6 +74,8 @@ class HostSequence {
   bool has_tree() const { return batch_->tree_mask != nullptr; }
   // A query's position if there were no tree, which is what the causal mask follows.
   int64_t RowPosition(int64_t query) const { return query + total_len_ - q_len_; }
+  // From the key range of the query `first` to that of `last`.
+  KeyRange KeysInRanges(int64_t first, int64_t last) const;
   // From the left edge of the window of the position `first` to the right edge of that of `last`.
   KeyRange KeysAround(int64_t first, int64_t last) const;
 

@@ -1,4 +1,4 @@
-// The checks that read only the argument structs. batch_validation.cc has those of a batch.
+// The checks of a call's tensors and options. They read only the argument structs.
 
 #include "quire/validation.h"
 
@@ -7,6 +7,8 @@
 #include <initializer_list>
 #include <utility>
 
+#include "backend/field_checks.h"
+#include "backend/host_selection.h"
 #include "backend/kv_format.h"
 #include "quire/dtype.h"
 #include "util/errors.h"
@@ -15,33 +17,13 @@
 namespace quire {
 namespace {
 
-constexpr int kDimMultiple = 8;
-
-struct Field {
-  const char* name;
-  int64_t value;
-};
-
-absl::Status CheckAtLeast(int64_t least, std::initializer_list<Field> fields) {
-  for (const Field& field : fields) {
-    if (field.value < least) {
-      return InvalidArgument("%s is %d; it must be at least %d", field.name, field.value, least);
-    }
-  }
-  return absl::OkStatus();
-}
-
-absl::Status CheckOutputType(const char* name, DType type) {
-  if (type == DType::kFloat16 || type == DType::kBFloat16 || type == DType::kFloat32) {
-    return absl::OkStatus();
-  }
-  return InvalidArgument("%s is %s; use fp16, bf16 or fp32", name, DTypeName(type));
-}
+// An int32 is checked as the type of its size.
+constexpr DType kInt32 = DType::kFloat32;
 
 absl::Status CheckAligned(const char* name, const void* data, DType type) {
   if ((reinterpret_cast<uintptr_t>(data) & (SizeOf(type) - 1)) == 0) return absl::OkStatus();
-  return InvalidArgument("%s is at %p; align it to the %d bytes of an %s element", name, data,
-                         SizeOf(type), DTypeName(type));
+  return InvalidArgument("%s is at %p; align it to the %d bytes of an element", name, data,
+                         SizeOf(type));
 }
 
 absl::Status CheckTensor(const char* name, const void* data, DType type) {
@@ -49,8 +31,8 @@ absl::Status CheckTensor(const char* name, const void* data, DType type) {
   return CheckAligned(name, data, type);
 }
 
-absl::Status CheckStrides(const char* name, std::initializer_list<Field> strides) {
-  for (const Field& stride : strides) {
+absl::Status CheckStrides(const char* name, std::initializer_list<NamedField> strides) {
+  for (const NamedField& stride : strides) {
     if (stride.value < 0) {
       return InvalidArgument("%s.%s is %d; copy the tensor so that no stride is negative", name,
                              stride.name, stride.value);
@@ -74,6 +56,12 @@ struct Extents {
 };
 
 template <typename Element>
+Extents ExtentsIn(const Batch& batch, const Rows<Element>& rows, int64_t heads, int64_t dim) {
+  const int64_t runs = rows.sequence_stride == 0 ? 1 : batch.num_sequences;
+  return {.tokens = batch.num_tokens / runs, .heads = heads, .dim = dim};
+}
+
+template <typename Element>
 absl::Status CheckWrittenRows(const char* name, const Rows<Element>& rows, DType type,
                               const Extents& extents) {
   QUIRE_RETURN_IF_ERROR(CheckRows(name, rows, type));
@@ -86,8 +74,8 @@ absl::Status CheckWrittenRows(const char* name, const Rows<Element>& rows, DType
   return absl::OkStatus();
 }
 
-absl::Status CheckNoSequenceStride(std::initializer_list<Field> strides) {
-  for (const Field& stride : strides) {
+absl::Status CheckNoSequenceStride(std::initializer_list<NamedField> strides) {
+  for (const NamedField& stride : strides) {
     if (stride.value != 0) {
       return InvalidArgument("%s.sequence_stride is %d, but this call has no sequences; make it 0",
                              stride.name, stride.value);
@@ -108,6 +96,10 @@ absl::Status CheckRope(const char* name, const AttentionConfig& config, const In
 
 absl::Status CheckScales(const char* name, const AttentionConfig& config, const Scales& scales) {
   if (scales.data == nullptr) return absl::OkStatus();
+  if (FormatOf(config).packed()) {
+    return InvalidArgument("%s is set, but kv_format is %s, which holds its own scales; drop it",
+                           name, CacheFormatName(config.kv_format));
+  }
   if (!FormatOf(config).takes_scales()) {
     return InvalidArgument("%s is set, but kv_type is %s; only an fp8 cache has scales", name,
                            DTypeName(config.kv_type));
@@ -126,6 +118,28 @@ absl::Status CheckCacheTensor(const char* name, const AttentionConfig& config,
                              {"head_stride", tensor.head_stride}});
 }
 
+absl::Status CheckPackedStrides(const AttentionConfig& config, const KvCache& cache) {
+  const KvFormat format = FormatOf(config);
+  const char* name = CacheFormatName(config.kv_format);
+  const int64_t bytes = format.head_bytes();
+  const CacheTensor& keys = cache.keys;
+  const bool ragged = config.table_form == PageTableForm::kRagged;
+  const bool is_empty = cache.num_pages == 0 && config.table_form != PageTableForm::kPointers;
+  if (!is_empty && (ragged ? cache.num_pages : config.page_size) > 1 &&
+      (format.splits_tokens() ? keys.token_stride != bytes : keys.token_stride < bytes)) {
+    return InvalidArgument("cache.keys.token_stride is %d, but kv_format is %s; make it %s%d",
+                           keys.token_stride, name, format.splits_tokens() ? "" : "at least ",
+                           bytes);
+  }
+  if (format.splits_tokens() && cache.num_pages > 1 &&
+      keys.page_stride < bytes * config.page_size) {
+    return InvalidArgument("cache.keys.page_stride is %d, but kv_format is %s; make it at least %d",
+                           keys.page_stride, name, bytes * config.page_size);
+  }
+  return absl::OkStatus();
+}
+
+// Every message starts with "cache.".
 absl::Status CheckCache(const AttentionConfig& config, const KvCache& cache) {
   QUIRE_RETURN_IF_ERROR(CheckAtLeast(0, {{"cache.num_pages", cache.num_pages}}));
   if (cache.pointer_offset != 0 && config.table_form != PageTableForm::kPointers) {
@@ -140,6 +154,7 @@ absl::Status CheckCache(const AttentionConfig& config, const KvCache& cache) {
   }
   QUIRE_RETURN_IF_ERROR(CheckCacheTensor("cache.keys", config, cache.keys, cache.num_pages));
   QUIRE_RETURN_IF_ERROR(CheckScales("cache.key_scales", config, cache.key_scales));
+  if (config.kv_format != CacheFormat::kPlain) return CheckPackedStrides(config, cache);
   if (config.latent) return absl::OkStatus();
   QUIRE_RETURN_IF_ERROR(CheckCacheTensor("cache.values", config, cache.values, cache.num_pages));
   return CheckScales("cache.value_scales", config, cache.value_scales);
@@ -183,68 +198,99 @@ absl::Status CheckIndices(const char* name, IndexArray indices) {
   return InvalidArgument("%s is null; point it at an int32 or int64 array", name);
 }
 
-}  // namespace
+bool IsSet(const ExtraKeys& extra) {
+  return extra.selection.entries.data != nullptr || extra.selection.counts.data != nullptr ||
+         extra.cache.keys.data != nullptr || extra.cache.values.data != nullptr;
+}
 
-absl::Status ValidateConfig(const AttentionConfig& config) {
-  QUIRE_RETURN_IF_ERROR(
-      CheckAtLeast(1, {{"query_heads", config.query_heads}, {"kv_heads", config.kv_heads}}));
-  if (config.query_heads % config.kv_heads != 0) {
-    return InvalidArgument("query_heads is %d; it must be a multiple of kv_heads, which is %d",
-                           config.query_heads, config.kv_heads);
+// That `args` has only the options which the config's selection, or its lack of one, allows.
+absl::Status CheckSelectionOptions(const AttentionConfig& config, const AttendArgs& args) {
+  const SelectionShape& shape = config.selection;
+  if (shape.max_extra_entries == 0 && IsSet(args.extra)) {
+    return InvalidArgument(
+        "extra is set, but the config's selection.max_extra_entries is 0; give its lists' length");
   }
-  for (const Field& dim : {Field{"key_dim", config.key_dim}, {"value_dim", config.value_dim}}) {
-    if (dim.value <= 0 || dim.value % kDimMultiple != 0) {
-      return InvalidArgument("%s is %d; it must be a positive multiple of %d, so pad with zeros",
-                             dim.name, dim.value, kDimMultiple);
+  if (shape.max_entries == 0) {
+    const char* option = FirstSet({{"selection.entries", args.selection.entries.data != nullptr},
+                                   {"selection.counts", args.selection.counts.data != nullptr},
+                                   {"max_scores", args.max_scores.data != nullptr},
+                                   {"lse_omits_sinks", args.lse_omits_sinks}});
+    if (option == nullptr) return absl::OkStatus();
+    return InvalidArgument(
+        "%s is set, but the config's selection.max_entries is 0; it needs a plan with a selection",
+        option);
+  }
+  if (args.alibi_slopes != nullptr) {
+    return InvalidArgument("alibi_slopes is set with a selection; use one or the other");
+  }
+  return absl::OkStatus();
+}
+
+// Every message starts with "selection.".
+absl::Status CheckLists(const Selection& selection) {
+  QUIRE_RETURN_IF_ERROR(CheckRows("selection.entries", selection.entries, kInt32));
+  if (selection.counts.data == nullptr) return absl::OkStatus();
+  return CheckRows("selection.counts", selection.counts, kInt32);
+}
+
+absl::Status CheckExtraKeys(const AttentionConfig& config, const ExtraKeys& extra) {
+  absl::Status status = CheckLists(extra.selection);
+  if (status.ok() && config.table_form != PageTableForm::kRagged) {
+    status = CheckAtLeast(1, {{"page_size", extra.page_size}});
+  }
+  if (status.ok()) status = CheckCache(ExtraConfig(config, extra), extra.cache);
+  return status.ok() ? status : InvalidArgument("extra.%s", status.message());
+}
+
+absl::Status CheckSelectionTensors(const AttentionConfig& config, const Batch& batch,
+                                   const AttendArgs& args) {
+  QUIRE_RETURN_IF_ERROR(CheckLists(args.selection));
+  if (args.max_scores.data != nullptr) {
+    QUIRE_RETURN_IF_ERROR(
+        CheckWrittenRows("max_scores", args.max_scores, DType::kFloat32,
+                         ExtentsIn(batch, args.max_scores, config.query_heads, 1)));
+  }
+  if (config.selection.max_extra_entries == 0) return absl::OkStatus();
+  return CheckExtraKeys(config, args.extra);
+}
+
+absl::Status CheckAccess(const Device& device,
+                         std::initializer_list<std::pair<const char*, const void*>> tensors) {
+  for (const auto& [name, data] : tensors) {
+    if (data != nullptr && !device.CanAccess(data)) {
+      return InvalidArgument("%s is at %p, which device %d (%s) cannot access; move it there", name,
+                             data, device.info().index, device.info().name);
     }
   }
-  if (config.latent && config.value_dim > config.key_dim) {
-    return InvalidArgument(
-        "value_dim is %d; a latent value is the start of its key, so use at most key_dim, %d",
-        config.value_dim, config.key_dim);
-  }
-  QUIRE_RETURN_IF_ERROR(CheckOutputType("query_type", config.query_type));
-  if (SizeOf(config.kv_type) == 0) {
-    return InvalidArgument("kv_type is %d; use fp16, bf16, fp32 or fp8",
-                           static_cast<int>(config.kv_type));
-  }
-  if (config.table_form > PageTableForm::kRagged) {
-    return InvalidArgument("table_form is %d; use a value of PageTableForm",
-                           static_cast<int>(config.table_form));
-  }
-  if (config.table_form != PageTableForm::kRagged) {
-    QUIRE_RETURN_IF_ERROR(CheckAtLeast(1, {{"page_size", config.page_size}}));
-  }
-  return CheckAtLeast(-1,
-                      {{"window.left", config.window.left}, {"window.right", config.window.right}});
+  return absl::OkStatus();
 }
 
-absl::Status ValidateLimits(const BatchLimits& limits) {
-  return CheckAtLeast(0, {{"max_sequences", limits.max_sequences},
-                          {"max_tokens", limits.max_tokens},
-                          {"max_query_len", limits.max_query_len},
-                          {"max_kv_len", limits.max_kv_len}});
-}
+}  // namespace
 
 absl::Status ValidateAttendArgs(const AttentionConfig& config, const Batch& batch,
                                 const AttendArgs& args) {
+  if (IsIndex(config)) {
+    return InvalidArgument("kv_format is %s, which holds an indexer's keys; call TopKeys instead",
+                           CacheFormatName(config.kv_format));
+  }
   QUIRE_RETURN_IF_ERROR(CheckScoreOptions(config, args));
+  QUIRE_RETURN_IF_ERROR(CheckSelectionOptions(config, args));
   // An empty tensor often has no address.
   if (batch.num_sequences == 0 || batch.num_tokens == 0) return absl::OkStatus();
 
-  const auto extents = [&](int64_t sequence_stride, int64_t dim) {
-    const int64_t runs = sequence_stride == 0 ? 1 : batch.num_sequences;
-    return Extents{.tokens = batch.num_tokens / runs, .heads = config.query_heads, .dim = dim};
-  };
+  const int64_t heads = config.query_heads;
   QUIRE_RETURN_IF_ERROR(CheckRows("query", args.query, config.query_type));
   QUIRE_RETURN_IF_ERROR(CheckRope("query_rope", config, args.query_rope));
   QUIRE_RETURN_IF_ERROR(CheckWrittenRows("output", args.output, config.query_type,
-                                         extents(args.output.sequence_stride, config.value_dim)));
+                                         ExtentsIn(batch, args.output, heads, config.value_dim)));
   if (args.lse.data != nullptr) {
     QUIRE_RETURN_IF_ERROR(
-        CheckWrittenRows("lse", args.lse, DType::kFloat32, extents(args.lse.sequence_stride, 1)));
+        CheckWrittenRows("lse", args.lse, DType::kFloat32, ExtentsIn(batch, args.lse, heads, 1)));
   }
   QUIRE_RETURN_IF_ERROR(CheckCache(config, args.cache));
+  if (config.selection.max_entries > 0) {
+    QUIRE_RETURN_IF_ERROR(CheckSelectionTensors(config, batch, args));
+  }
 
   const NewKv& append = args.append;
   if (append.keys.data == nullptr && append.values.data == nullptr &&
@@ -256,10 +302,37 @@ absl::Status ValidateAttendArgs(const AttentionConfig& config, const Batch& batc
         "append is set with shard.world_size %d; store this rank's tokens with WriteKv first",
         batch.shard.world_size);
   }
+  if (config.selection.slots) {
+    return InvalidArgument(
+        "append is set with selection.slots, whose batch has no table; call WriteKv first");
+  }
   return CheckNewKv({"append.keys", "append.values", "append.key_rope"}, config, append);
 }
 
+absl::Status ValidateTopKeysArgs(const AttentionConfig& config, const Batch& batch,
+                                 const TopKeysArgs& args) {
+  if (!IsIndex(config)) {
+    return InvalidArgument("kv_format is %s; TopKeys needs a plan for an index cache",
+                           CacheFormatName(config.kv_format));
+  }
+  if (batch.num_sequences == 0 || batch.num_tokens == 0) return absl::OkStatus();
+  QUIRE_RETURN_IF_ERROR(CheckRows("query", args.query, DType::kFloat8E4M3));
+  QUIRE_RETURN_IF_ERROR(CheckRows("weights", args.weights, DType::kFloat32));
+  QUIRE_RETURN_IF_ERROR(
+      CheckWrittenRows("entries", args.entries, kInt32,
+                       ExtentsIn(batch, args.entries, 1, config.selection.max_entries)));
+  return CheckCache(config, args.cache);
+}
+
+absl::Status ValidateAddresses(const Device& device, const TopKeysArgs& args) {
+  return CheckAccess(device, {{"query", args.query.data},
+                              {"weights", args.weights.data},
+                              {"cache.keys", args.cache.keys.data},
+                              {"entries", args.entries.data}});
+}
+
 absl::Status ValidateAddresses(const Device& device, const AttendArgs& args) {
+  const ExtraKeys& extra = args.extra;
   const std::initializer_list<std::pair<const char*, const void*>> tensors = {
       {"query", args.query.data},
       {"query_rope", args.query_rope.data},
@@ -274,14 +347,17 @@ absl::Status ValidateAddresses(const Device& device, const AttendArgs& args) {
       {"append.keys", args.append.keys.data},
       {"append.values", args.append.values.data},
       {"append.key_rope", args.append.key_rope.data},
+      {"selection.entries", args.selection.entries.data},
+      {"selection.counts", args.selection.counts.data},
+      {"max_scores", args.max_scores.data},
+      {"extra.cache.keys", extra.cache.keys.data},
+      {"extra.cache.values", extra.cache.values.data},
+      {"extra.cache.key_scales", extra.cache.key_scales.data},
+      {"extra.cache.value_scales", extra.cache.value_scales.data},
+      {"extra.selection.entries", extra.selection.entries.data},
+      {"extra.selection.counts", extra.selection.counts.data},
   };
-  for (const auto& [name, data] : tensors) {
-    if (data != nullptr && !device.CanAccess(data)) {
-      return InvalidArgument("%s is at %p, which device %d (%s) cannot access; move it there", name,
-                             data, device.info().index, device.info().name);
-    }
-  }
-  return absl::OkStatus();
+  return CheckAccess(device, tensors);
 }
 
 absl::Status ValidateWriteKvArgs(const WriteKvArgs& args) {

@@ -124,6 +124,10 @@ RowResult ExactRow(const RowProblem& problem) {
   return {.output = WeightedSum(problem, weights), .lse = lse};
 }
 
+double LargestScore(const RowProblem& problem) {
+  return problem.keys.empty() ? -kInfinity : std::ranges::max(Scores(problem));
+}
+
 RowVerdict JudgeRow(const RowProblem& problem, DType output_type, std::span<const float> output,
                     std::optional<float> lse) {
   RowVerdict verdict = {.exact = ExactRow(problem)};

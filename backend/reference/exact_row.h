@@ -30,6 +30,9 @@ struct RowResult {
 
 RowResult ExactRow(const RowProblem& problem);
 
+// -inf without keys. The sink is no score.
+double LargestScore(const RowProblem& problem);
+
 struct RowVerdict {
   RowResult exact;
   double error = 0;      // The largest of the row. Infinite if an element is not finite.

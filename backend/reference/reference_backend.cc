@@ -3,17 +3,19 @@
 #include <algorithm>
 #include <cmath>
 #include <cstddef>
-#include <cstring>
 #include <limits>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "backend/host_batch.h"
+#include "backend/host_selection.h"
 #include "backend/interruption.h"
 #include "backend/kv_format.h"
 #include "backend/numeric.h"
 #include "backend/reference/exact_row.h"
+#include "backend/reference/top_keys.h"
 
 namespace quire {
 namespace {
@@ -61,7 +63,8 @@ void StoreToken(const AttentionConfig& config, const NewKv& source, OffsetIn off
         LoadKeySizedRow(config, source.keys, source.key_rope,
                         [&](const InputRows& rows) { return offset_in(rows, head); });
     for (float& element : row) element /= ScaleOf(cache.key_scales, head);
-    format.key.Store(row, address.key + (head * cache.keys.head_stride * format.stride_bytes));
+    format.key.Store(row, address.key + (head * cache.keys.head_stride * format.stride_bytes),
+                     address.scales);
     if (config.latent) continue;
 
     row.resize(config.value_dim);
@@ -69,6 +72,33 @@ void StoreToken(const AttentionConfig& config, const NewKv& source, OffsetIn off
     for (float& element : row) element /= ScaleOf(cache.value_scales, head);
     format.value.Store(row,
                        address.value + (head * cache.values.head_stride * format.stride_bytes));
+  }
+}
+
+// Appends one KV head's key to `elements`, and then its value unless the cache is latent.
+void LoadToken(const AttentionConfig& config, const KvCache& cache, TokenAddress address,
+               int64_t head, std::vector<float>& elements) {
+  const KvFormat format = FormatOf(config);
+  const int64_t head_bytes = head * format.stride_bytes;
+  elements.resize(elements.size() + config.key_dim);
+  format.key.Load(address.key + (head_bytes * cache.keys.head_stride),
+                  std::span(elements).last(config.key_dim), address.scales);
+  if (config.latent) return;
+  elements.resize(elements.size() + config.value_dim);
+  format.value.Load(address.value + (head_bytes * cache.values.head_stride),
+                    std::span(elements).last(config.value_dim));
+}
+
+// As LoadToken, for each key of a list. Two caches have their own scales, so it applies them.
+void LoadList(const AttentionConfig& config, const KvCache& cache, SelectedKeys list, int64_t head,
+              std::vector<float>& elements) {
+  for (TokenAddress address = list.Next(); address.key != nullptr; address = list.Next()) {
+    const size_t start = elements.size();
+    LoadToken(config, cache, address, head, elements);
+    for (size_t i = start; i < elements.size(); ++i) {
+      const bool in_key = std::cmp_less(i - start, config.key_dim);
+      elements[i] *= ScaleOf(in_key ? cache.key_scales : cache.value_scales, head);
+    }
   }
 }
 
@@ -80,18 +110,9 @@ class GatheredHead {
       : range_(sequence.VisibleKeys()),
         value_offset_(config.latent ? 0 : config.key_dim),
         stride_(config.key_dim + (config.latent ? 0 : config.value_dim)) {
-    const KvFormat format = FormatOf(config);
-    const int64_t head_bytes = head * format.stride_bytes;
     elements_.reserve((range_.end - range_.begin) * stride_);
     for (int64_t j = range_.begin; j < range_.end && !interruption.Poll(); ++j) {
-      elements_.resize(elements_.size() + stride_);
-      const TokenAddress address = sequence.Locate(cache, j);
-      const std::span<float> row = std::span(elements_).last(stride_);
-      format.key.Load(address.key + (head_bytes * cache.keys.head_stride),
-                      row.first(config.key_dim));
-      if (config.latent) continue;
-      format.value.Load(address.value + (head_bytes * cache.values.head_stride),
-                        row.subspan(config.key_dim));
+      LoadToken(config, cache, sequence.Locate(cache, j), head, elements_);
     }
   }
 
@@ -116,21 +137,23 @@ class ReferencePlan final : public Plan {
 
   absl::Status Attend(const AttendArgs& args, Stream /*stream*/) override {
     if (args.append.keys.data != nullptr) Append(args);
-    const int32_t group = config_.query_heads / config_.kv_heads;
     Interruption interruption;
     for (int32_t s = 0; s < batch_.num_sequences; ++s) {
       const HostSequence sequence(config_, batch_, s);
       for (int32_t kv_head = 0; kv_head < config_.kv_heads; ++kv_head) {
-        const GatheredHead gathered(config_, sequence, args.cache, kv_head, interruption);
-        for (int64_t query = 0; query < sequence.q_len(); ++query) {
-          for (int32_t head = kv_head * group; head < (kv_head + 1) * group; ++head) {
-            if (interruption.Poll()) return interruption.status();
-            AttendRow(args, sequence, gathered, {s, query, head, kv_head});
-          }
+        if (config_.selection.max_entries > 0) {
+          AttendToLists(args, sequence, s, kv_head, interruption);
+        } else {
+          AttendToRanges(args, sequence, s, kv_head, interruption);
         }
+        if (interruption.happened()) return interruption.status();
       }
     }
     return absl::OkStatus();
+  }
+
+  absl::Status TopKeys(const TopKeysArgs& args, Stream /*stream*/) override {
+    return ReferenceTopKeys(config_, batch_, args);
   }
 
   std::string Describe() const override { return "reference float64"; }
@@ -157,11 +180,21 @@ class ReferencePlan final : public Plan {
     }
   }
 
-  void AttendRow(const AttendArgs& args, const HostSequence& sequence, const GatheredHead& gathered,
-                 const Row& row) const {
-    const auto offset_in = [&](const auto& rows) {
-      return sequence.RowOffset(rows, row.query, row.head);
-    };
+  int32_t group() const { return config_.query_heads / config_.kv_heads; }
+
+  void AttendToRanges(const AttendArgs& args, const HostSequence& sequence, int32_t s,
+                      int32_t kv_head, Interruption& interruption) const {
+    const GatheredHead gathered(config_, sequence, args.cache, kv_head, interruption);
+    for (int64_t query = 0; query < sequence.q_len(); ++query) {
+      for (int32_t head = kv_head * group(); head < (kv_head + 1) * group(); ++head) {
+        if (interruption.Poll()) return;
+        AttendToRange(args, sequence, gathered, {s, query, head, kv_head});
+      }
+    }
+  }
+
+  void AttendToRange(const AttendArgs& args, const HostSequence& sequence,
+                     const GatheredHead& gathered, const Row& row) const {
     const double slope =
         args.alibi_slopes == nullptr
             ? 0
@@ -179,29 +212,69 @@ class ReferencePlan final : public Plan {
       const int64_t distance = sequence.QueryPosition(row.query) - sequence.KeyPosition(j);
       biases.push_back(-slope * static_cast<double>(std::abs(distance)));
     }
-
     const KvCache& cache = args.cache;
+    FinishRow(args, sequence, row,
+              {.keys = keys,
+               .values = values,
+               .scale = ScaleOf(cache.key_scales, row.kv_head),
+               .value_scale =
+                   ScaleOf(config_.latent ? cache.key_scales : cache.value_scales, row.kv_head),
+               .biases = biases});
+  }
+
+  void AttendToLists(const AttendArgs& args, const HostSequence& sequence, int32_t s,
+                     int32_t kv_head, Interruption& interruption) const {
+    const size_t value_offset = config_.latent ? 0 : config_.key_dim;
+    const size_t stride = config_.key_dim + (config_.latent ? 0 : config_.value_dim);
+    for (int64_t query = 0; query < sequence.q_len(); ++query) {
+      std::vector<float> elements;
+      const auto load = [&](const AttentionConfig& config, const KvCache& cache,
+                            const Selection& lists) {
+        LoadList(config, cache, {config, sequence, cache, lists, query, kv_head}, kv_head,
+                 elements);
+      };
+      load(config_, args.cache, args.selection);
+      if (config_.selection.max_extra_entries > 0) {
+        load(ExtraConfig(config_, args.extra), args.extra.cache, args.extra.selection);
+      }
+      std::vector<const float*> keys;
+      std::vector<const float*> values;
+      for (size_t start = 0; start < elements.size(); start += stride) {
+        keys.push_back(&elements[start]);
+        values.push_back(&elements[start + value_offset]);
+      }
+      for (int32_t head = kv_head * group(); head < (kv_head + 1) * group(); ++head) {
+        if (interruption.Poll()) return;
+        FinishRow(args, sequence, {s, query, head, kv_head}, {.keys = keys, .values = values});
+      }
+    }
+  }
+
+  // Adds the query and the options to a problem that has the row's keys, and stores its results.
+  void FinishRow(const AttendArgs& args, const HostSequence& sequence, const Row& row,
+                 RowProblem problem) const {
+    const auto offset_in = [&](const auto& rows) {
+      return sequence.RowOffset(rows, row.query, row.head);
+    };
     const std::vector<float> query =
         LoadKeySizedRow(config_, args.query, args.query_rope, offset_in);
-    RowProblem problem = {
-        .query = query,
-        .keys = keys,
-        .values = values,
-        .value_dim = config_.value_dim,
-        .scale = double{args.scale.value_or(1)} * ScaleOf(cache.key_scales, row.kv_head),
-        .value_scale = ScaleOf(config_.latent ? cache.key_scales : cache.value_scales, row.kv_head),
-        .soft_cap = args.soft_cap,
-        .biases = biases,
-    };
+    problem.query = query;
+    problem.value_dim = config_.value_dim;
+    problem.scale *= args.scale.value_or(1);
+    problem.soft_cap = args.soft_cap;
     if (args.sinks != nullptr) problem.sink = args.sinks[row.head];
     const RowResult result = ExactRow(problem);
 
     const std::vector<float> output(result.output.begin(), result.output.end());
     StoreAt(config_.query_type, output, args.output.data, offset_in(args.output));
-    if (args.lse.data != nullptr) {
-      args.lse.data[offset_in(args.lse)] =
-          result.lse == -kInfinity ? args.empty_lse : static_cast<float>(result.lse);
+    if (args.max_scores.data != nullptr) {
+      args.max_scores.data[offset_in(args.max_scores)] = static_cast<float>(LargestScore(problem));
     }
+    if (args.lse.data == nullptr) return;
+    problem.sink.reset();
+    const double lse = args.lse_omits_sinks ? ExactRow(problem).lse : result.lse;
+    args.lse.data[offset_in(args.lse)] =
+        lse == -kInfinity ? args.empty_lse : static_cast<float>(lse);
   }
 
   AttentionConfig config_;
@@ -241,10 +314,10 @@ void CopyToken(const AttentionConfig& config, const KvCache& cache, TokenAddress
   const KvFormat format = FormatOf(config);
   for (int64_t head = 0; head < config.kv_heads; ++head) {
     const int64_t key = head * cache.keys.head_stride * format.stride_bytes;
-    std::memmove(to.key + key, from.key + key, format.key.bytes());
+    format.key.Copy(from.key + key, from.scales, to.key + key, to.scales);
     if (config.latent) continue;
     const int64_t value = head * cache.values.head_stride * format.stride_bytes;
-    std::memmove(to.value + value, from.value + value, format.value.bytes());
+    format.value.Copy(from.value + value, nullptr, to.value + value, nullptr);
   }
 }
 
@@ -253,7 +326,9 @@ class ReferenceBackend final : public AttentionBackend {
   std::string_view name() const override { return "reference"; }
   Device& device() const override { return *device_; }
   FeatureSet Features() const override {
-    return kDefaultFeatures + FeatureSet{Feature::kTreeDepths, Feature::kKeysBeyondLimit};
+    return kDefaultFeatures + FeatureSet{Feature::kTreeDepths,    Feature::kKeysBeyondLimit,
+                                         Feature::kKeyRanges,     Feature::kSelection,
+                                         Feature::kPackedFormats, Feature::kTopKeys};
   }
 
   absl::Status Supports(const AttentionConfig& /*config*/) const override {

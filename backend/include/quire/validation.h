@@ -5,7 +5,9 @@
 //   - no argument needing a feature that it has not declared;
 //   - limits of at least 1, with max_query_len <= max_tokens;
 //   - an aligned workspace of at least its WorkspaceBytes;
-//   - Schedule having succeeded before Attend, and AttendArgs::scale being set;
+//   - Schedule having succeeded before Attend or TopKeys, and AttendArgs::scale being set;
+//   - a plan for an index cache having a k of at least 1 and getting TopKeys, and no other doing
+//   so;
 //   - never being called for zero sequences, tokens or pages;
 //   - on a host device, ValidateBatch having passed too.
 //
@@ -29,19 +31,22 @@ absl::Status ValidateLimits(const BatchLimits& limits);
 absl::Status ValidateBatchShape(const AttentionConfig& config, const BatchLimits& limits,
                                 const Batch& batch);
 
-// ValidateBatchShape, and then the values in the batch's arrays: offsets, lengths, and every page
-// that a query can see, against a cache of `num_pages`. Unless `device` is the host, this copies
-// the arrays on `stream` and waits for it, so it cannot be captured in a graph.
+// ValidateBatchShape, and then the values in the batch's arrays: offsets, lengths, key ranges, and
+// every page that a query can see, against a cache of `num_pages`. Unless `device` is the host,
+// this copies the arrays on `stream` and waits for it, so it cannot be captured in a graph.
 absl::Status ValidateBatch(Device& device, const AttentionConfig& config, const BatchLimits& limits,
                            const Batch& batch, int64_t num_pages, Stream stream);
 
 // REQUIRES: `config` and the shape of `batch` are valid.
 absl::Status ValidateAttendArgs(const AttentionConfig& config, const Batch& batch,
                                 const AttendArgs& args);
+absl::Status ValidateTopKeysArgs(const AttentionConfig& config, const Batch& batch,
+                                 const TopKeysArgs& args);
 
 // That `device` can access each tensor of `args`. This asks the driver about every pointer, so a
-// plan runs it only until its first Attend succeeds.
+// plan runs it only until its first Attend or TopKeys succeeds.
 absl::Status ValidateAddresses(const Device& device, const AttendArgs& args);
+absl::Status ValidateAddresses(const Device& device, const TopKeysArgs& args);
 
 absl::Status ValidateWriteKvArgs(const WriteKvArgs& args);
 absl::Status ValidateCopyPagesArgs(const CopyPagesArgs& args);
