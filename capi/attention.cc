@@ -162,6 +162,14 @@ quire_status quire_plan_attend_once(quire_plan* plan, const quire_batch* batch,
   return Call(error, {{"plan", plan}, {"batch", batch}, {"args", args}, {"kv", kv}}, body);
 }
 
+quire_status quire_plan_top_keys(quire_plan* plan, const quire_top_keys_args* args,
+                                 const quire_kv* kv, void* stream, quire_error* error) {
+  return Call(error, {{"plan", plan}, {"args", args}, {"kv", kv}}, [&]() -> absl::Status {
+    QUIRE_ASSIGN_OR_RETURN(const auto converted, capi::ToTopKeysArgs(args, kv));
+    return plan->plan->TopKeys(converted, {stream});
+  });
+}
+
 quire_status quire_plan_validate(quire_plan* plan, const quire_batch* batch, int64_t num_pages,
                                  void* stream, quire_error* error) {
   return Call(error, {{"plan", plan}, {"batch", batch}}, [&]() -> absl::Status {

@@ -46,6 +46,24 @@ absl::StatusOr<PageTableForm> ToTableForm(quire_table_form form) {
   }
 }
 
+absl::StatusOr<CacheFormat> ToCacheFormat(quire_kv_format format) {
+  switch (format) {
+    case QUIRE_PLAIN:
+      return CacheFormat::kPlain;
+    case QUIRE_LATENT_656:
+      return CacheFormat::kLatent656;
+    case QUIRE_LATENT_584:
+      return CacheFormat::kLatent584;
+    case QUIRE_INDEX_132:
+      return CacheFormat::kIndex132;
+    default:
+      return absl::InvalidArgumentError(
+          absl::StrFormat("config.kv_format is %d; use QUIRE_PLAIN, QUIRE_LATENT_656, "
+                          "QUIRE_LATENT_584 or QUIRE_INDEX_132",
+                          format));
+  }
+}
+
 IndexArray ToIndices(const quire_indices& indices) {
   if (indices.is_int64 != 0) return static_cast<const int64_t*>(indices.data);
   return static_cast<const int32_t*>(indices.data);
@@ -85,6 +103,23 @@ absl::StatusOr<KvCache> ToKvCache(const quire_kv* given) {
   return cache;
 }
 
+Selection ToSelection(const quire_rows& entries, const quire_rows& counts) {
+  return {.entries = ToRows<const int32_t>(entries), .counts = ToRows<const int32_t>(counts)};
+}
+
+absl::StatusOr<ExtraKeys> ToExtraKeys(const quire_attend_args& args) {
+  ExtraKeys extra = {.cache = {.keys = ToCacheTensor(args.extra_keys),
+                               .values = ToCacheTensor(args.extra_values),
+                               .num_pages = args.extra_num_pages},
+                     .page_size = args.extra_page_size,
+                     .selection = ToSelection(args.extra_entries, args.extra_counts)};
+  QUIRE_ASSIGN_OR_RETURN(extra.cache.key_scales,
+                         ToScales("args.extra_key_scales", args.extra_key_scales));
+  QUIRE_ASSIGN_OR_RETURN(extra.cache.value_scales,
+                         ToScales("args.extra_value_scales", args.extra_value_scales));
+  return extra;
+}
+
 // Zero is a value of such a field too, so a flag says whether it is given.
 absl::StatusOr<std::optional<float>> ToOptional(const char* name, int32_t flag, float value) {
   if (flag != 0) return value;
@@ -103,10 +138,17 @@ absl::StatusOr<AttentionConfig> ToConfig(const quire_config* given) {
                             .value_dim = OrDefault(config.value_dim, config.key_dim),
                             .latent = config.latent != 0,
                             .causal = config.causal != 0,
-                            .batch_invariant = config.batch_invariant != 0};
+                            .batch_invariant = config.batch_invariant != 0,
+                            .selection = {.max_entries = config.max_entries,
+                                          .span = OrDefault(config.span, 1),
+                                          .slots = config.selects_slots != 0,
+                                          .max_extra_entries = config.max_extra_entries}};
+  QUIRE_ASSIGN_OR_RETURN(result.kv_format, ToCacheFormat(config.kv_format));
+  const quire_dtype stored =
+      config.kv_format == QUIRE_PLAIN ? config.query_type : QUIRE_FLOAT8_E4M3;
   QUIRE_ASSIGN_OR_RETURN(result.query_type, ToDType("config.query_type", config.query_type));
   QUIRE_ASSIGN_OR_RETURN(result.kv_type,
-                         ToDType("config.kv_type", OrDefault(config.kv_type, config.query_type)));
+                         ToDType("config.kv_type", OrDefault(config.kv_type, stored)));
   QUIRE_ASSIGN_OR_RETURN(result.table_form, ToTableForm(config.table_form));
   result.page_size = OrDefault(config.page_size, result.page_size);
   if (config.has_window != 0) {
@@ -129,28 +171,30 @@ absl::StatusOr<BatchLimits> ToLimits(const quire_limits* given) {
 
 absl::StatusOr<Batch> ToBatch(const quire_batch* given) {
   QUIRE_ASSIGN_OR_RETURN(const auto batch, ReadInput("batch", given));
-  return Batch{.num_sequences = batch.num_sequences,
-               .num_tokens = batch.num_tokens,
-               .q_offsets = ToIndices(batch.q_offsets),
-               .q_lens = ToIndices(batch.q_lens),
-               .kv_lens = ToIndices(batch.kv_lens),
-               .kv_len_offset = batch.kv_len_offset,
-               .kv_starts = ToIndices(batch.kv_starts),
-               .pages = {.entries = ToIndices(batch.entries),
-                         .key_pages = batch.key_pages,
-                         .value_pages = batch.value_pages,
-                         .row_stride = batch.row_stride,
-                         .width = batch.width,
-                         .rows = ToIndices(batch.rows),
-                         .num_rows = batch.num_rows,
-                         .holds_slots = batch.holds_slots != 0,
-                         .offsets = ToIndices(batch.offsets),
-                         .num_entries = batch.num_entries},
-               .tree_mask = batch.tree_mask,
-               .shard = {.rank = batch.shard_rank,
-                         .world_size = OrDefault(batch.shard_world_size, 1),
-                         .interleave = OrDefault(batch.shard_interleave, 1),
-                         .total_lens = ToIndices(batch.total_lens)}};
+  return Batch{
+      .num_sequences = batch.num_sequences,
+      .num_tokens = batch.num_tokens,
+      .q_offsets = ToIndices(batch.q_offsets),
+      .q_lens = ToIndices(batch.q_lens),
+      .kv_lens = ToIndices(batch.kv_lens),
+      .kv_len_offset = batch.kv_len_offset,
+      .kv_starts = ToIndices(batch.kv_starts),
+      .pages = {.entries = ToIndices(batch.entries),
+                .key_pages = batch.key_pages,
+                .value_pages = batch.value_pages,
+                .row_stride = batch.row_stride,
+                .width = batch.width,
+                .rows = ToIndices(batch.rows),
+                .num_rows = batch.num_rows,
+                .holds_slots = batch.holds_slots != 0,
+                .offsets = ToIndices(batch.offsets),
+                .num_entries = batch.num_entries},
+      .tree_mask = batch.tree_mask,
+      .shard = {.rank = batch.shard_rank,
+                .world_size = OrDefault(batch.shard_world_size, 1),
+                .interleave = OrDefault(batch.shard_interleave, 1),
+                .total_lens = ToIndices(batch.total_lens)},
+      .key_ranges = {.first = ToIndices(batch.first_keys), .last = ToIndices(batch.last_keys)}};
 }
 
 absl::StatusOr<AttendArgs> ToAttendArgs(const quire_attend_args* given, const quire_kv* kv) {
@@ -165,12 +209,25 @@ absl::StatusOr<AttendArgs> ToAttendArgs(const quire_attend_args* given, const qu
                        .alibi_sequence_stride = args.alibi_sequence_stride,
                        .append = {.keys = ToRows(args.new_keys),
                                   .values = ToRows(args.new_values),
-                                  .key_rope = ToRows(args.new_key_rope)}};
+                                  .key_rope = ToRows(args.new_key_rope)},
+                       .selection = ToSelection(args.entries, args.counts),
+                       .max_scores = ToRows<float>(args.max_scores),
+                       .lse_omits_sinks = args.lse_omits_sinks != 0};
   QUIRE_ASSIGN_OR_RETURN(result.cache, ToKvCache(kv));
+  QUIRE_ASSIGN_OR_RETURN(result.extra, ToExtraKeys(args));
   QUIRE_ASSIGN_OR_RETURN(result.scale, ToOptional("scale", args.has_scale, args.scale));
   QUIRE_ASSIGN_OR_RETURN(const auto empty_lse,
                          ToOptional("empty_lse", args.has_empty_lse, args.empty_lse));
   result.empty_lse = empty_lse.value_or(result.empty_lse);
+  return result;
+}
+
+absl::StatusOr<TopKeysArgs> ToTopKeysArgs(const quire_top_keys_args* given, const quire_kv* kv) {
+  QUIRE_ASSIGN_OR_RETURN(const auto args, ReadInput("args", given));
+  TopKeysArgs result = {.query = ToRows(args.query),
+                        .weights = ToRows<const float>(args.weights),
+                        .entries = ToRows<int32_t>(args.entries)};
+  QUIRE_ASSIGN_OR_RETURN(result.cache, ToKvCache(kv));
   return result;
 }
 

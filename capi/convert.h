@@ -13,6 +13,7 @@ absl::StatusOr<AttentionConfig> ToConfig(const quire_config* config);
 absl::StatusOr<BatchLimits> ToLimits(const quire_limits* limits);
 absl::StatusOr<Batch> ToBatch(const quire_batch* batch);
 absl::StatusOr<AttendArgs> ToAttendArgs(const quire_attend_args* args, const quire_kv* kv);
+absl::StatusOr<TopKeysArgs> ToTopKeysArgs(const quire_top_keys_args* args, const quire_kv* kv);
 absl::StatusOr<WriteKvArgs> ToWriteArgs(const quire_config* config, const quire_write_args* args,
                                         const quire_kv* kv);
 absl::StatusOr<CopyPagesArgs> ToCopyArgs(const quire_config* config, const quire_copy_args* args,

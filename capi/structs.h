@@ -31,6 +31,7 @@ constexpr size_t FirstSize(const quire_merge_args*) { return 224; }
 constexpr size_t FirstSize(const quire_prompt*) { return 48; }
 constexpr size_t FirstSize(const quire_model_layer*) { return 44; }
 constexpr size_t FirstSize(const quire_model_options*) { return 12; }
+constexpr size_t FirstSize(const quire_top_keys_args*) { return 104; }
 constexpr size_t FirstSize(const quire_write_args*) { return 120; }
 
 struct StructSizes {

@@ -24,7 +24,7 @@ find_package(nanobind CONFIG REQUIRED PATHS ${nanobind_folder}/cmake NO_DEFAULT_
 nanobind_add_module(
   quire_python STABLE_ABI NB_SUPPRESS_WARNINGS NOMINSIZE
   native/arguments.cc native/batch.cc native/calls.cc native/error.cc native/from_python.cc
-  native/guarded_plan.cc native/interrupt.cc native/overlap.cc
+  native/guarded_plan.cc native/interrupt.cc native/kv.cc native/overlap.cc native/rows.cc native/sparse.cc
   native/model.cc native/module.cc native/paged_cache.cc native/translate.cc native/xla.cc)
 target_include_directories(quire_python PRIVATE ${PROJECT_SOURCE_DIR})
 target_include_directories(quire_python SYSTEM PRIVATE ${jaxlib_folder}/include)

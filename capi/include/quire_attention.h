@@ -81,6 +81,16 @@ enum {
   QUIRE_RAGGED = 3     // No pages: position j is token offsets[s] + j of K and V.
 };
 
+// How a latent cache of one KV head packs a token. A packed cache is [pages, page_size, 1, bytes]
+// and holds its own scales. docs/sparse.md has the layouts.
+typedef int32_t quire_kv_format;
+enum {
+  QUIRE_PLAIN = 0,       // Every element is a kv_type.
+  QUIRE_LATENT_656 = 1,  // DeepSeek V3.2: key_dim 576 and value_dim 512.
+  QUIRE_LATENT_584 = 2,  // DeepSeek V4: both dims 512.
+  QUIRE_INDEX_132 = 3    // An indexer's keys, of dim 128. Its plan runs quire_plan_top_keys.
+};
+
 // Per model: a group of layers that share a shape and a mask.
 typedef struct quire_config {
   uint32_t struct_size;
@@ -90,7 +100,7 @@ typedef struct quire_config {
   int32_t value_dim;       // Default: key_dim.
   int32_t latent;          // Absorbed MLA: a token's value is the first value_dim of its key.
   quire_dtype query_type;  // Required. Also of the output and of new keys and values.
-  quire_dtype kv_type;     // Default: query_type.
+  quire_dtype kv_type;     // Default: query_type, or QUIRE_FLOAT8_E4M3 if packed.
   quire_table_form table_form;
   int32_t page_size;  // Tokens. Default: 16.
   // Query i sits at position p = i + kv_len - q_len and, if causal, sees only keys j <= p.
@@ -101,6 +111,15 @@ typedef struct quire_config {
   int32_t window_right;
   // A token's output has the same bits in any batch, wherever its sequence was cut into chunks.
   int32_t batch_invariant;
+
+  quire_kv_format kv_format;
+  // If not 0, a query attends only to the keys in its list of so many entries. An indexer's k.
+  int32_t max_entries;
+  int32_t span;  // Entry e names the keys e * span ..= e * span + span - 1. Default: 1.
+  // Entries name slots of the cache, and not positions in the sequence. No mask hides those, and
+  // the batch has no table or kv_lens.
+  int32_t selects_slots;
+  int32_t max_extra_entries;  // If not 0, a query also lists so many slots of a second cache.
 } quire_config;
 
 // Per graph: the largest batch that a plan must take.
@@ -147,6 +166,11 @@ typedef struct quire_batch {
   // Optional [num_tokens]. Bit b of a token's word says whether it sees position
   // kv_len - q_len + b. For sequences of up to 64 queries.
   const uint64_t* tree_mask;
+
+  // Optional [num_tokens], both or neither: the first and the last key that each token sees, in
+  // place of `causal` and the window. Neither decreases along a sequence.
+  quire_indices first_keys;
+  quire_indices last_keys;
 } quire_batch;
 
 // Per layer: a cache that the caller owns.
@@ -183,7 +207,35 @@ typedef struct quire_attend_args {
   quire_rows new_keys;
   quire_rows new_values;    // Unused by a latent cache.
   quire_rows new_key_rope;  // Is to new_keys as query_rope is to query.
+
+  // The rest are only for a config with max_entries.
+  // int32 [tokens, kv_heads, max_entries], where a head_stride of 0 gives all heads one list. A
+  // negative entry, and a key outside the sequence or the cache, is skipped.
+  quire_rows entries;
+  quire_rows counts;      // Optional int32 [tokens, kv_heads]: only so many entries are read.
+  quire_rows max_scores;  // Optional, laid out as an LSE: each row's largest score.
+  // With max_extra_entries: slots of one key each in a second cache, under the same softmax. That
+  // cache has the first one's shape, types and format, and is given as in quire_kv.
+  quire_rows extra_entries;
+  quire_rows extra_counts;
+  quire_pages extra_keys;
+  quire_pages extra_values;
+  int64_t extra_num_pages;
+  quire_scales extra_key_scales;
+  quire_scales extra_value_scales;
+  int32_t extra_page_size;  // Required, unless ragged.
+  int32_t lse_omits_sinks;  // The output still includes them.
 } quire_attend_args;
+
+// Per layer of an indexer. Of the keys j that a token's mask allows, it finds the max_entries with
+// the largest sum over heads h of weights[h] * max(0, query[h] . key[j]).
+typedef struct quire_top_keys_args {
+  uint32_t struct_size;
+  quire_rows query;    // e4m3. The config's query_type is only that of new keys.
+  quire_rows weights;  // float [tokens, query_heads].
+  // int32 [tokens, 1, max_entries]: ascending positions, and then -1. Ties go to the lower one.
+  quire_rows entries;
+} quire_top_keys_args;
 
 // An FP8 cache stores x / scale, rounded to nearest even and saturated.
 typedef struct quire_write_args {
@@ -296,6 +348,10 @@ quire_status quire_plan_attend(quire_plan* plan, const quire_attend_args* args, 
 quire_status quire_plan_attend_once(quire_plan* plan, const quire_batch* batch,
                                     const quire_attend_args* args, const quire_kv* kv, void* stream,
                                     quire_error* error);
+
+// In place of quire_plan_attend, if the plan's kv_format is QUIRE_INDEX_132.
+quire_status quire_plan_top_keys(quire_plan* plan, const quire_top_keys_args* args,
+                                 const quire_kv* kv, void* stream, quire_error* error);
 
 // Checks the lengths and page ids of `batch` against the plan's limits and a cache of `num_pages`.
 // Waits for `stream`. Without it, a GPU gives a bad sequence rows of NaN and appends nothing for

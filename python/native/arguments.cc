@@ -72,6 +72,15 @@ void Tensor::SetLayout(int axes, const int64_t* sizes, const int64_t* steps) {
   if (empty) data = &never_read;
 }
 
+void Tensor::InsertAxis(int axis) {
+  for (int moved = rank++; moved > axis; --moved) {
+    shape.at(moved) = shape.at(moved - 1);
+    strides.at(moved) = strides.at(moved - 1);
+  }
+  shape.at(axis) = 1;
+  strides.at(axis) = strides.at(axis + 1) * shape.at(axis + 1);
+}
+
 void RequireType(const Tensor& tensor, std::initializer_list<Type> allowed) {
   if (std::ranges::find(allowed, tensor.type) != allowed.end()) return;
   std::ostringstream names;
@@ -189,7 +198,7 @@ Place Arguments::place() const {
 }
 
 void Arguments::RequirePlace(Place expected, std::string_view owner) const {
-  if (place() != expected) {
+  if (!tensors_.empty() && place() != expected) {
     Refuse(tensors_.front().name, " is on ", place(), ", but ", owner, " is on ", expected);
   }
 }

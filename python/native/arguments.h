@@ -65,6 +65,9 @@ struct Tensor {
   // break the kernels' alignment rules for nothing, so it is given a regular one.
   void SetLayout(int axes, const int64_t* sizes, const int64_t* steps);
 
+  // Adds an axis of one element before `axis`. REQUIRES: axis < rank < kMaxRank.
+  void InsertAxis(int axis);
+
   int64_t last_size() const { return rank > 0 ? shape.at(rank - 1) : 1; }
 };
 

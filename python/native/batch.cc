@@ -15,11 +15,31 @@ quire_indices PerSequence(const Tensor* tensor, const quire_batch& batch, int ex
   return ToIndices(*tensor);
 }
 
-int32_t CountSequences(const Arguments& arguments) {
+// One bound of the key ranges: [tokens], or [sequences, tokens] without q_offsets.
+quire_indices PerToken(const Tensor& tensor, const quire_batch& batch) {
+  const bool flat = tensor.rank == 1 && tensor.shape[0] >= batch.num_tokens;
+  const bool batched = tensor.rank == 2 && batch.q_offsets.data == nullptr &&
+                       tensor.shape[0] == batch.num_sequences &&
+                       tensor.shape[0] * tensor.shape[1] == batch.num_tokens;
+  if (!flat && !batched) {
+    Refuse(ShapeOf{&tensor}, ", but needs a key for each of ", batch.num_tokens, " tokens");
+  }
+  if (batched && tensor.strides[0] != tensor.shape[1]) {
+    Refuse(tensor.name, " has stride ", tensor.strides[0],
+           " on its first axis; pass a contiguous copy");
+  }
+  return ToIndices(tensor);
+}
+
+int32_t CountSequences(const Arguments& arguments, const quire_config& config) {
   if (const Tensor* q = arguments.Find("q"); q != nullptr && q->rank == 4) {
     return Narrow(*q, q->shape[0]);
   }
   if (const Tensor* offsets = arguments.Find("q_offsets")) return std::max(Length(*offsets) - 1, 0);
+  if (config.selects_slots != 0) {
+    const Tensor* lens = arguments.Find("q_lens");
+    return lens != nullptr ? Length(*lens) : arguments.Integer("num_sequences", 1);
+  }
   if (const Tensor* lens = arguments.Find("kv_lens")) return Length(*lens);
   if (const Tensor* offsets = arguments.Find("kv_offsets")) {
     return std::max(Length(*offsets) - 1, 0);
@@ -58,6 +78,11 @@ void SetTableLayout(const Arguments& arguments, const Tensor& table, quire_batch
 }
 
 void SetPages(const Arguments& arguments, const quire_config& config, quire_batch& batch) {
+  if (config.selects_slots != 0) {
+    RefuseIfGiven(arguments, {"page_table", "kv_lens", "kv_offsets", "table_rows"},
+                  "a selection of slots finds its keys without it");
+    return;
+  }
   if (config.table_form == QUIRE_TABLE) {
     SetTableLayout(arguments, arguments.Get("page_table"), batch);
   } else {
@@ -97,7 +122,12 @@ quire_limits InferLimits(const Arguments& arguments, const quire_config& config,
 }
 
 quire_batch ToBatch(const Arguments& arguments, const quire_config& config) {
-  quire_batch batch = {.struct_size = sizeof(batch), .num_sequences = CountSequences(arguments)};
+  quire_batch batch = {.struct_size = sizeof(batch),
+                       .num_sequences = CountSequences(arguments, config)};
+  if (const int32_t stated = arguments.Integer("num_sequences", batch.num_sequences);
+      stated != batch.num_sequences) {
+    Refuse("num_sequences is ", stated, ", but the batch's arrays have ", batch.num_sequences);
+  }
   batch.num_tokens = CountTokens(arguments, batch.num_sequences);
   batch.kv_len_offset = arguments.Integer("kv_len_offset");
   batch.q_offsets = PerSequence(arguments.Find("q_offsets"), batch, 1);
@@ -116,6 +146,10 @@ quire_batch ToBatch(const Arguments& arguments, const quire_config& config) {
       Refuse(ShapeOf{mask}, ", but needs a word for each of ", batch.num_tokens, " tokens");
     }
     batch.tree_mask = static_cast<const uint64_t*>(mask->data);
+  }
+  if (const Tensor* first = arguments.Find("key_ranges[0]")) {
+    batch.first_keys = PerToken(*first, batch);
+    batch.last_keys = PerToken(arguments.Get("key_ranges[1]"), batch);
   }
   return batch;
 }

@@ -9,6 +9,8 @@
 #include <utility>
 
 #include "python/native/batch.h"
+#include "python/native/kv.h"
+#include "python/native/sparse.h"
 #include "python/native/translate.h"
 
 namespace quire::python {
@@ -54,6 +56,7 @@ quire_backend* CreateBackend(const BackendChoice& choice, Place place) {
 }
 
 bool Appends(const Arguments& arguments) { return arguments.Find("new_k") != nullptr; }
+bool IsTopKeys(const Arguments& arguments) { return arguments.Find("index_cache") != nullptr; }
 
 }  // namespace
 
@@ -113,11 +116,23 @@ bool Plan::IsScheduled(const Arguments& arguments) const {
 void Plan::Attend(const Arguments& arguments, void* stream) {
   arguments.RequirePlace(place_, "the plan");
   const quire_attend_args args = ToAttendArgs(arguments, config_, scheduled());
-  const quire_kv kv = ToKv(arguments, config_, Appends(arguments));
+  const quire_kv kv = ToKv(arguments, {}, config_, Appends(arguments));
   arguments.RefuseUnread();
   // The host's kernels trust the batch as it was when scheduled, and Python may have edited it.
   if (!place_.is_cuda()) Check(quire_plan_schedule, plan_.get(), &scheduled(), stream);
   Check(quire_plan_attend, plan_.get(), &args, &kv, stream);
+}
+
+void Plan::TopKeys(const Arguments& arguments, void* stream) {
+  if (config_.kv_format != QUIRE_INDEX_132) {
+    Refuse("top_keys needs a plan whose config has kv_format='index132'");
+  }
+  arguments.RequirePlace(place_, "the plan");
+  const quire_top_keys_args args = ToTopKeysArgs(arguments, config_, scheduled());
+  const quire_kv kv = ToKv(arguments, kIndexCacheNames, config_, /*written=*/false);
+  arguments.RefuseUnread();
+  if (!place_.is_cuda()) Check(quire_plan_schedule, plan_.get(), &scheduled(), stream);
+  CheckWithNames(kIndexCacheNames, quire_plan_top_keys, plan_.get(), &args, &kv, stream);
 }
 
 void Plan::Validate(int64_t num_pages, void* stream) {
@@ -132,13 +147,18 @@ const quire_batch& Plan::scheduled() const {
 Attention::Attention(const BackendChoice& choice, const Arguments& arguments, void* stream)
     : backend_(GetBackend(choice, arguments.place())),
       stream_(stream),
-      config_(InferAttentionConfig(arguments)),
-      kv_(ToKv(arguments, config_, Appends(arguments))),
+      config_(IsTopKeys(arguments) ? InferTopKeysConfig(arguments)
+                                   : InferAttentionConfig(arguments)),
+      kv_(ToKv(arguments, CacheNamesOf(arguments), config_, Appends(arguments))),
       batch_(ToBatch(arguments, config_)),
       limits_(InferLimits(arguments, config_, batch_)),
       validate_(arguments.Integer("validate") != 0) {
   if (batch_.num_tokens == 0) return;
-  args_ = ToAttendArgs(arguments, config_, batch_);
+  if (IsTopKeys(arguments)) {
+    top_keys_ = ToTopKeysArgs(arguments, config_, batch_);
+  } else {
+    args_ = ToAttendArgs(arguments, config_, batch_);
+  }
   arguments.RefuseUnread();
 }
 
@@ -158,7 +178,12 @@ void Attention::Run(Plan& plan) const {
   if (batch_.num_tokens == 0) return;
   quire_plan* handle = plan.plan_.get();
   if (validate_) Check(quire_plan_validate, handle, &batch_, kv_.num_pages, stream_);
-  Check(quire_plan_attend_once, handle, &batch_, &args_, &kv_, stream_);
+  if (top_keys_) {
+    Check(quire_plan_schedule, handle, &batch_, stream_);
+    CheckWithNames(kIndexCacheNames, quire_plan_top_keys, handle, &*top_keys_, &kv_, stream_);
+  } else {
+    Check(quire_plan_attend_once, handle, &batch_, &args_, &kv_, stream_);
+  }
 }
 
 void RunUnplanned(std::string_view function, const BackendChoice& choice,
@@ -171,13 +196,18 @@ void RunUnplanned(std::string_view function, const BackendChoice& choice,
     return;
   }
   arguments.Get("k_cache");  // Without it, `k` would be taken for the cache.
-  const quire_config config = InferWriteConfig(arguments);
-  const quire_kv kv = ToKv(arguments, config, /*written=*/true);
+  const bool copies = function == "copy_pages";
+  const quire_config config = copies ? InferCopyConfig(arguments) : InferWriteConfig(arguments);
+  const quire_kv kv = ToKv(arguments, kWriteKvCacheNames, config, /*written=*/true);
+  if (copies) {
+    const quire_copy_args args = ToCopyArgs(arguments);
+    arguments.RefuseUnread();
+    CheckWithNames(kWriteKvCacheNames, quire_copy_pages, backend, &config, &args, &kv, stream);
+    return;
+  }
   const quire_write_args args = ToWriteArgs(arguments, config);
   arguments.RefuseUnread();
-  quire_error error;
-  const quire_status status = quire_write_kv(backend, &config, &args, &kv, stream, &error);
-  if (status != QUIRE_OK) throw InPythonTerms(status, error, kWriteKvCacheNames);
+  CheckWithNames(kWriteKvCacheNames, quire_write_kv, backend, &config, &args, &kv, stream);
 }
 
 }  // namespace quire::python

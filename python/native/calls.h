@@ -41,6 +41,7 @@ class Plan {
   // Whether the scheduled batch is this one: the same numbers, and arrays at the same addresses.
   bool IsScheduled(const Arguments& arguments) const;
   void Attend(const Arguments& arguments, void* stream);
+  void TopKeys(const Arguments& arguments, void* stream);
   void Validate(int64_t num_pages, void* stream);
   const char* Describe() { return quire_plan_describe(plan_.get()); }
   Place place() const { return place_; }
@@ -56,7 +57,8 @@ class Plan {
   std::optional<quire_batch> batch_;
 };
 
-// A one-off attention, checked and translated. It borrows the memory of the arguments' arrays.
+// A one-off attention or, if there is an index_cache, top_keys, checked and translated. It borrows
+// the memory of the arguments' arrays.
 class Attention {
  public:
   Attention(const BackendChoice& choice, const Arguments& arguments, void* stream);
@@ -77,10 +79,11 @@ class Attention {
   quire_batch batch_;
   quire_limits limits_;
   quire_attend_args args_ = {};
+  std::optional<quire_top_keys_args> top_keys_;  // In place of args_.
   bool validate_;
 };
 
-// Runs "write_kv" or "merge", which need no plan.
+// Runs "write_kv", "copy_pages" or "merge", which need no plan.
 void RunUnplanned(std::string_view function, const BackendChoice& choice,
                   const Arguments& arguments, void* stream);
 

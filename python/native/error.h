@@ -36,21 +36,33 @@ struct CacheNames {
   std::string_view values = "v";
   std::string_view new_keys = "new_k";
   std::string_view new_values = "new_v";
+  std::string_view key_scales = "k_scale";
+  std::string_view value_scales = "v_scale";
 };
 
 inline constexpr CacheNames kWriteKvCacheNames = {
     .keys = "k_cache", .values = "v_cache", .new_keys = "k", .new_values = "v"};
+inline constexpr CacheNames kIndexCacheNames = {.keys = "index_cache"};
+inline constexpr CacheNames kExtraCacheNames = {.keys = "extra.k",
+                                                .values = "extra.v",
+                                                .key_scales = "extra.k_scale",
+                                                .value_scales = "extra.v_scale"};
 
 // The library's failure, with each field that it names replaced by the Python argument.
 Error InPythonTerms(quire_status status, const quire_error& error, const CacheNames& cache = {});
 
 // Calls a function of quire.h, adding its last argument, and throws if it fails.
 template <typename Function, typename... Values>
-void Check(Function function, Values... values) {
+void CheckWithNames(const CacheNames& cache, Function function, Values... values) {
   quire_error error;
   if (const quire_status status = function(values..., &error); status != QUIRE_OK) {
-    throw InPythonTerms(status, error);
+    throw InPythonTerms(status, error, cache);
   }
+}
+
+template <typename Function, typename... Values>
+void Check(Function function, Values... values) {
+  CheckWithNames({}, function, values...);
 }
 
 }  // namespace quire::python

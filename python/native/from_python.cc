@@ -196,6 +196,12 @@ quire_table_form ReadTableForm(nb::handle value) {
   Refuse("table_form is '", name, "'; use 'table', 'csr' or 'ragged'");
 }
 
+quire_kv_format ReadKvFormat(nb::handle value) {
+  if (value.is_none()) return QUIRE_PLAIN;
+  return nb::cast<quire_kv_format>(
+      nb::module_::import_("quire._sparse").attr("format_code")(value));
+}
+
 // Calls `visit(name, value)` for each value that is not None.
 void ForEachGiven(const nb::dict& entries, const auto& visit) {
   for (const auto [name, value] : entries) {
@@ -215,9 +221,9 @@ void ForEachGiven(const Columns& entries, const auto& visit) {
   }
 }
 
-// Fills `arguments`, and returns the stream.
-void* ReadCall(const auto& arrays, const auto& numbers, nb::handle stream, Arguments& arguments) {
-  nb::handle any_array;
+// Fills `arguments`, and returns one of the arrays, or None.
+nb::handle ReadCall(const auto& arrays, const auto& numbers, Arguments& arguments) {
+  nb::handle any_array = Py_None;
   ForEachGiven(arrays, [&](std::string_view name, nb::handle array) {
     arguments.Add(ReadTensor(name, array));
     any_array = array;
@@ -227,7 +233,7 @@ void* ReadCall(const auto& arrays, const auto& numbers, nb::handle stream, Argum
     if (value == -1 && PyErr_Occurred() != nullptr) RefuseType(name, number, "a number");
     arguments.Add(name, value);
   });
-  return ReadStream(stream, any_array, arguments.place());
+  return any_array;
 }
 
 }  // namespace
@@ -260,11 +266,14 @@ void* ReadStream(nb::handle stream, nb::handle array, Place place) {
 }
 
 PythonCall::PythonCall(const nb::dict& arrays, const nb::dict& numbers, nb::handle given_stream) {
-  stream = ReadCall(arrays, numbers, given_stream, arguments);
+  const nb::handle array = ReadCall(arrays, numbers, arguments);
+  stream = ReadStream(given_stream, array, arguments.place());
 }
 
-PythonCall::PythonCall(const Columns& arrays, const Columns& numbers, nb::handle given_stream) {
-  stream = ReadCall(arrays, numbers, given_stream, arguments);
+PythonCall::PythonCall(const Columns& arrays, const Columns& numbers, nb::handle given_stream,
+                       Place place) {
+  const nb::handle array = ReadCall(arrays, numbers, arguments);
+  stream = ReadStream(given_stream, array, place);
 }
 
 BackendChoice ReadBackend(nb::handle backend) {
@@ -294,10 +303,16 @@ quire_config ReadConfig(nb::handle config) {
                                .has_window = 1,
                                .window_left = ReadInteger("window[0]", window[0]),
                                .window_right = ReadInteger("window[1]", window[1]),
-                               .batch_invariant = fields.Flag("batch_invariant")};
+                               .batch_invariant = fields.Flag("batch_invariant"),
+                               .kv_format = ReadKvFormat(fields.Get("kv_format")),
+                               .max_entries = fields.Integer("max_entries"),
+                               .span = fields.Integer("span"),
+                               .selects_slots = fields.Flag("slots"),
+                               .max_extra_entries = fields.Integer("max_extra_entries")};
   fields.RefuseUnread();
   // quire.h would take 0 for its default, and the caches would be checked against the wrong size.
   if (result.page_size < 1) Refuse("page_size is ", result.page_size, ", but must be at least 1");
+  if (result.span < 1) Refuse("span is ", result.span, ", but must be at least 1");
   return result;
 }
 

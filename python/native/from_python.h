@@ -27,7 +27,9 @@ struct Columns {
 struct PythonCall {
   PythonCall(const nanobind::dict& arrays, const nanobind::dict& numbers,
              nanobind::handle given_stream);
-  PythonCall(const Columns& arrays, const Columns& numbers, nanobind::handle given_stream);
+  // A call of a plan at `place`, which may have no array at all.
+  PythonCall(const Columns& arrays, const Columns& numbers, nanobind::handle given_stream,
+             Place place);
 
   Arguments arguments;
   void* stream = nullptr;

@@ -68,7 +68,8 @@ class GuardedPlan {
     if (!IsThisThread(scheduler_) || !plan_.IsScheduled(call.arguments)) Schedule(call, arrays);
   }
 
-  void Attend(const PythonCall& call, const nb::tuple& /*arrays*/) {
+  template <void (Plan::*kLayer)(const Arguments&, void*)>
+  void Run(const PythonCall& call, const nb::tuple& /*arrays*/) {
     const Turn turn(busy_);
     if (std::ranges::any_of(overtaken_, IsThisThread)) {
       RefuseSharing("another thread has scheduled the plan since this one did");
@@ -76,7 +77,7 @@ class GuardedPlan {
     if (call.stream != stream_ && !scheduler_.expired() && !IsThisThread(scheduler_)) {
       RefuseSharing("the plan was scheduled by another thread, on another stream");
     }
-    RunAt(plan_.place(), [&] { plan_.Attend(call.arguments, call.stream); });
+    RunAt(plan_.place(), [&] { (plan_.*kLayer)(call.arguments, call.stream); });
   }
 
   void Validate(int64_t num_pages, nb::handle stream) {
@@ -85,6 +86,7 @@ class GuardedPlan {
   }
 
   const char* Describe() { return plan_.Describe(); }
+  Place place() const { return plan_.place(); }
 
  private:
   static Plan Prepare(nb::handle backend, nb::handle config, nb::handle limits,
@@ -110,7 +112,8 @@ void BindCall(nb::class_<GuardedPlan>& type, const char* name) {
       name,
       [](GuardedPlan& plan, const nb::tuple& array_names, const nb::tuple& arrays,
          const nb::tuple& number_names, const nb::tuple& numbers, nb::handle stream) {
-        const PythonCall call(Columns{array_names, arrays}, Columns{number_names, numbers}, stream);
+        const PythonCall call(Columns{array_names, arrays}, Columns{number_names, numbers}, stream,
+                              plan.place());
         (plan.*kMethod)(call, arrays);
       },
       "array_names"_a, "arrays"_a, "number_names"_a, "numbers"_a, "stream"_a.none());
@@ -126,7 +129,8 @@ void BindGuardedPlan(nb::module_& module) {
       .def("describe", &GuardedPlan::Describe);
   BindCall<&GuardedPlan::Schedule>(type, "schedule");
   BindCall<&GuardedPlan::EnsureScheduled>(type, "ensure_scheduled");
-  BindCall<&GuardedPlan::Attend>(type, "attend");
+  BindCall<&GuardedPlan::Run<&Plan::Attend>>(type, "attend");
+  BindCall<&GuardedPlan::Run<&Plan::TopKeys>>(type, "top_keys");
 }
 
 }  // namespace quire::python

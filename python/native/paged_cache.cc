@@ -18,6 +18,7 @@
 #include "nanobind/stl/vector.h"
 #include "python/native/from_python.h"
 #include "python/native/interrupt.h"
+#include "python/native/kv.h"
 #include "python/native/translate.h"
 
 namespace quire::python {

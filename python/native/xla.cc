@@ -88,7 +88,7 @@ ffi::Error Run(const XlaCall& call, Place place, void* stream,
   try {
     const Arguments arguments = ReadArguments(call, place);
     const BackendChoice choice = {std::string(call.backend), call.threads, call.kv_splits};
-    if (call.function != "attention") {
+    if (call.function != "attention" && call.function != "top_keys") {
       RunUnplanned(call.function, choice, arguments, stream);
       return ffi::Error::Success();
     }

@@ -12,8 +12,10 @@ from quire._attention import attention
 from quire._cache import CacheStats, Export, PagedKvCache, Step
 from quire._config import Backend, Config, Limits, Shard, why_unsupported
 from quire._model import Layer, Model
-from quire._operations import call_count, merge, write_kv
+from quire._operations import call_count, copy_pages, merge, write_kv
 from quire._plan import Plan
+from quire._sparse import ExtraKeys, Selection
+from quire._top_keys import top_keys
 
 __version__: str = _native.version()
 
@@ -22,16 +24,20 @@ __all__ = [
     "CacheStats",
     "Config",
     "Export",
+    "ExtraKeys",
     "Layer",
     "Limits",
     "Model",
     "PagedKvCache",
     "Plan",
+    "Selection",
     "Shard",
     "Step",
     "attention",
     "call_count",
+    "copy_pages",
     "merge",
+    "top_keys",
     "why_unsupported",
     "write_kv",
 ]

@@ -3,6 +3,15 @@
 from quire._arrays import Array, Arrays, Numbers, library_of
 from quire._config import AUTO, Backend, Shard, shard_numbers, window_pair
 from quire._frameworks import Framework, framework_of
+from quire._sparse import (
+    ExtraKeys,
+    KvFormat,
+    Selection,
+    format_code,
+    format_value_dim,
+    range_arrays,
+    selection_arguments,
+)
 
 
 def attention(
@@ -35,6 +44,12 @@ def attention(
     table_holds_slots: bool = False,
     shard: Shard | None = None,
     total_lens: Array | None = None,
+    key_ranges: tuple[Array, Array] | None = None,
+    kv_format: KvFormat | None = None,
+    selection: Selection | None = None,
+    extra: ExtraKeys | None = None,
+    max_scores: Array | None = None,
+    lse_omits_sinks: bool = False,
     max_query_len: int | None = None,
     max_kv_len: int | None = None,
     out: Array | None = None,
@@ -91,6 +106,14 @@ def attention(
         table_holds_slots: page_table has an entry for each token, page * page_size + offset.
         shard: The keys that this rank holds under decode context parallelism.
         total_lens: [sequences]: with `shard`, the keys of all ranks together.
+        key_ranges: (first, last), each [tokens]: the keys that a token sees, both included, in
+            place of `causal` and `window`. Neither may decrease along a sequence.
+        kv_format: "latent656" or "latent584": k is DeepSeek's packed latent cache, as uint8 or
+            float8_e4m3fn of shape [pages, page_size, 1, that many], and holds its own scales.
+        selection: Each token attends only to the keys in its list.
+        extra: With a selection, more keys from a second cache.
+        max_scores: With a selection, where to write each row's largest score, shaped as the LSE.
+        lse_omits_sinks: With a selection, the LSE leaves out the sinks that the output includes.
         max_query_len: A bound on any sequence's queries. With q_offsets it lets a GPU choose
             better kernels. A sequence with more is an error.
         max_kv_len: The keys of the longest sequence, which only sizes scratch memory.
@@ -110,6 +133,11 @@ def attention(
     library_of("k", k)
     if v is not None:
         library_of("v", v)
+    lists, list_numbers = selection_arguments(selection, extra, max_scores, lse_omits_sinks)
+    if max_scores is not None and not framework.IN_PLACE:
+        raise TypeError("max_scores cannot be written into a JAX array; leave it out")
+    if kv_format is not None and value_dim is None:
+        value_dim = format_value_dim(kv_format)
     if out is None:
         dim = v.shape[-1:] if v is not None else (value_dim,) if value_dim else q.shape[-1:]
         out = framework.empty(q, (*q.shape[:-1], *dim))
@@ -137,8 +165,10 @@ def attention(
         "kv_starts": kv_starts,
         "table_rows": table_rows,
         "total_lens": total_lens,
+        **range_arrays(key_ranges),
+        **lists,
     }
-    outputs: Arrays = {"out": out, "lse": lse}
+    outputs: Arrays = {"out": out, "lse": lse, "max_scores": max_scores}
     numbers: Numbers = {
         "causal": causal,
         "window_left": window_left,
@@ -153,14 +183,17 @@ def attention(
         "empty_lse": empty_lse,
         "batch_invariant": batch_invariant,
         "validate": validate,
+        "kv_format": format_code(kv_format),
         **shard_numbers(shard),
+        **list_numbers,
     }
     for name in "q", "q_rope", "new_k", "new_v", "new_k_rope":
         # To the kernels, a stride of 0 between sequences means that their tokens are packed.
         array = inputs[name]
         if array is not None and getattr(array, "ndim", 0) == 4:
             inputs[name] = framework_of(name, array).unbroadcast(array)
-    if page_table is None and kv_offsets is None and k.ndim == 4:
+    by_slots = selection is not None and selection.slots
+    if page_table is None and kv_offsets is None and k.ndim == 4 and not by_slots:
         _locate_dense_keys(framework, inputs, numbers)
     if new_k is not None:
         if not framework.IN_PLACE:

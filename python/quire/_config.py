@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from quire import _native
 from quire._arrays import dtype_name
+from quire._sparse import KvFormat, format_value_dim
 
 
 class Backend(NamedTuple):
@@ -53,6 +54,13 @@ class Config:
             kv_offsets, or "ragged" for unpaged keys and values with kv_offsets.
         window: The query at position p sees keys p - left to p + right; -1 is unbounded.
         batch_invariant: A token's output has the same bits in any batch and any chunk.
+        kv_format: A packed cache: "latent656", "latent584" or, for top_keys, "index132". It implies
+            `latent`, and gives the defaults of value_dim and kv_dtype.
+        max_entries: If not 0, every attend has a Selection with lists of this length. With
+            "index132" it is the k of top_keys.
+        span: That of each Selection.
+        slots: That of each Selection.
+        max_extra_entries: If not 0, every attend has ExtraKeys with lists of this length.
     """
 
     query_heads: int
@@ -67,12 +75,21 @@ class Config:
     table_form: Literal["table", "csr", "ragged"] = "table"
     window: tuple[int, int] = (-1, -1)
     batch_invariant: bool = False
+    kv_format: KvFormat | None = None
+    max_entries: int = 0
+    span: int = 1
+    slots: bool = False
+    max_extra_entries: int = 0
 
     def __post_init__(self) -> None:
-        kv_dtype = self.dtype if self.kv_dtype is None else self.kv_dtype
+        stored, value_dim = self.dtype, self.key_dim
+        if self.kv_format is not None:
+            stored, value_dim = "float8_e4m3fn", format_value_dim(self.kv_format)
+            object.__setattr__(self, "latent", True)
+        kv_dtype = stored if self.kv_dtype is None else self.kv_dtype
         object.__setattr__(self, "dtype", dtype_name(self.dtype))
         object.__setattr__(self, "kv_dtype", dtype_name(kv_dtype))
-        object.__setattr__(self, "value_dim", self.value_dim or self.key_dim)
+        object.__setattr__(self, "value_dim", self.value_dim or value_dim)
         object.__setattr__(self, "window", window_pair(self.window))
 
 

@@ -6,6 +6,8 @@ from quire import _native
 from quire._arrays import Array, Arrays, Numbers
 from quire._config import Backend
 
+PLANNED = ("attention", "top_keys")  # The functions that need a plan.
+
 _MAX_PLANS = 8
 _MAX_KEPT_BYTES = 32 << 20  # Of one workspace. A call that needs more dwarfs its preparation.
 
@@ -22,7 +24,7 @@ def run(
     keep_plan: bool = True,
 ) -> None:
     """`allocate` returns that many bytes on the arrays' device."""
-    if function != "attention":
+    if function not in PLANNED:
         _native.run(function, backend, arrays, numbers)
         return
     call = _native.Attention(backend, arrays, numbers)

@@ -15,6 +15,9 @@ class Framework(Protocol):
     def empty(self, like: Array, shape: tuple[int, ...], float32: bool = False) -> Array:
         """An output on the device of `like`, in its dtype or in float32."""
 
+    def empty_indices(self, like: Array, shape: tuple[int, ...]) -> Array:
+        """An int32 output on the device of `like`."""
+
     def steps(self, like: Array, count: int, first: int, step: int) -> Array:
         """The int32 array first, first + step, ... on the device of `like`."""
 
@@ -27,7 +30,7 @@ class Framework(Protocol):
     def run(
         self, function: str, inputs: Arrays, outputs: Arrays, numbers: Numbers, backend: Backend
     ) -> Arrays:
-        """Runs "attention", "write_kv" or "merge", and returns the written outputs."""
+        """Runs the package's function of that name, and returns the written outputs."""
 
 
 def framework_of(name: str, array: Array) -> Framework:

@@ -25,6 +25,10 @@ def empty(like: Array, shape: tuple[int, ...], float32: bool = False) -> Array:
     return jax.ShapeDtypeStruct(shape, jnp.float32 if float32 else like.dtype)
 
 
+def empty_indices(like: Array, shape: tuple[int, ...]) -> Array:
+    return jax.ShapeDtypeStruct(shape, jnp.int32)
+
+
 def steps(like: Array, count: int, first: int, step: int) -> Array:
     return jnp.arange(count, dtype=jnp.int32) * step + first
 

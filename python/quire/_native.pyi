@@ -31,6 +31,14 @@ class Plan:
         numbers: tuple[float | None, ...],
         stream: int | None,
     ) -> None: ...
+    def top_keys(
+        self,
+        array_names: tuple[str, ...],
+        arrays: tuple[Array, ...],
+        number_names: tuple[str, ...],
+        numbers: tuple[float | None, ...],
+        stream: int | None,
+    ) -> None: ...
     def validate(self, num_pages: int, stream: int | None) -> None: ...
     def describe(self) -> str: ...
 

@@ -13,6 +13,10 @@ def empty(like: Array, shape: tuple[int, ...], float32: bool = False) -> Array:
     return np.empty(shape, np.float32 if float32 else like.dtype)
 
 
+def empty_indices(like: Array, shape: tuple[int, ...]) -> Array:
+    return np.empty(shape, np.int32)
+
+
 def steps(like: Array, count: int, first: int, step: int) -> Array:
     return np.arange(count, dtype=np.int32) * step + first
 

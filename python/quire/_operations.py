@@ -1,9 +1,10 @@
 """The calls that need no plan."""
 
 from quire import _native
-from quire._arrays import Array
+from quire._arrays import Array, Numbers
 from quire._config import AUTO, Backend
 from quire._frameworks import framework_of
+from quire._sparse import KvFormat, format_code
 
 
 def write_kv(
@@ -16,6 +17,7 @@ def write_kv(
     k_scale: Array | None = None,
     v_scale: Array | None = None,
     k_rope: Array | None = None,
+    kv_format: KvFormat | None = None,
     backend: Backend = AUTO,
 ) -> tuple[Array, Array | None]:
     """Stores keys and values in a paged cache.
@@ -29,6 +31,8 @@ def write_kv(
         k_scale: float32, one element or [kv_heads]: an FP8 cache stores k / k_scale, saturating.
         v_scale: The same for values.
         k_rope: MLA: the keys' rotary part, if k holds only their latent part.
+        kv_format: "latent656", "latent584" or "index132": k_cache is bytes, [pages, page_size, 1,
+            that many], and the write chooses its scales.
         backend: The implementation, and its number of CPU threads.
 
     Returns:
@@ -44,7 +48,30 @@ def write_kv(
         "k_rope": k_rope,
     }
     caches = {"k_cache": k_cache, "v_cache": v_cache}
-    written = framework_of("k", k).run("write_kv", inputs, caches, {}, backend)
+    numbers: Numbers = {"kv_format": format_code(kv_format)}
+    written = framework_of("k", k).run("write_kv", inputs, caches, numbers, backend)
+    return written["k_cache"], written["v_cache"]
+
+
+def copy_pages(
+    k_cache: Array,
+    v_cache: Array | None,
+    sources: Array,
+    destinations: Array,
+    *,
+    kv_format: KvFormat | None = None,
+    backend: Backend = AUTO,
+) -> tuple[Array, Array | None]:
+    """Copies whole pages within a cache. The caches and the result are as in write_kv.
+
+    Args:
+        sources: [pairs]: page ids. A pair with an id outside the cache, such as -1, is skipped.
+        destinations: [pairs]: the pages to overwrite, none of which may also be a source.
+    """
+    inputs = {"sources": sources, "destinations": destinations}
+    caches = {"k_cache": k_cache, "v_cache": v_cache}
+    numbers: Numbers = {"kv_format": format_code(kv_format)}
+    written = framework_of("sources", sources).run("copy_pages", inputs, caches, numbers, backend)
     return written["k_cache"], written["v_cache"]
 
 

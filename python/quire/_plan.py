@@ -6,10 +6,11 @@ from quire import _native, _plan_ids
 from quire._arrays import HOST, Array, Arrays, Numbers, columns, device_index, is_tracing
 from quire._config import AUTO, Backend, Config, Limits, Shard, shard_numbers, with_torch_threads
 from quire._frameworks import in_place_framework_of
+from quire._sparse import ExtraKeys, Selection, range_arrays, selection_arguments
 
 _LAYER_ARRAYS: tuple[str, ...] = ("q", "k", "v", "out", "lse", "new_k", "new_v", "sinks")
 _LAYER_ARRAYS += ("alibi_slopes", "k_scale", "v_scale", "q_rope", "new_k_rope")
-_LAYER_NUMBERS = "scale", "soft_cap", "empty_lse"
+_LAYER_NUMBERS: tuple[str, ...] = ("scale", "soft_cap", "empty_lse")
 
 
 class Plan:
@@ -80,6 +81,8 @@ class Plan:
         table_holds_slots: bool = False,
         shard: Shard | None = None,
         total_lens: Array | None = None,
+        key_ranges: tuple[Array, Array] | None = None,
+        num_sequences: int | None = None,
         stream: int | None = None,
     ) -> None:
         """Divides a step's work. The arrays must not change until its last attend has run.
@@ -89,6 +92,8 @@ class Plan:
         Args:
             num_tokens: The rows of q, padding included. Required with q_offsets; without them the
                 default is one for each sequence.
+            num_sequences: For a config with `slots`, whose batch may have no array to count them
+                by. The default is then 1.
             stream: A cudaStream_t to use in place of torch's current stream.
         """
         arrays = {
@@ -101,9 +106,11 @@ class Plan:
             "kv_starts": kv_starts,
             "table_rows": table_rows,
             "total_lens": total_lens,
+            **range_arrays(key_ranges),
         }
         numbers: Numbers = {
             "num_tokens": num_tokens,
+            "num_sequences": num_sequences,
             "kv_len_offset": kv_len_offset,
             "table_holds_slots": table_holds_slots,
             **shard_numbers(shard),
@@ -135,6 +142,10 @@ class Plan:
         q_rope: Array | None = None,
         new_k_rope: Array | None = None,
         empty_lse: float | None = None,
+        selection: Selection | None = None,
+        extra: ExtraKeys | None = None,
+        max_scores: Array | None = None,
+        lse_omits_sinks: bool = False,
         stream: int | None = None,
     ) -> Array:
         """Attends one layer of the batch last scheduled.
@@ -147,7 +158,8 @@ class Plan:
         if out is None or (return_lse and lse is None):
             out, lse = allocate_outputs(q, self.config.value_dim, out, lse, return_lse)
         # This runs once a layer, and building dictionaries would double its Python time.
-        tensors = (
+        names, number_names = _LAYER_ARRAYS, _LAYER_NUMBERS
+        tensors: tuple[Array, ...] = (
             q,
             k,
             v,
@@ -162,17 +174,45 @@ class Plan:
             q_rope,
             new_k_rope,
         )
-        values = scale, soft_cap, empty_lse
+        values: tuple[float | None, ...] = (scale, soft_cap, empty_lse)
+        if selection is not None or extra is not None or max_scores is not None or lse_omits_sinks:
+            lists, options = selection_arguments(selection, extra, max_scores, lse_omits_sinks)
+            names, tensors = (*names, *lists, "max_scores"), (*tensors, *lists.values(), max_scores)
+            number_names, values = (*number_names, *options), (*values, *options.values())
         if is_tracing():
-            arrays = dict(zip(_LAYER_ARRAYS, tensors, strict=True))
-            numbers = dict(zip(_LAYER_NUMBERS, values, strict=True))
-            written = ("out", "lse") if new_k is None else ("out", "lse", "k", "v")
+            arrays = dict(zip(names, tensors, strict=True))
+            numbers = dict(zip(number_names, values, strict=True))
+            written = ("out", "lse", "max_scores", *(() if new_k is None else ("k", "v")))
             self._trace("attend", arrays, numbers, written, stream)
         else:
             if self._traced_batch is not None:
                 self._schedule_traced_batch(stream)
-            self._plan.attend(_LAYER_ARRAYS, tensors, _LAYER_NUMBERS, values, stream)
+            self._plan.attend(names, tensors, number_names, values, stream)
         return (out, lse) if return_lse else out
+
+    def top_keys(
+        self,
+        q: Array,
+        weights: Array,
+        index_cache: Array,
+        *,
+        out: Array | None = None,
+        stream: int | None = None,
+    ) -> Array:
+        """In place of attend, if the config's kv_format is "index132". Its max_entries is k.
+
+        The arguments and the result are those of quire.top_keys.
+        """
+        if out is None:
+            shape = (*q.shape[:-2], self.config.max_entries)
+            out = in_place_framework_of("q", q).empty_indices(q, shape)
+        arrays = {"q": q, "weights": weights, "index_cache": index_cache, "out": out}
+        if is_tracing():
+            self._trace("top_keys", arrays, {}, ("out",), stream)
+        else:
+            self._schedule_traced_batch(stream)
+            self._plan.top_keys(*columns(arrays, {}), stream)
+        return out
 
     def validate(self, num_pages: int, *, stream: int | None = None) -> None:
         """Checks the scheduled lengths and page ids against the limits and a cache of `num_pages`.
@@ -205,7 +245,7 @@ class Plan:
         if stream is not None:
             raise ValueError("stream is given, but a traced graph chooses the stream")
         inputs = {name: array for name, array in arrays.items() if name not in written}
-        outputs = {name: arrays[name] for name in written}
+        outputs = {name: arrays.get(name) for name in written}
         outputs["order"] = self._order
         for_torch.trace(
             method, inputs, outputs, numbers, plan_id=self._id, batch=self._traced_batch

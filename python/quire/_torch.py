@@ -24,6 +24,10 @@ def empty(like: Array, shape: tuple[int, ...], float32: bool = False) -> Array:
     return like.new_empty(*sizes, dtype=torch.float32) if float32 else like.new_empty(*sizes)
 
 
+def empty_indices(like: Array, shape: tuple[int, ...]) -> Array:
+    return like.new_empty(shape, dtype=torch.int32)
+
+
 def steps(like: Array, count: int, first: int, step: int) -> Array:
     if is_tracing():  # The numbers may be symbols, which arange would have to divide.
         return torch.arange(count, dtype=torch.int32, device=like.device) * step + first
@@ -71,7 +75,7 @@ def _run_now(
     first = next(iter(arrays.values()))
     if not first.is_cuda:
         backend = with_torch_threads(backend)
-    elif keep_plan and function == "attention":
+    elif keep_plan and function in _eager.PLANNED:
         # A graph must own its workspace and replay its set-up, so it shares no plan.
         keep_plan = not torch.cuda.is_current_stream_capturing()
     _eager.run(
@@ -156,7 +160,7 @@ def _run_plan(method: str, plan_id: int, arrays: Arrays, numbers: Numbers) -> No
         return
     if batch[0]:  # The compiler is free to have moved the arrays since they were scheduled.
         plan.ensure_scheduled(*columns(*batch), None)
-    plan.attend(*columns(arrays, numbers), None)
+    getattr(plan, method)(*columns(arrays, numbers), None)
 
 
 def _take_batch(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -51,10 +51,16 @@ def attend(
         else:
             out = _attend_padded(q, k, v, options)
     except (ValueError, TypeError, NotImplementedError) as error:
-        renamed = _NAMES | names
-        error.args = (re.sub(r"\w+", lambda word: renamed.get(word[0], word[0]), str(error)),)
+        rename_arguments(error, names)
         raise
     return out, lse
+
+
+def rename_arguments(error: Exception, names: dict[str, str]) -> None:
+    """Puts a drop-in function's names into the message, in place of Quire's."""
+    renamed = _NAMES | names
+    argument = r"(?:selection\.|extra\.)?\w+"
+    error.args = (re.sub(argument, lambda word: renamed.get(word[0], word[0]), str(error)),)
 
 
 def _attend_padded(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:

@@ -46,7 +46,15 @@ def test_both_forms_of_the_metadata(device):
         check(*flash_mla_with_kvcache(q, cache, table, lengths, 512, *metadata), q, keys)
 
 
-@pytest.mark.parametrize("name", ["indices", "attn_sink", "is_fp8_kvcache", "extra_topk_length"])
-def test_sparse_arguments_are_refused_by_name(name):
-    with pytest.raises(NotImplementedError, match=name):
+def test_dense_decode_writes_into_out(device):
+    q, cache, table, lengths, keys = problem(device, 2)
+    out = torch.empty_like(q[..., :512])
+    result = flash_mla_with_kvcache(q, cache, table, lengths, 512, *get_mla_metadata(), out=out)
+    assert result[0] is out
+    check(*result, q, keys)
+
+
+@pytest.mark.parametrize("name", ["attn_sink", "is_fp8_kvcache", "extra_topk_length"])
+def test_sparse_arguments_need_indices(name):
+    with pytest.raises(ValueError, match=f"{name} is given, but needs"):
         flash_mla_with_kvcache(*problem("cpu", 1)[:4], 512, *get_mla_metadata(), **{name: True})
