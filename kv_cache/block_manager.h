@@ -26,6 +26,8 @@ struct StepBatch {
   std::vector<int32_t> kv_lens;
   std::vector<int32_t> rows;
   std::vector<uint64_t> tree_mask;  // Empty without a tree.
+  std::vector<std::vector<int32_t>>
+      key_ranges;  // Each group's KeyRangesOf, unless none can have any.
 };
 
 // Table entries that have changed since they were last handed out.

@@ -9,6 +9,7 @@
 #include "kv_cache/block_manager.h"
 #include "kv_cache/cache_options.h"
 #include "kv_cache/draft_tree.h"
+#include "kv_cache/step_ranges.h"
 #include "util/errors.h"
 #include "util/status_macros.h"
 
@@ -72,6 +73,10 @@ absl::Status BlockManager::CheckEntries(absl::Span<const StepEntry> entries) {
       return blame(
           InvalidArgument("tokens adds %d to a length of %d, but max_sequence_length is %d", count,
                           sequence.length, options_.max_sequence_length));
+    }
+    if (!entries[index].spans.empty()) {
+      const absl::Status spans = CheckSpans(options_, entries[index], sequence.length);
+      if (!spans.ok()) return blame(spans);
     }
     total += count;
     if (sequence.length + count >= sequence.writable_end) {  // It will fill a page or start one.
@@ -150,6 +155,7 @@ absl::StatusOr<Reservation> BlockManager::BeginStep(absl::Span<const StepEntry> 
   const auto batch = std::make_shared<StepBatch>();
   QUIRE_RETURN_IF_ERROR(CheckEntries(entries));
   QUIRE_ASSIGN_OR_RETURN(batch->tree_mask, JoinTreeMasks(entries));
+  if (!batch->tree_mask.empty()) QUIRE_RETURN_IF_ERROR(CheckTreeWithoutRanges(options_, entries));
   QUIRE_RETURN_IF_ERROR(CheckRoom(entries));
 
   Reservation reservation;
@@ -173,6 +179,11 @@ absl::StatusOr<Reservation> BlockManager::BeginStep(absl::Span<const StepEntry> 
     batch->q_offsets[index + 1] = batch->q_offsets[index] + static_cast<int32_t>(tokens.size());
     batch->kv_lens[index] = sequence.end();
     batch->rows[index] = row;
+  }
+  if (std::ranges::any_of(options_.groups, MayHaveRanges)) {
+    for (const LayerGroup& group : options_.groups) {
+      batch->key_ranges.push_back(KeyRangesOf(group, entries, batch->kv_lens));
+    }
   }
   totals_.copied_pages += std::ssize(reservation.copies);
   NotePeak();

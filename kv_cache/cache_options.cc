@@ -46,6 +46,18 @@ absl::Status ValidateShape(const LayerGroup& group, size_t index, int32_t page_s
     return InvalidArgument("%s must be kTable, since the cache keeps the table itself",
                            field("config.table_form"));
   }
+  if (config.kv_format != CacheFormat::kPlain) {
+    return InvalidArgument("%s is %s, but the cache keeps only plain rows; use a plan directly",
+                           field("config.kv_format"), CacheFormatName(config.kv_format));
+  }
+  if (config.selection != SelectionShape{}) {
+    return InvalidArgument("%s is set, but the cache attends only densely; use a plan directly",
+                           field("config.selection"));
+  }
+  if (group.chunk < 0) {
+    return InvalidArgument("%s is %d, but must be positive, or 0 for none", field("chunk"),
+                           group.chunk);
+  }
   return absl::OkStatus();
 }
 

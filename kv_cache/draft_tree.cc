@@ -37,7 +37,8 @@ absl::StatusOr<std::vector<uint64_t>> JoinTreeMasks(absl::Span<const StepEntry> 
   const auto is_plain = [](const StepEntry& entry) { return entry.tree_mask.empty(); };
   if (std::ranges::all_of(entries, is_plain)) return words;
   for (size_t index = 0; index < entries.size(); ++index) {
-    const auto& [sequence, tokens, mask] = entries[index];
+    const absl::Span<const TokenId> tokens = entries[index].tokens;
+    const absl::Span<const uint64_t> mask = entries[index].tree_mask;
     if (tokens.size() > kMaxTreeTokens) {
       return InvalidArgument(
           "entries[%d].tokens has %d, but an entry of a step with a tree has at most %d; send "

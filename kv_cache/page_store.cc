@@ -4,11 +4,15 @@
 #include <bit>
 #include <cstddef>
 #include <iterator>
+#include <string>
 #include <utility>
 
+#include "absl/container/inlined_vector.h"
 #include "absl/memory/memory.h"
 #include "kv_cache/cache_options.h"
 #include "kv_cache/hashes.h"
+#include "kv_cache/step_ranges.h"
+#include "util/errors.h"
 #include "util/status_macros.h"
 
 namespace quire {
@@ -17,11 +21,12 @@ namespace {
 // Enough for the table entries of a 128K-token prefix hit at page size 16, with their indices.
 constexpr size_t kMinStagingValues = 16384;
 
-// Three values for each sequence, and a tree mask of two for each token.
+// Three values for each sequence, and two a token for a tree mask and for each group's key ranges.
 size_t MostBatchValues(const CacheOptions& options) {
   const auto sequences = static_cast<size_t>(options.max_sequences);
   const size_t drafts = std::min<size_t>(options.max_step_tokens, sequences * kMaxTreeTokens);
-  return 3 * sequences + 1 + 2 * drafts;
+  const size_t ranged = std::ranges::count_if(options.groups, MayHaveRanges);
+  return 3 * sequences + 1 + 2 * (drafts + ranged * options.max_step_tokens);
 }
 
 int32_t* Int32s(const Buffer& buffer) { return reinterpret_cast<int32_t*>(buffer.get()); }
@@ -60,6 +65,11 @@ absl::StatusOr<std::unique_ptr<PageStore>> PageStore::Create(AttentionBackend& b
                                                              const CacheOptions& options) {
   for (const LayerGroup& group : options.groups) {
     QUIRE_RETURN_IF_ERROR(backend.Supports(group.config));
+    if (MayHaveRanges(group) && !backend.Features().contains(Feature::kKeyRanges)) {
+      return Unimplemented(
+          "%s needs key_ranges, which the backend %s does not compute; use another",
+          group.chunk > 0 ? "chunk" : "sees_spans", std::string(backend.name()));
+    }
   }
   Device& device = backend.device();
   QUIRE_ASSIGN_OR_RETURN(
@@ -202,14 +212,18 @@ absl::Status PageStore::Run(Chores chores) {
 
 absl::Status PageStore::Schedule(StepId step, const StepBatch& batch) {
   // The mask comes first, where its words are aligned.
-  QUIRE_RETURN_IF_ERROR(Upload({AsBytes(batch.tree_mask), AsBytes(batch.kv_lens),
-                                AsBytes(batch.rows), AsBytes(batch.q_offsets)}));
+  absl::InlinedVector<absl::Span<const std::byte>, 8> arrays = {
+      AsBytes(batch.tree_mask), AsBytes(batch.kv_lens), AsBytes(batch.rows),
+      AsBytes(batch.q_offsets)};
+  for (const std::vector<int32_t>& ranges : batch.key_ranges) arrays.push_back(AsBytes(ranges));
+  QUIRE_RETURN_IF_ERROR(Upload(arrays));
   const BatchLimits limits = LimitsOf(batch, options_.max_sequence_length);
   const auto* tree_mask =
       batch.tree_mask.empty() ? nullptr : reinterpret_cast<const uint64_t*>(arrays_.get());
   const int32_t* kv_lens = Int32s(arrays_) + 2 * batch.tree_mask.size();
   const int32_t* rows = kv_lens + limits.max_sequences;
   const int32_t* q_offsets = rows + limits.max_sequences;
+  const int32_t* next_ranges = q_offsets + batch.q_offsets.size();
   for (int32_t group = 0; group < std::ssize(groups_); ++group) {
     Group& state = groups_[group];
     if (state.plan == nullptr || state.limits != limits) {
@@ -225,12 +239,18 @@ absl::Status PageStore::Schedule(StepId step, const StepBatch& batch) {
                              .width = table_width_,
                              .rows = rows,
                              .num_rows = options_.max_sequences};
+    KeyRanges ranges;
+    if (!batch.key_ranges.empty() && !batch.key_ranges[group].empty()) {
+      ranges = {.first = next_ranges, .last = next_ranges + limits.max_tokens};
+      next_ranges += batch.key_ranges[group].size();
+    }
     QUIRE_RETURN_IF_ERROR(state.plan->Schedule({.num_sequences = limits.max_sequences,
                                                 .num_tokens = limits.max_tokens,
                                                 .q_offsets = q_offsets,
                                                 .kv_lens = kv_lens,
                                                 .pages = table,
-                                                .tree_mask = tree_mask},
+                                                .tree_mask = tree_mask,
+                                                .key_ranges = ranges},
                                                stream_));
   }
   scheduled_ = step;

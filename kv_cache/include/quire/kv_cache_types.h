@@ -24,11 +24,18 @@ enum class StepId : uint64_t {};
 // Layers that share a shape and a mask, and so a page table. Each group has its own pages.
 struct LayerGroup {
   // Causal, with table_form kTable and the page_size of every other group. With window.left set,
-  // a sequence gives up the pages behind its window at each Commit.
+  // a sequence gives up the pages behind its window at each Commit. It has no selection and no
+  // packed kv_format.
   AttentionConfig config = {};
   // The model's layer numbers. Each is in one group at most, and one that stores no keys in none.
   std::vector<int32_t> layers = {};
   int32_t num_pages = 0;  // A page holds page_size tokens of every layer in the group.
+  // If positive, the query at p sees no key before p - p % chunk, as in Llama 4. Set window.left to
+  // chunk - 1 as well, so that earlier pages are given up. It excludes trees of drafts.
+  int32_t chunk = 0;
+  // A query in one of StepEntry::spans also sees the rest of it, as in Gemma 4's windowed layers.
+  // The window still hides the keys behind it.
+  bool sees_spans = false;
 };
 
 struct CacheOptions {
@@ -98,6 +105,12 @@ struct ImportOptions {
   uint64_t max_bytes = std::numeric_limits<uint64_t>::max();  // Refuses a larger one unread.
 };
 
+// Tokens that attend to each other both ways, such as an image's.
+struct TokenSpan {
+  int32_t position = 0;  // In the sequence.
+  int32_t length = 0;
+};
+
 // One sequence's part of a step.
 struct StepEntry {
   SequenceId sequence = {};
@@ -106,6 +119,9 @@ struct StepEntry {
   // its own are set. Parents come before their children. In a step with a tree, no entry has more
   // than kMaxTreeTokens tokens.
   absl::Span<const uint64_t> tree_mask = {};
+  // Optional, for groups with sees_spans: in order, disjoint, and each ending among `tokens`. With
+  // share_prefixes they hold only placeholder_ids. Not in a step with a tree.
+  absl::Span<const TokenSpan> spans = {};
 };
 
 // in_use + cached + free == total.
