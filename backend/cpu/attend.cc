@@ -2,10 +2,13 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
+#include <limits>
 #include <utility>
 
 #include "backend/cpu/cache_writer.h"
 #include "backend/cpu/tensors.h"
+#include "backend/host_selection.h"
 #include "backend/interruption.h"
 #include "backend/kv_format.h"
 #include "kernels/cpu/prefetch.h"
@@ -19,6 +22,13 @@ using RowBuffer = std::array<float, kMaxDim>;
 
 // A partial result lies in another core's cache, and is this much slower to read than a stream.
 constexpr int kRemoteReadCost = 8;
+
+// Lets a body read whole groups of keys.
+void RepeatLastKey(KeyTile& tile) {
+  for (auto* rows : {&tile.keys.first_head, &tile.values.first_head}) {
+    std::fill(rows->begin() + tile.count, rows->end(), (*rows)[tile.count - 1]);
+  }
+}
 
 // The three phases of a layer. Calls within one phase may run at once.
 class Layer {
@@ -54,13 +64,13 @@ class Layer {
 
   void RunTask(const Task& task, int thread) const {
     if (interruption_.happened()) return;
+    if (schedule_.spec().has_lists()) return RunListTask(task, thread);
     std::array<KeyTile, 2> tiles;
-    LoadTile(task, task.keys.begin, tiles.front());
+    const auto load = [&](int64_t first, KeyTile& tile) { LoadTile(task, first, thread, tile); };
+    load(task.keys.begin, tiles.front());
     PrefetchFirstKeys(task, tiles.front());
-    RowBlock block(simd_, ShapeOf(config_), task.work->body, task.heads, task.rows, args_.soft_cap,
-                   schedule_.block_memory(thread));
-    for (int32_t head = 0; head < task.heads; ++head) LoadQueries(task, head, block);
-    AttendToKeys(task, tiles, block, thread);
+    RowBlock block = StartBlock(task, cache_, schedule_.block_memory(thread));
+    AttendToKeys(tiles, load, block, thread);
     for (int32_t head = 0; head < task.heads; ++head) StoreResults(task, head, block);
   }
 
@@ -80,7 +90,7 @@ class Layer {
             const Partial part = schedule_.PartialOf(work, query, head, split);
             Accumulate(*part.mass, part.total, config_.value_dim, mass, total.data());
           }
-          Finish(work.sequence, query, head, mass, total.data());
+          Finish(work.sequence, query, head, mass, ValueScale(cache_, head), total.data());
         }
       }
     }
@@ -97,7 +107,13 @@ class Layer {
     return {.query = index / group_, .head = kv_head * group_ + index % group_};
   }
 
+  float ValueScale(const KvCache& cache, int64_t head) const {
+    return ScaleOf(cache.value_scales, head / group_);
+  }
+
   RowMask MaskOf(const SequenceWork& work, QueryRow row) const {
+    // A list's tiles hold only the keys that its rows see.
+    if (schedule_.spec().has_lists()) return {.end_key = std::numeric_limits<int32_t>::max()};
     const HostSequence& sequence = work.sequence;
     const KeyRange keys = sequence.VisibleKeys(row.query);
     RowMask mask = {.first_key = static_cast<int32_t>(keys.begin),
@@ -111,11 +127,19 @@ class Layer {
     return mask;
   }
 
-  void LoadQueries(const Task& task, int32_t task_head, RowBlock& block) const {
+  RowBlock StartBlock(const Task& task, const KvCache& cache, std::byte* memory) const {
+    RowBlock block(simd_, ShapeOf(config_), task.work->body, task.heads, task.rows, args_.soft_cap,
+                   memory);
+    for (int32_t head = 0; head < task.heads; ++head) LoadQueries(task, cache, head, block);
+    return block;
+  }
+
+  void LoadQueries(const Task& task, const KvCache& cache, int32_t task_head,
+                   RowBlock& block) const {
     const int64_t kv_head = task.first_head + task_head;
     const bool has_rope = args_.query_rope.data != nullptr;
     const int dim = has_rope ? config_.value_dim : config_.key_dim;
-    const float scale = *args_.scale * ScaleOf(cache_.key_scales, kv_head);
+    const float scale = *args_.scale * ScaleOf(cache.key_scales, kv_head);
     RowBuffer values;
     for (int32_t index = 0; index < task.rows; ++index) {
       const QueryRow row = RowOf(task, kv_head, index);
@@ -130,9 +154,86 @@ class Layer {
     }
   }
 
+  // Makes a packed token key `index` of `tile`, as floats. Consecutive tiles lie side by side.
+  void Unpack(TokenAddress address, int index, int thread, KeyTile& tile) const {
+    const KvRow& format = format_.key;
+    const auto [main, tail] = format.segments;
+    const int64_t place = tile.first / kTileKeys % 2 * kTileKeys + index;
+    float* row = schedule_.unpacked_tiles(thread) + place * config_.key_dim;
+    tile.keys.first_head[index] = tile.values.first_head[index] = reinterpret_cast<std::byte*>(row);
+    simd_.widen(ElementOf(main.type), address.key, main.elements, row);
+    // Strides of bytes need not leave the tail aligned.
+    std::array<uint16_t, kMaxDim> aligned;
+    std::memcpy(aligned.data(), address.key + format.tail_offset(), tail.bytes());
+    simd_.widen(ElementOf(tail.type), aligned.data(), tail.elements, row + main.elements);
+    const int group = format.scales.group;
+    for (int at = 0; at < format.groups(); ++at, row += group) {
+      const float scale = format.scales.Load(address.scales, at);
+      for (int d = 0; d < group; ++d) row[d] *= scale;
+    }
+  }
+
+  // Takes the next kTileKeys of a list, or its rest.
+  void GatherTile(SelectedKeys& list, const KvCache& cache, int64_t kv_head, int64_t first,
+                  int thread, KeyTile& tile) const {
+    const int64_t head_bytes = kv_head * format_.stride_bytes;
+    tile.first = static_cast<int>(first);
+    for (tile.count = 0; tile.count < kTileKeys; ++tile.count) {
+      const TokenAddress address = list.Next();
+      if (address.key == nullptr) break;
+      if (format_.packed()) {
+        Unpack(address, tile.count, thread, tile);
+      } else {
+        tile.keys.first_head[tile.count] = address.key + head_bytes * cache.keys.head_stride;
+        tile.values.first_head[tile.count] = address.value + head_bytes * cache.values.head_stride;
+      }
+    }
+    if (tile.count > 0) RepeatLastKey(tile);
+  }
+
+  RowBlock AttendToList(const Task& task, const AttentionConfig& config, const KvCache& cache,
+                        const Selection& lists, std::byte* memory, int thread) const {
+    SelectedKeys list(config, task.work->sequence, cache, lists, task.first_row / group_,
+                      task.first_head);
+    std::array<KeyTile, 2> tiles;
+    const auto load = [&](int64_t first, KeyTile& tile) {
+      GatherTile(list, cache, task.first_head, first, thread, tile);
+    };
+    load(0, tiles.front());
+    RowBlock block = StartBlock(task, cache, memory);
+    AttendToKeys(tiles, load, block, thread);
+    return block;
+  }
+
+  // Each cache has its own FP8 scales, and so a block of its own.
+  void RunListTask(const Task& task, int thread) const {
+    const RowBlock block = AttendToList(task, config_, cache_, args_.selection,
+                                        schedule_.block_memory(thread), thread);
+    if (config_.selection.max_extra_entries == 0) return StoreResults(task, 0, block);
+    const KvCache extra_cache = WithValues(config_, args_.extra.cache);
+    const RowBlock extra =
+        AttendToList(task, ExtraConfig(config_, args_.extra), extra_cache, args_.extra.selection,
+                     schedule_.block_memory(thread, /*for_extra=*/true), thread);
+    RowBuffer part;
+    RowBuffer total;
+    for (int32_t index = 0; index < task.rows; ++index) {
+      const QueryRow row = RowOf(task, task.first_head, index);
+      Mass mass;
+      const auto add = [&](const RowBlock& rows, const KvCache& cache) {
+        const Mass part_mass = rows.ReadRow(0, index, part.data());
+        const float scale = ValueScale(cache, row.head);
+        for (int d = 0; d < config_.value_dim; ++d) part[d] *= scale;
+        Accumulate(part_mass, part.data(), config_.value_dim, mass, total.data());
+      };
+      add(block, cache_);
+      add(extra, extra_cache);
+      Finish(task.work->sequence, row.query, row.head, mass, 1, total.data());
+    }
+  }
+
   // Takes the task's keys from `first` up to the next multiple of kTileKeys, so that where tiles
   // end does not depend on how the batch was divided.
-  void LoadTile(const Task& task, int64_t first, KeyTile& tile) const {
+  void LoadTile(const Task& task, int64_t first, int thread, KeyTile& tile) const {
     const HostSequence& sequence = task.work->sequence;
     const int64_t end = std::min(task.keys.end, (first / kTileKeys + 1) * kTileKeys);
     tile.first = static_cast<int>(first);
@@ -141,6 +242,10 @@ class Layer {
     const bool paged = config_.table_form != PageTableForm::kRagged;
     for (int64_t key = first; key < end;) {
       const TokenAddress run = sequence.Locate(cache_, key);
+      if (format_.packed()) {
+        Unpack(run, static_cast<int>(key++ - first), thread, tile);
+        continue;
+      }
       const int64_t run_end =
           paged ? std::min(end, (key / config_.page_size + 1) * config_.page_size) : end;
       const auto point = [&](TileRows& rows, const CacheTensor& tensor, const std::byte* start) {
@@ -154,9 +259,7 @@ class Layer {
       point(tile.values, cache_.values, run.value);
       key = run_end;
     }
-    for (auto* rows : {&tile.keys.first_head, &tile.values.first_head}) {
-      std::fill(rows->begin() + tile.count, rows->end(), (*rows)[tile.count - 1]);
-    }
+    RepeatLastKey(tile);
     for (int i = 0; args_.alibi_slopes != nullptr && i < tile.count; ++i) {
       tile.positions[i] = static_cast<int32_t>(sequence.KeyPosition(first + i));
     }
@@ -173,13 +276,14 @@ class Layer {
 
   // Pages are looked up one tile ahead, so that the bodies can prefetch across them.
   // REQUIRES: the first of `tiles` is loaded.
-  void AttendToKeys(const Task& task, std::array<KeyTile, 2>& tiles, RowBlock& block,
+  template <typename Load>
+  void AttendToKeys(std::array<KeyTile, 2>& tiles, const Load& load, RowBlock& block,
                     int thread) const {
     KeyTile* tile = &tiles.front();
     KeyTile* next = &tiles.back();
     for (; tile->count > 0; std::swap(tile, next)) {
       if (thread == ThreadPool::kCaller ? interruption_.Poll() : interruption_.happened()) return;
-      LoadTile(task, tile->first + tile->count, *next);
+      load(tile->first + tile->count, *next);
       block.Attend(*tile, next->count > 0 ? *next : *tile, schedule_.tile_scratch(thread));
     }
   }
@@ -193,21 +297,25 @@ class Layer {
         *part.mass = block.ReadRow(task_head, row, part.total);
       } else {
         const Mass mass = block.ReadRow(task_head, row, total.data());
-        Finish(task.work->sequence, query, head, mass, total.data());
+        Finish(task.work->sequence, query, head, mass, ValueScale(cache_, head), total.data());
       }
     }
   }
 
   // Adds the sink, once for all splits, and stores the row's output and LSE.
   void Finish(const HostSequence& sequence, int64_t query, int64_t head, Mass mass,
-              float* total) const {
+              float value_scale, float* total) const {
+    const Mass of_keys = mass;
+    if (args_.max_scores.data != nullptr) {
+      args_.max_scores.data[sequence.RowOffset(args_.max_scores, query, head)] = mass.maximum;
+    }
     if (args_.sinks != nullptr && args_.sinks[head] != Mass().maximum) {
       Accumulate({.maximum = args_.sinks[head], .sum = 1}, nullptr, config_.value_dim, mass, total);
     }
     const int64_t offset = sequence.RowOffset(args_.output, query, head);
-    StoreOutput(simd_, mass, ScaleOf(cache_.value_scales, head / group_), config_.value_dim, total,
-                ElementOf(config_.query_type),
+    StoreOutput(simd_, mass, value_scale, config_.value_dim, total, ElementOf(config_.query_type),
                 Advance(args_.output.data, offset, config_.query_type));
+    if (args_.lse_omits_sinks) mass = of_keys;
     if (args_.lse.data != nullptr) {
       args_.lse.data[sequence.RowOffset(args_.lse, query, head)] =
           mass.empty() ? args_.empty_lse : mass.LogSumExp();

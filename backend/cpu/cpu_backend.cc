@@ -8,6 +8,7 @@
 #include "absl/strings/str_format.h"
 #include "backend/cpu/attend.h"
 #include "backend/cpu/cache_writer.h"
+#include "backend/cpu/index_plan.h"
 #include "backend/cpu/schedule.h"
 #include "backend/cpu/tensors.h"
 #include "backend/host_batch.h"
@@ -79,7 +80,9 @@ class CpuBackend final : public AttentionBackend {
   std::string_view name() const override { return "cpu"; }
   Device& device() const override { return *device_; }
   FeatureSet Features() const override {
-    return kDefaultFeatures + FeatureSet{Feature::kTreeDepths, Feature::kKeysBeyondLimit};
+    return kDefaultFeatures + FeatureSet{Feature::kTreeDepths,    Feature::kKeysBeyondLimit,
+                                         Feature::kKeyRanges,     Feature::kSelection,
+                                         Feature::kPackedFormats, Feature::kTopKeys};
   }
 
   absl::Status Supports(const AttentionConfig& config) const override {
@@ -90,12 +93,14 @@ class CpuBackend final : public AttentionBackend {
 
   absl::StatusOr<size_t> WorkspaceBytes(const AttentionConfig& config,
                                         const BatchLimits& limits) const override {
+    if (IsIndex(config)) return IndexWorkspaceBytes(Spec(config, limits));
     return Schedule::WorkspaceBytes(Spec(config, limits));
   }
 
   absl::StatusOr<std::unique_ptr<Plan>> Prepare(const AttentionConfig& config,
                                                 const BatchLimits& limits, Workspace workspace,
                                                 Stream /*stream*/) override {
+    if (IsIndex(config)) return MakeIndexPlan(Spec(config, limits), workspace, pool_);
     return std::make_unique<CpuPlan>(Spec(config, limits), workspace, pool_);
   }
 

@@ -28,8 +28,11 @@ int64_t MaxBlockRows(const AttentionConfig& config) {
   return std::clamp<int64_t>(panels, 1, 8) * kMaxPanelRows;
 }
 
-size_t Align(size_t bytes) {
-  return (bytes + kScratchAlignment - 1) / kScratchAlignment * kScratchAlignment;
+// The rows of a block share a list, so they are heads of one query. No batch changes their number.
+int32_t ListBlockRows(const PlanSpec& spec) {
+  int64_t rows = std::min<int64_t>(spec.group(), MaxBlockRows(spec.config));
+  while (spec.group() % rows != 0) --rows;
+  return static_cast<int32_t>(rows);
 }
 
 int64_t CountTiles(KeyRange keys) { return CeilDiv(keys.end, kTileKeys) - keys.begin / kTileKeys; }
@@ -38,7 +41,8 @@ int64_t CountTiles(KeyRange keys) { return CeilDiv(keys.end, kTileKeys) - keys.b
 int64_t MaxPartials(const PlanSpec& spec) {
   const BatchLimits& limits = spec.limits;
   const int64_t max_splits = CeilDiv(limits.max_kv_len, kTileKeys);
-  if (spec.config.batch_invariant || spec.kv_splits == 1 || max_splits <= 1) return 0;
+  if (spec.config.batch_invariant || spec.has_lists()) return 0;
+  if (spec.kv_splits == 1 || max_splits <= 1) return 0;
   const int64_t queries = std::min(limits.max_query_len, kMaxSplitRows / spec.group());
   const int64_t tokens = std::min<int64_t>(queries * limits.max_sequences, limits.max_tokens);
   if (spec.kv_splits > 0) {
@@ -63,7 +67,10 @@ Schedule::Layout::Layout(const PlanSpec& spec)
       shape, Body::kDecode, std::min(spec.config.kv_heads, kDecodeHeads), kDecodeRows);
   const size_t prefill_bytes =
       RowBlock::Bytes(shape, PrefillBody(*spec.simd, shape), 1, static_cast<int>(rows));
-  thread_bytes = tile_bytes + Align(std::max(decode_bytes, prefill_bytes));
+  block_bytes = Align(std::max(decode_bytes, prefill_bytes));
+  unpacked = tile_bytes + block_bytes * (spec.config.selection.max_extra_entries > 0 ? 2 : 1);
+  const size_t unpacked_keys = FormatOf(spec.config).packed() ? 2 * kTileKeys : 0;
+  thread_bytes = unpacked + unpacked_keys * shape.key_dim * sizeof(float);
   sequences = thread_bytes * spec.threads;
   partials = sequences + spec.limits.max_sequences * sizeof(SequenceWork);
   end = partials + max_partials * partial_bytes;
@@ -74,10 +81,7 @@ size_t Schedule::WorkspaceBytes(const PlanSpec& spec) {
 }
 
 Schedule::Schedule(const PlanSpec& spec, void* workspace)
-    : spec_(spec), layout_(spec), memory_(static_cast<std::byte*>(workspace)) {
-  const auto address = reinterpret_cast<uintptr_t>(workspace);
-  memory_ += Align(address) - address;
-}
+    : spec_(spec), layout_(spec), memory_(Align(workspace)) {}
 
 double Schedule::Cost(const HostSequence& sequence) const {
   if (sequence.q_len() == 0) return 0;
@@ -105,6 +109,13 @@ void Schedule::Cut(SequenceWork& work, int64_t pieces) {
   const int64_t rows = work.sequence.q_len() * spec_.group();
   work.first_task = num_tasks_;
   if (rows == 0) return;
+  if (spec_.has_lists()) {
+    work.block_rows = ListBlockRows(spec_);
+    work.body = ChooseBody(*spec_.simd, ShapeOf(config), work.block_rows);
+    work.task_heads = 1;
+    num_tasks_ += rows / work.block_rows * config.kv_heads;
+    return;
+  }
   // The bodies sum in different orders, and a token must not depend on the size of its chunk.
   work.body = config.batch_invariant ? PrefillBody(*spec_.simd, ShapeOf(config))
                                      : ChooseBody(*spec_.simd, ShapeOf(config), rows);
@@ -187,8 +198,13 @@ float* Schedule::tile_scratch(int thread) const {
   return reinterpret_cast<float*>(memory_ + thread * layout_.thread_bytes);
 }
 
-std::byte* Schedule::block_memory(int thread) const {
-  return memory_ + thread * layout_.thread_bytes + layout_.tile_bytes;
+std::byte* Schedule::block_memory(int thread, bool for_extra) const {
+  return memory_ + thread * layout_.thread_bytes + layout_.tile_bytes +
+         (for_extra ? layout_.block_bytes : 0);
+}
+
+float* Schedule::unpacked_tiles(int thread) const {
+  return reinterpret_cast<float*>(memory_ + thread * layout_.thread_bytes + layout_.unpacked);
 }
 
 }  // namespace quire::cpu

@@ -1,7 +1,8 @@
 // Divides a batch into tasks, and a plan's workspace into the memory that they use.
 //
 // A sequence has q_len * group rows on each KV head, ordered by query and then by query head. A
-// task takes a block of those rows, on a run of KV heads, over one split of the keys.
+// task takes a block of those rows, on a run of KV heads, over one split of the keys. With a
+// selection it takes rows of one query on one KV head, over their whole list.
 
 #pragma once
 
@@ -25,6 +26,7 @@ struct PlanSpec {
   int kv_splits = 0;  // As in BackendOptions.
 
   int32_t group() const { return config.query_heads / config.kv_heads; }
+  bool has_lists() const { return config.selection.max_entries > 0; }
 };
 
 struct SequenceWork {
@@ -80,8 +82,10 @@ class Schedule {
                     int32_t split) const;
 
   // Each thread's memory for the RowBlocks of a task, and for the tile that it is working on.
-  std::byte* block_memory(int thread) const;
+  std::byte* block_memory(int thread, bool for_extra = false) const;
   float* tile_scratch(int thread) const;
+  // With a packed format, room for the keys of two tiles as floats.
+  float* unpacked_tiles(int thread) const;
 
  private:
   // Offsets and sizes, in bytes.
@@ -89,6 +93,8 @@ class Schedule {
     explicit Layout(const PlanSpec& spec);
 
     size_t tile_bytes = 0;
+    size_t block_bytes = 0;
+    size_t unpacked = 0;
     size_t thread_bytes = 0;
     size_t partial_bytes = 0;
     int64_t max_partials = 0;

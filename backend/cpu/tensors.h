@@ -8,12 +8,23 @@
 #include "backend/host_batch.h"
 #include "backend/kv_format.h"
 #include "kernels/cpu/element.h"
+#include "kernels/cpu/row_block.h"
 #include "kernels/cpu/tile.h"
 #include "quire/types.h"
 
 namespace quire::cpu {
 
 constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// Both round up to a multiple of kScratchAlignment.
+constexpr size_t Align(size_t bytes) {
+  return (bytes + kScratchAlignment - 1) / kScratchAlignment * kScratchAlignment;
+}
+
+inline std::byte* Align(void* memory) {
+  const auto address = reinterpret_cast<uintptr_t>(memory);
+  return static_cast<std::byte*>(memory) + (Align(address) - address);
+}
 
 constexpr Element ElementOf(DType type) {
   switch (type) {
@@ -29,13 +40,15 @@ constexpr Element ElementOf(DType type) {
   return Element::kFloat32;
 }
 
-// The kernels read formats whose segments are all of one type.
+// The bodies read rows of one type, so those of a packed format reach them as floats.
 constexpr HeadShape ShapeOf(const AttentionConfig& config) {
-  return {.query_element = ElementOf(config.query_type),
-          .kv_element = ElementOf(FormatOf(config).key.segments[0].type),
-          .key_dim = config.key_dim,
-          .value_dim = config.value_dim,
-          .latent = config.latent};
+  const KvFormat format = FormatOf(config);
+  return {
+      .query_element = ElementOf(config.query_type),
+      .kv_element = format.packed() ? Element::kFloat32 : ElementOf(format.key.segments[0].type),
+      .key_dim = config.key_dim,
+      .value_dim = config.value_dim,
+      .latent = config.latent};
 }
 
 // `offset` elements of `type` past `data`.

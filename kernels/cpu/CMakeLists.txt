@@ -1,7 +1,7 @@
 find_package(hwy REQUIRED)
 
 quire_library(cpu_kernels
-  SOURCES pair_unit.cc row_block.cc rows.cc simd.cc thread_pool.cc
+  SOURCES best_keys.cc pair_unit.cc row_block.cc rows.cc simd.cc thread_pool.cc
   PRIVATE hwy::hwy Threads::Threads)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   target_sources(quire_cpu_kernels PRIVATE x86_pair_units.cc)

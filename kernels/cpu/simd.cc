@@ -23,6 +23,7 @@
 
 #include "kernels/cpu/convert-inl.h"
 #include "kernels/cpu/decode-inl.h"
+#include "kernels/cpu/index-inl.h"
 #include "kernels/cpu/pair_prefill-inl.h"
 #include "kernels/cpu/prefill-inl.h"
 
@@ -39,6 +40,7 @@ const Simd* Routines() {
                                  .pair_prefill = &PairPrefill,
                                  .pair_unit = BestPairUnit(),
 #endif
+                                 .score_index = &ScoreIndex,
                                  .widen = &Widen,
                                  .narrow = &Narrow};
   return &kRoutines;

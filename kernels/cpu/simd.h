@@ -25,6 +25,10 @@ struct Simd {
   Body pair_prefill = nullptr;
   const PairUnit* pair_unit = nullptr;
 
+  // sums[k] = the sum over heads of weight * max(0, query . key k), for the e4m3 keys of `tile`.
+  void (*score_index)(const IndexQuery& query, const KeyTile& tile, float* scratch,
+                      float* sums) = nullptr;
+
   // Convert `count` elements, at any alignment of their own type.
   void (*widen)(Element element, const void* source, int count, float* destination) = nullptr;
   void (*narrow)(Element element, const float* source, int count, void* destination) = nullptr;

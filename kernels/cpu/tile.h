@@ -79,6 +79,15 @@ struct BlockState {
   float* sums = nullptr;
 };
 
+// One token's indexer heads, in panels as a prefill body's queries are. Both arrays are aligned as
+// a block's, and padded with zeros to a multiple of kMaxPanelRows heads.
+struct IndexQuery {
+  int heads = 0;
+  int dim = 0;
+  const float* panels = nullptr;
+  const float* weights = nullptr;
+};
+
 // Floats of scratch that a body needs while it works on one tile.
 inline constexpr int kMaxPanelRows = 48;
 inline constexpr int kPaddedTileKeys = kTileKeys + kDimMultiple;
