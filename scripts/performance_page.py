@@ -87,6 +87,7 @@ in [bench/peers/](../bench/peers) were **recorded** earlier, on an H200 and an H
 | `two_calls` | FlashInfer for a step's decodes, then FlashAttention-3 for its prompts | |
 | `cudnn` | cuDNN 9.19 | Read contiguous K and V, not pages; ran only equal lengths |
 | `torch_flash`, `torch_varlen` | PyTorch 2.11 | Read contiguous K and V, not pages |
+| `recorded-h100` | DeepGEMM's index scores, then FlashInfer's top-k | Recorded on the H100 only |
 
 On the FP8 cases, `fa3` and `xqa` reach 3.7% of relative error, where 16-bit queries give 0.3%.
 FlashAttention-4 and hpc-ops have not been measured.
@@ -227,11 +228,16 @@ def sections(runs: Sequence[Run]) -> Iterator[Piece]:
         yield Heading(f"Roofline of {run.data['device']}")
         yield from source(run, "quire roofline")
         yield from roofline.body(run)
-    if of("compare"):
+    for run in sparse_runs(runs):
+        yield Heading(f"Sparse attention on {run.data['device']}")
+        yield from source(run, "python -m quire.compare sparse")
+        yield from compare.body(run)
+    frameworks = [run for run in of("compare") if run not in sparse_runs(runs)]
+    if frameworks:
         yield Heading("Against frameworks, in the same run")
         yield "[compare.md](compare.md) says what each row is, and how it is checked and timed."
     titles = set()
-    for run in of("compare"):
+    for run in frameworks:
         threads = run.data.get("settings", {}).get("threads")
         title = f"{run.data['study']} on {run.data['device']}"
         title += f" with --threads {threads}" if threads else ""
@@ -263,6 +269,10 @@ def steps_runs(runs: Sequence[Run]) -> list[Run]:
         if run.data.get("study") == "steps" and standing.speeds(compare.scores(run, "quire"))
     ]
     return sorted(found, key=lambda run: -len(run.data["results"]))
+
+
+def sparse_runs(runs: Sequence[Run]) -> list[Run]:
+    return [run for run in runs if run.data.get("study") == "sparse"]
 
 
 def bench_runs(runs: Sequence[Run]) -> list[list[Run]]:
@@ -335,6 +345,13 @@ def summary(runs: Sequence[Run]) -> Iterator[Piece]:
         yield Heading(f"A model's steps on {run.data['device']}")
         yield Paragraph(f"Timed in one run with {rivals_of(run)}, between matrix products.")
         yield standing.table("Suite", standing.by_suite(compare.scores(run, "quire")))
+    for run in sparse_runs(runs):
+        yield Heading(f"Sparse attention on {run.data['device']}")
+        yield (
+            "Attention is timed in one run with FlashMLA. The indexer stands against times that were"
+            " recorded on an H100, whatever the card."
+        )
+        yield standing.table("Suite", standing.by_suite(compare.scores(run, "quire")))
     for plain, *variants in bench_runs(runs):
         yield Heading(f"Kernels back to back on {plain.data['device']}")
         if overview := bench.summary(plain):
@@ -342,7 +359,8 @@ def summary(runs: Sequence[Run]) -> Iterator[Piece]:
             yield overview[1]
         if (costs := cost_table(plain, variants)).rows:
             yield costs
-    if others := comparisons([run for run in runs if run not in steps_runs(runs)]):
+    by_suite = steps_runs(runs) + sparse_runs(runs)
+    if others := comparisons([run for run in runs if run not in by_suite]):
         yield Heading("Against frameworks, in the same run")
         yield standing.table("Study and machine", others)
     if engines := {label(run): list(engine_scores(run)) for run in runs if run.kind == "engine"}:
@@ -350,7 +368,7 @@ def summary(runs: Sequence[Run]) -> Iterator[Piece]:
         yield "Speed here is tokens a second with Quire over those with vLLM's best own backend."
         yield standing.table("Model and machine", engines)
     recorded = {label(run): bench.scores(run) for device in bench_runs(runs) for run in device}
-    losses = loss_table(comparisons(steps_runs(runs)) | recorded | others | engines)
+    losses = loss_table(comparisons(by_suite) | recorded | others | engines)
     yield Heading("Every loss")
     yield losses if losses.rows else "No case is lost."
     yield METHOD

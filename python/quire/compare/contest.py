@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -30,6 +30,17 @@ class Rules:
     measure_memory: bool = False
 
 
+class AnyCase(Protocol):
+    """What the cases of every study have."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def labels(self) -> Mapping[str, Any]: ...
+    def flops(self) -> int: ...
+    def cache_bytes_read(self) -> int: ...
+
+
 class WrongResult(Exception):
     pass
 
@@ -37,32 +48,34 @@ class WrongResult(Exception):
 def run_case(
     case: Case, contenders: Mapping[str, Contender], machine: Machine, rules: Rules
 ) -> Json:
-    if reason := _why_too_large(case, len(contenders), machine):
+    if reason := why_too_large(_bytes_of(case) * (len(contenders) + 1), case.flops(), machine):
         return skip_case(case, contenders, reason)
     rows: dict[str, Json] = {name: {"name": name} for name in contenders}
     machine.reclaim_memory()
     with torch.no_grad():
         _fill_rows(rows, case, contenders, machine, rules)
-    return _result(case, rows.values())
+    return result(case, rows.values())
 
 
-def skip_case(case: Case, contenders: Iterable[str], reason: str) -> Json:
-    return _result(case, ({"name": name, "skipped": reason} for name in contenders))
+def skip_case(case: AnyCase, contenders: Iterable[str], reason: str) -> Json:
+    return result(case, ({"name": name, "skipped": reason} for name in contenders))
 
 
-def _result(case: Case, rows: Iterable[Json]) -> Json:
+def result(case: AnyCase, rows: Iterable[Json]) -> Json:
     return {"name": case.name, **case.labels, "rows": list(rows)}
 
 
-def _why_too_large(case: Case, contenders: int, machine: Machine) -> str | None:
+def _bytes_of(case: Case) -> int:
     queries = sum(case.q_lens) * case.heads_q * (case.dim_qk + case.dim_v)
     tokens = sum(run.end - run.start for run in case.distinct_runs())
-    size = tokens * case.token_bytes + queries * ELEMENT_BYTES[case.dtype]
-    size *= contenders + 1
+    return tokens * case.token_bytes + queries * ELEMENT_BYTES[case.dtype]
+
+
+def why_too_large(size: int, flops: int, machine: Machine) -> str | None:
     if size > machine.free_bytes():
         return f"the case needs {size / 1e9:.1f} GB of memory; try --quick"
-    if not machine.is_gpu and case.flops() > _MAX_CPU_FLOPS:
-        return f"the case has {case.flops() / 1e12:.2f} TFLOP, too slow on a CPU; try --quick"
+    if not machine.is_gpu and flops > _MAX_CPU_FLOPS:
+        return f"the case has {flops / 1e12:.2f} TFLOP, too slow on a CPU; try --quick"
     return None
 
 
@@ -80,7 +93,7 @@ def _fill_rows(
         peaked_reference = Reference(peaked)
     rounds = {}
     for name, contender in contenders.items():
-        with _recording_failure(rows[name]):
+        with recording_failure(rows[name]):
             entry = contender(flat)
             figures: Json = {"error": _check(entry, reference, "flat", rules.max_error), "ok": True}
             if rules.whole_output_within is not None:
@@ -94,10 +107,16 @@ def _fill_rows(
             rounds[name] = measure.prepare_round(entry, machine, rules.method)
             rows[name] |= figures
 
-    cache_bytes, flops = case.cache_bytes_read(), case.flops()
     for name, us in measure.median_times(rounds, machine, rules.method).items():
-        rates = {"us": us, "gb_per_s": cache_bytes / us / 1e3, "tflop_per_s": flops / us / 1e6}
-        rows[name] |= {key: _figure(value) for key, value in rates.items()}
+        rows[name] |= rates(case, us)
+
+
+def rates(case: AnyCase, us: float) -> Json:
+    return {
+        "us": figure(us),
+        "gb_per_s": figure(case.cache_bytes_read() / us / 1e3),
+        "tflop_per_s": figure(case.flops() / us / 1e6),
+    }
 
 
 def _check(entry: Entry, reference: Reference, scores: str, max_error: float) -> float:
@@ -105,7 +124,7 @@ def _check(entry: Entry, reference: Reference, scores: str, max_error: float) ->
     if not ok or error >= max_error:
         limit = f"the limit of {max_error}" if ok else "the accuracy rule"
         raise WrongResult(f"on {scores} scores it errs by {error:.3g}, beyond {limit}")
-    return _figure(error)
+    return figure(error)
 
 
 def _check_whole(entry: Entry, reference: Reference, tolerance: float) -> None:
@@ -114,12 +133,12 @@ def _check_whole(entry: Entry, reference: Reference, tolerance: float) -> None:
         raise WrongResult(f"its output is not within atol and rtol {tolerance} of float64")
 
 
-def _figure(value: float) -> float:
+def figure(value: float) -> float:
     return float(f"{value:.5g}")
 
 
 @contextlib.contextmanager
-def _recording_failure(row: Json) -> Iterator[None]:
+def recording_failure(row: Json) -> Iterator[None]:
     """Whatever one implementation raises, the others still run."""
     try:
         yield

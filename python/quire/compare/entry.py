@@ -25,6 +25,7 @@ class Entry:
     allocated_bytes: int | None = None
     schedule: Callable[[], object] | None = None  # What it runs once a step, for all layers.
     relative_error: float | None = None  # Allowed to one that multiplies in fewer than 16 bits.
+    bytes_read: int | None = None  # By a call that reads only a part of its cache.
 
     def run(self) -> Any:
         output = self.call(self.query, *self.cache)

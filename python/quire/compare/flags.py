@@ -142,6 +142,9 @@ def _declare(studies: Any) -> None:
     study = _StudyFlags(studies, "steps", "a model's steps, timed between its matrix products")
     study.selection("repeatable (default: all)")
 
+    study = _StudyFlags(studies, "sparse", "selected attention against FlashMLA, and top_keys")
+    study.selection("repeatable (default: all)")
+
     _StudyFlags(studies, "cpu", "decode and prefill on the CPU, in bf16 and fp32")
 
 

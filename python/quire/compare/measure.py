@@ -73,8 +73,12 @@ def prepare_round(entry: Entry, machine: Machine, method: Method) -> Round:
     return repeat(repeats) if repeats > 1 else once
 
 
+def count_copies(bytes_read: int, most: int = _MAX_COPIES) -> int:
+    return min(-(-_ROTATED_BYTES // bytes_read), most)
+
+
 def _copies(entry: Entry, most: int) -> list[tuple[Any, ...]]:
-    count = min(-(-_ROTATED_BYTES // sum(part.nbytes for part in entry.cache)), most)
+    count = count_copies(entry.bytes_read or sum(part.nbytes for part in entry.cache), most)
     return [entry.cache, *(tuple(part.clone() for part in entry.cache) for _ in range(count - 1))]
 
 

@@ -23,6 +23,12 @@ class Verdict(NamedTuple):
     ok: bool
 
 
+def allowed_error(exact: Tensor, plain: Tensor, terms: Tensor, dtype: str) -> Tensor:
+    """For each row, given plain attention's in `dtype` and the size of each element's terms."""
+    floor = _ROUNDING[dtype] * (exact.abs().amax(1) + terms.amax(1))
+    return 2 * ((plain - exact).abs().amax(1) + floor) + _FP16_STEP
+
+
 class Reference:
     """A sample of a problem's output rows, with the error that each may have."""
 
@@ -33,8 +39,7 @@ class Reference:
         self._rows = random.Random(0).sample(range(count), min(SAMPLED_ROWS, count))
         solved = [self._solve(*divmod(row, heads)) for row in self._rows]
         self._exact, plain, terms = map(torch.stack, zip(*solved, strict=True))
-        floor = _ROUNDING[problem.case.dtype] * (self._exact.abs().amax(1) + terms.amax(1))
-        self._tolerance = 2 * ((plain - self._exact).abs().amax(1) + floor) + _FP16_STEP
+        self._tolerance = allowed_error(self._exact, plain, terms, problem.case.dtype)
 
     def judge(self, output: Tensor, relative_error: float | None = None) -> Verdict:
         """`output` is [tokens, heads, dim]. `relative_error` replaces the rule, for the sample."""

@@ -7,7 +7,7 @@ from argparse import Namespace
 import torch
 
 import quire
-from quire.compare.contest import Json, Rules, run_case, skip_case
+from quire.compare.contest import Json, Rules, skip_case
 from quire.compare.entry import Contender
 from quire.compare.machine import open_machine
 from quire.compare.measure import Method
@@ -54,7 +54,7 @@ class StudyRun:
         try:
             for index, case in enumerate(cases):
                 show_progress(f"[{index + 1}/{len(cases)}] {case.name}")
-                results.append(run_case(case, self._contenders, self._machine, rules))
+                results.append(self._study.run_case(case, self._contenders, self._machine, rules))
         except KeyboardInterrupt:
             if not results:
                 raise

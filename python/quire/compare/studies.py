@@ -5,13 +5,18 @@ import re
 from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+from quire.compare import contest
 from quire.compare.case import Case, built_in_cases, step_cases, suite
 from quire.compare.contenders import libraries, ours, pytorch, under_jax, vllm_kernels
 from quire.compare.entry import Contender
+from quire.compare.sparse import contest as sparse_contest
+from quire.compare.sparse.cases import SparseCase, all_cases
+
+_Case = TypeVar("_Case", Case, SparseCase)
 
 _PLAN_NOTE = "quire-plan is one layer of a step that has been scheduled."
 _VLLM_KERNELS: dict[str, Contender] = {
@@ -22,15 +27,16 @@ _VLLM_KERNELS: dict[str, Contender] = {
 
 @dataclass(frozen=True)
 class Study:
-    cases: list[Case]
+    cases: list[Case] | list[SparseCase]
     contenders: dict[str, Contender]  # Quire's names start with "quire", and come first.
     note: str
     eager: bool = False  # Timed from Python on the same inputs, even on a GPU.
     weight_bytes: int = 0  # As in measure.Method.
     rules: dict[str, Any] = field(default_factory=dict)  # Fields of contest.Rules.
+    run_case: Callable[..., contest.Json] = contest.run_case
 
 
-def _sized(cases: list[Case], flags: Namespace) -> list[Case]:
+def _sized(cases: list[_Case], flags: Namespace) -> list[_Case]:
     return [case.reduced() for case in cases] if flags.quick else cases
 
 
@@ -130,9 +136,9 @@ def roofline(flags: Namespace) -> Study:
     return Study(cases, contenders, note)
 
 
-def _selected(cases: list[Case], flags: Namespace, **unions: list[Case]) -> list[Case]:
+def _selected(cases: list[_Case], flags: Namespace, **unions: list[_Case]) -> list[_Case]:
     """By --suite and --filter. `unions` are names that stand for several suites."""
-    known: dict[str, list[Case]] = {}
+    known: dict[str, list[_Case]] = {}
     for case in cases:
         known.setdefault(case.labels["suite"], []).append(case)
     known |= unions
@@ -142,8 +148,9 @@ def _selected(cases: list[Case], flags: Namespace, **unions: list[Case]) -> list
     chosen = {case.name for name in flags.suite or known for case in known[name]}
     cases = [case for case in cases if case.name in chosen and re.search(flags.filter, case.name)]
     if not cases:
+        example = next(case.name for name in flags.suite or known for case in known[name])
         raise ValueError(
-            f"--filter {flags.filter!r} matches no case; `quire bench --list` names them"
+            f"--filter {flags.filter!r} matches no case; they are named like {example}"
         )
     return cases
 
@@ -174,6 +181,17 @@ def steps(flags: Namespace) -> Study:
     return Study(cases, contenders, note, weight_bytes=(1 if flags.quick else 128) << 20)
 
 
+def sparse(flags: Namespace) -> Study:
+    note = (
+        "Only the keys that a call reads count towards that size. Scheduling is left out. Quire and "
+        "FlashMLA read the same slots, and FlashMLA's heads are padded to 64 beforehand. "
+        f"{sparse_contest.RECORDED} was not run: it is the time of DeepGEMM's scores and then "
+        "FlashInfer's top-k on an H100, which has 70% of an H200's memory bandwidth."
+    )
+    cases = _sized(_selected(all_cases(), flags), flags)
+    return Study(cases, sparse_contest.CONTENDERS, note, run_case=sparse_contest.run_case)
+
+
 def cpu(flags: Namespace) -> Study:
     prefill = next(case for case in suite("prefill") if case.name == "prefill-s2048")
     cases = [
@@ -200,5 +218,6 @@ STUDIES: dict[str, Callable[[Namespace], Study]] = {
     "roofline": roofline,
     "suites": suites,
     "steps": steps,
+    "sparse": sparse,
     "cpu": cpu,
 }

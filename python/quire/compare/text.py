@@ -24,7 +24,7 @@ def _cells(case: Json, row: Json) -> list[str]:
         f"{row['gb_per_s']:.1f}",
         f"{row['tflop_per_s']:.3f}",
         f"{row['peak_bytes'] / 1e6:.1f}" if "peak_bytes" in row else "",
-        f"{row['error']:.1e}",
+        f"{row['error']:.1e}" if "error" in row else "",
         f"{row['us'] / ours:.2f}x" if ours and not row["name"].startswith("quire") else "",
     ]
 

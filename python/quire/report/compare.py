@@ -106,7 +106,9 @@ def _many_cases(study: str, cases: Sequence[Json]) -> Iterator[Block]:
 
 def body(run: Run) -> Iterator[Block]:
     cases = run.data["results"]
-    yield Paragraph(f"Every row was timed in the same run. {run.data.get('method', '')}")
+    recorded = any(row.get("recorded") for case in cases for row in case["rows"])
+    which = "Every row that is not a recorded one" if recorded else "Every row"
+    yield Paragraph(f"{which} was timed in the same run. {run.data.get('method', '')}")
     yield from _one_case(cases[0]) if len(cases) == 1 else _many_cases(run.data["study"], cases)
     missing: dict[tuple[str, str], list[str]] = {}
     for case in cases:

@@ -114,6 +114,15 @@ def test_steps_take_each_kind_of_case(run, device):
     assert len(studies.steps(flags.parse(["steps"])).cases) == 57
 
 
+def test_sparse_takes_each_kind_of_case(run, device):
+    names = (
+        "dsa-h8-b16-q2|v4-h16-b128|dsa-prefill-h64.*k8192|indexer-h32-b16-q2|indexer-prefill-h32"
+    )
+    cases = run("sparse", "--device", device, "--filter", names)
+    assert len(cases) == 6
+    assert all("quire" in timed(rows) for rows in cases.values())
+
+
 def test_cpu(run):
     cases = run("cpu", "--rivals=torch-sdpa")
     assert [set(rows) for rows in cases.values()] == [{"quire", "torch-sdpa"}] * 10

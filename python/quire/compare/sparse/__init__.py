@@ -1,0 +1,1 @@
+"""The study `sparse`: selected attention against FlashMLA, and the indexer."""
