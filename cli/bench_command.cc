@@ -155,7 +155,7 @@ class BenchCommand final : public Command {
     return workloads_path_.empty() && dtype_.empty() && !study_.run.quick && !selection_.as_steps;
   }
 
-  Selection selection_;
+  CaseSelection selection_;
   std::string workloads_path_;
   std::string dtype_;
   bool list_ = false;

@@ -55,9 +55,9 @@ absl::Status ServeBenchmark(const v1::BenchmarkRequest& request, const Benchmark
     return InvalidArgument("workloads has %d bytes, and a server takes %d; send fewer cases",
                            request.workloads().size(), kMaxWorkloadsBytes);
   }
-  Selection selection = {.workloads = request.workloads(),
-                         .suites = {request.suites().begin(), request.suites().end()},
-                         .filter = request.filter()};
+  CaseSelection selection = {.workloads = request.workloads(),
+                             .suites = {request.suites().begin(), request.suites().end()},
+                             .filter = request.filter()};
   if (request.data_type() != v1::DATA_TYPE_UNSPECIFIED) {
     QUIRE_ASSIGN_OR_RETURN(selection.dtype, FromProto(request.data_type(), "data_type"));
   }
@@ -76,7 +76,7 @@ absl::Status ServeBenchmark(const v1::BenchmarkRequest& request, const Benchmark
   return absl::OkStatus();
 }
 
-absl::Status RunRemotely(const TargetFlags& target, const Selection& selection,
+absl::Status RunRemotely(const TargetFlags& target, const CaseSelection& selection,
                          const RunOptions& options, std::span<const Workload> cases,
                          const RunObserver& observer, std::string& commit) {
   v1::BenchmarkRequest request;

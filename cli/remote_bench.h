@@ -23,7 +23,7 @@ absl::Status ServeBenchmark(const v1::BenchmarkRequest& request, const Benchmark
 
 // Of `options`, only check and quick travel. `cases` is what `selection` gives on this side.
 // Sets `commit` to the server's before the observer hears anything.
-absl::Status RunRemotely(const TargetFlags& target, const Selection& selection,
+absl::Status RunRemotely(const TargetFlags& target, const CaseSelection& selection,
                          const RunOptions& options, std::span<const Workload> cases,
                          const RunObserver& observer, std::string& commit);
 

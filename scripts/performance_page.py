@@ -348,8 +348,8 @@ def summary(runs: Sequence[Run]) -> Iterator[Piece]:
     for run in sparse_runs(runs):
         yield Heading(f"Sparse attention on {run.data['device']}")
         yield (
-            "Attention is timed in one run with FlashMLA. The indexer stands against times that were"
-            " recorded on an H100, whatever the card."
+            "Attention is timed in one run with FlashMLA. The indexer stands against times that"
+            " were recorded on an H100, whatever the card."
         )
         yield standing.table("Suite", standing.by_suite(compare.scores(run, "quire")))
     for plain, *variants in bench_runs(runs):

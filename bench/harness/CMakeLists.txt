@@ -1,4 +1,4 @@
-foreach(file workloads/scored workloads/extra workloads/steps peers/h100 peers/h200)
+foreach(file workloads/scored workloads/extra workloads/models workloads/steps peers/h100 peers/h200)
   set(path ${PROJECT_SOURCE_DIR}/bench/${file}.json)
   cmake_path(GET path STEM variable)
   file(READ ${path} ${variable})
@@ -15,8 +15,8 @@ set_property(TARGET PkgConfig::RE2 PROPERTY INTERFACE_COMPILE_OPTIONS "")  # It 
 
 quire_library(harness
   SOURCES case_layout.cc device_peaks.cc host_probes.cc isolation.cc json.cc normal_data.cc
-          result.cc roofline.cc row_check.cc runner.cc selection.cc staged_case.cc timing.cc
-          workload.cc workload_file.cc ${CMAKE_CURRENT_BINARY_DIR}/built_in.cc
+          result.cc roofline.cc row_check.cc runner.cc selection.cc sparse_inputs.cc staged_case.cc
+          timing.cc workload.cc workload_file.cc ${CMAKE_CURRENT_BINARY_DIR}/built_in.cc
   PUBLIC quire::backend
   PRIVATE quire::cpu_kernels quire::util absl::cleanup hwy::hwy nlohmann_json::nlohmann_json
           PkgConfig::RE2)

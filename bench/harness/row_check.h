@@ -16,6 +16,7 @@ namespace quire {
 class RowCheck {
  public:
   static constexpr int kRows = 64;
+  static constexpr int kIndexRows = 8;  // An indexer's row is a token's list, and takes all heads.
 
   // Picks the rows, the first and the last among them.
   explicit RowCheck(const StagedCase& staged);
@@ -37,6 +38,8 @@ class RowCheck {
   };
 
   void Judge(Row& row, std::span<const std::byte> output) const;
+  Verdict JudgeAttention(const Row& row, std::span<const std::byte> output) const;
+  Verdict JudgeTopKeys(const Row& row, std::span<const std::byte> output) const;
 
   const StagedCase& staged_;
   std::vector<Row> rows_;

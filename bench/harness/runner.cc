@@ -131,8 +131,10 @@ absl::Status CaseRunner::Measure(const Workload& workload, CaseResult& result) {
     QUIRE_ASSIGN_OR_RETURN(stream_, device_.CreateStream());
   }
   const Stream stream = stream_->get();
-  QUIRE_ASSIGN_OR_RETURN(const NormalData* query_data, DataOf(config.query_type));
-  QUIRE_ASSIGN_OR_RETURN(const NormalData* cache_data, DataOf(config.kv_type));
+  QUIRE_ASSIGN_OR_RETURN(const NormalData* query_data, DataOf(QueryTypeOf(config)));
+  // A packed cache is made from unrounded numbers.
+  const DType cache_type = FormatOf(config).packed() ? DType::kFloat32 : config.kv_type;
+  QUIRE_ASSIGN_OR_RETURN(const NormalData* cache_data, DataOf(cache_type));
   StagedCase staged(workload, layout, copies, result.workspace_bytes, *query_data, *cache_data);
   QUIRE_RETURN_IF_ERROR(GrowArena(staged.bytes()));
   layout.ShufflePages(workload);
@@ -155,10 +157,12 @@ absl::Status CaseRunner::CheckAndTime(const StagedCase& staged, CaseResult& resu
   const Batch batch = staged.batch();
   const auto schedule = [&](int) { return plan->Schedule(batch, stream); };
   const auto attend = [&](int copy) {
+    if (IsIndex(workload.config)) return plan->TopKeys(staged.IndexArgs(copy), stream);
     return workload.one_call ? plan->AttendOnce(batch, staged.Args(copy), stream)
                              : plan->Attend(staged.Args(copy), stream);
   };
-  // All ones is NaN in every output type, so a row that is never written cannot pass.
+  // All ones is NaN in every output type, and -1 in a list, so a row that is never written cannot
+  // pass.
   const auto poison = [&] {
     return device_.Fill(staged.output(), 0xFF, staged.output_bytes(), stream);
   };

@@ -23,11 +23,13 @@ void Expand(const char* name, const std::vector<Workload>& cases, std::set<std::
 absl::StatusOr<std::vector<Workload>> LoadBuiltIn(std::set<std::string>& suites) {
   QUIRE_ASSIGN_OR_RETURN(std::vector<Workload> cases, ParseWorkloads(built_in::kScoredWorkloads));
   QUIRE_ASSIGN_OR_RETURN(const auto extra, ParseWorkloads(built_in::kExtraWorkloads));
+  QUIRE_ASSIGN_OR_RETURN(const auto models, ParseWorkloads(built_in::kModelWorkloads));
   QUIRE_ASSIGN_OR_RETURN(std::vector<Workload> steps, ParseWorkloads(built_in::kStepWorkloads));
   Expand(kScoredSuites, cases, suites);
   Expand(kStepSuites, steps, suites);
   for (Workload& step : steps) step.as_step = true;
   cases.insert(cases.end(), extra.begin(), extra.end());
+  cases.insert(cases.end(), models.begin(), models.end());
   cases.insert(cases.end(), steps.begin(), steps.end());
   return cases;
 }
@@ -60,7 +62,7 @@ absl::Status KeepMatches(const std::string& filter, std::vector<Workload>& cases
 
 }  // namespace
 
-absl::StatusOr<std::vector<Workload>> SelectWorkloads(const Selection& selection) {
+absl::StatusOr<std::vector<Workload>> SelectWorkloads(const CaseSelection& selection) {
   if (selection.dtype == DType::kFloat8E4M3) {
     return absl::InvalidArgumentError(
         "dtype is fp8, which only a cache can be; use fp16, bf16 or fp32, or the suite fp8");

@@ -16,7 +16,7 @@ inline constexpr char kScoredSuites[] = "scored";
 // Stands for every built-in suite that is timed as the steps of a model.
 inline constexpr char kStepSuites[] = "steps";
 
-struct Selection {
+struct CaseSelection {
   std::string workloads;            // The text of a workloads file; empty for the built-in cases.
   std::vector<std::string> suites;  // Empty for all.
   std::string filter;               // An RE2 regular expression, searched for in each name.
@@ -26,6 +26,6 @@ struct Selection {
 };
 
 // The cases in file order. An unknown suite, or a selection of nothing, is an error.
-absl::StatusOr<std::vector<Workload>> SelectWorkloads(const Selection& selection);
+absl::StatusOr<std::vector<Workload>> SelectWorkloads(const CaseSelection& selection);
 
 }  // namespace quire

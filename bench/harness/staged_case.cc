@@ -14,6 +14,7 @@ constexpr size_t kRegionAlignment = 1024;
 constexpr int64_t kQueryStart = 500001;
 constexpr int64_t kNewKeysStart = 1000003;
 constexpr int64_t kNewValuesStart = 1500005;
+constexpr int64_t kWeightsStart = 250007;
 
 }  // namespace
 
@@ -32,13 +33,16 @@ StagedCase::StagedCase(const Workload& workload, const CaseLayout& layout, int c
     sinks_.push_back(std::log(workload.kv_lens[0]) + *query_data.Row(head));
   }
   if (workload.append) appended_ = query_data.StoredAs(config_.kv_type);
-  const size_t token_bytes = size_t{1} * layout.limits.max_tokens * SizeOf(config_.query_type);
+  const size_t tokens = layout.limits.max_tokens;
+  const size_t token_bytes = tokens * SizeOf(QueryTypeOf(config_));
+  const size_t list_bytes = tokens * config_.selection.max_entries * sizeof(int32_t);
+  const bool index = IsIndex(config_);
   const size_t new_bytes = workload.append ? token_bytes * config_.kv_heads : 0;
   const size_t sequences = layout.limits.max_sequences;
   const bool pointers = config_.table_form == PageTableForm::kPointers;
   cache_ = Reserve(layout.CopyElements() * format_.stride_bytes * copies);
   query_ = Reserve(token_bytes * config_.query_heads * config_.key_dim);
-  output_ = Reserve(token_bytes * config_.query_heads * config_.value_dim);
+  output_ = Reserve(index ? list_bytes : token_bytes * config_.query_heads * config_.value_dim);
   new_keys_ = Reserve(new_bytes * config_.key_dim);
   new_values_ = Reserve(new_bytes * config_.value_dim);
   workspace_ = Reserve(workspace_bytes);
@@ -49,6 +53,10 @@ StagedCase::StagedCase(const Workload& workload, const CaseLayout& layout, int c
       Reserve(sequences * layout.table_width * (pointers ? 2 * sizeof(void*) : sizeof(int32_t)));
   device_sinks_ = Reserve(sinks_.size() * sizeof(float));
   fp8_scale_ = Reserve(sizeof(float));
+  device_entries_ = Reserve(index ? 0 : list_bytes);
+  device_first_keys_ = Reserve(workload.key_ranges ? tokens * sizeof(int32_t) : 0);
+  device_last_keys_ = Reserve(device_first_keys_.bytes);
+  device_weights_ = Reserve(index ? tokens * config_.query_heads * sizeof(float) : 0);
 }
 
 StagedCase::Region StagedCase::Reserve(size_t bytes) {
@@ -73,10 +81,27 @@ std::vector<const void*> StagedCase::PagePointers() const {
   return pointers;
 }
 
+void StagedCase::MakeSparseInputs() {
+  if (format_.packed()) packed_.emplace(config_, layout_.num_pages, cache_data_);
+  if (device_entries_.bytes > 0) entries_ = RandomEntries(workload_);
+  for (size_t i = 0; i < device_weights_.bytes / sizeof(float); ++i) {
+    weights_.push_back(*query_data_.Row(kWeightsStart + i));
+  }
+  if (!workload_.key_ranges) return;
+  for (int s = 0; s < layout_.limits.max_sequences; ++s) {
+    for (int query = 0; query < workload_.q_lens[s]; ++query) {
+      const KeySpan keys = VisibleKeys(workload_, s, query);
+      first_keys_.push_back(keys.begin);
+      last_keys_.push_back(keys.end - 1);
+    }
+  }
+}
+
 absl::Status StagedCase::Upload(std::byte* memory, Device& device, Stream stream) {
   memory_ = memory;
+  MakeSparseInputs();
   const auto fill = [&](Region region, int64_t first) {
-    return query_data_.Fill(At<void>(region), first, region.bytes / SizeOf(config_.query_type),
+    return query_data_.Fill(At<void>(region), first, region.bytes / SizeOf(QueryTypeOf(config_)),
                             stream);
   };
   const auto copy = [&](Region region, const void* source) {
@@ -85,7 +110,8 @@ absl::Status StagedCase::Upload(std::byte* memory, Device& device, Stream stream
   };
   const std::vector<const void*> pointers = PagePointers();
   absl::Status status =
-      cache_data_.Fill(At<void>(cache_), 0, layout_.CopyElements() * copies_, stream);
+      packed_ ? packed_->Fill(At<std::byte>(cache_), cache_.bytes, device, stream)
+              : cache_data_.Fill(At<void>(cache_), 0, layout_.CopyElements() * copies_, stream);
   status.Update(fill(query_, kQueryStart));
   status.Update(fill(new_keys_, kNewKeysStart));
   status.Update(fill(new_values_, kNewValuesStart));
@@ -96,6 +122,10 @@ absl::Status StagedCase::Upload(std::byte* memory, Device& device, Stream stream
                                  : copy(table_, pointers.data()));
   status.Update(copy(device_sinks_, sinks_.data()));
   status.Update(copy(fp8_scale_, &NormalData::kFp8Scale));
+  status.Update(copy(device_entries_, entries_.data()));
+  status.Update(copy(device_first_keys_, first_keys_.data()));
+  status.Update(copy(device_last_keys_, last_keys_.data()));
+  status.Update(copy(device_weights_, weights_.data()));
   status.Update(device.Synchronize(stream));  // Even after a failure: `pointers` is about to die.
   return status;
 }
@@ -105,6 +135,9 @@ Batch StagedCase::batch() const {
                  .num_tokens = layout_.limits.max_tokens,
                  .q_offsets = At<int32_t>(q_offsets_),
                  .kv_lens = At<int32_t>(kv_lens_)};
+  if (workload_.key_ranges) {
+    batch.key_ranges = {At<int32_t>(device_first_keys_), At<int32_t>(device_last_keys_)};
+  }
   PageTable& pages = batch.pages;
   pages.row_stride = pages.width = layout_.table_width;
   if (config_.table_form == PageTableForm::kRagged) {
@@ -130,13 +163,16 @@ AttendArgs StagedCase::Args(int copy) const {
   };
   AttendArgs args = {
       .query = DenseRows(At<const void>(query_), config_.query_heads, config_.key_dim),
-      .cache = {.keys = tensor(0, config_.key_dim),
+      .cache = {.keys = tensor(0, packed_ ? format_.head_bytes() : config_.key_dim),
                 .num_pages = layout_.num_pages,
                 .pointer_offset = pointers ? copy_offset : 0},
       .output = DenseRows(At<void>(output_), config_.query_heads, config_.value_dim),
       .scale = scale(),
       .soft_cap = workload_.soft_cap,
       .sinks = workload_.sinks ? At<float>(device_sinks_) : nullptr};
+  if (!entries_.empty()) {
+    args.selection.entries = {At<int32_t>(device_entries_), config_.selection.max_entries};
+  }
   const Scales scales = {format_.takes_scales() ? At<float>(fp8_scale_) : nullptr};
   args.cache.key_scales = scales;
   if (workload_.append) {
@@ -150,6 +186,23 @@ AttendArgs StagedCase::Args(int copy) const {
         DenseRows(At<const void>(new_values_), config_.kv_heads, config_.value_dim);
   }
   return args;
+}
+
+TopKeysArgs StagedCase::IndexArgs(int copy) const {
+  const AttendArgs args = Args(copy);
+  return {.query = args.query,
+          .weights = DenseRows(At<const float>(device_weights_), config_.query_heads, 1),
+          .cache = args.cache,
+          .entries = DenseRows(At<int32_t>(output_), 1, config_.selection.max_entries)};
+}
+
+std::span<const int32_t> StagedCase::Entries(int64_t token) const {
+  const int64_t length = config_.selection.max_entries;
+  return std::span(entries_).subspan(token * length, length);
+}
+
+float StagedCase::Weight(int64_t token, int head) const {
+  return weights_[token * config_.query_heads + head];
 }
 
 float StagedCase::scale() const { return 1 / std::sqrt(static_cast<float>(config_.key_dim)); }
@@ -170,6 +223,10 @@ const float* StagedCase::Key(int sequence, int64_t position, int kv_head) const 
   };
   if (const int64_t token = AppendedToken(sequence, position); token >= 0) {
     return &appended_[(kNewKeysStart + row(token)) % NormalData::kPeriod];
+  }
+  if (packed_) {
+    return packed_->Key(last_copy() * layout_.num_pages * layout_.page_size +
+                        layout_.Slot(sequence, position));
   }
   return cache_data_.Row(last_copy() * layout_.CopyElements() +
                          row(layout_.Slot(sequence, position)));

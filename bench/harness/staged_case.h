@@ -1,19 +1,27 @@
-// A case's inputs on the device, as the arguments of Schedule and Attend.
+// A case's inputs on the device, as the arguments of Schedule, and of Attend or TopKeys.
 
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
+#include <span>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "backend/kv_format.h"
 #include "bench/harness/case_layout.h"
 #include "bench/harness/normal_data.h"
+#include "bench/harness/sparse_inputs.h"
 #include "bench/harness/workload.h"
 #include "quire/device.h"
 
 namespace quire {
+
+// An indexer's query_type is only that of new keys.
+constexpr DType QueryTypeOf(const AttentionConfig& config) {
+  return IsIndex(config) ? DType::kFloat8E4M3 : config.query_type;
+}
 
 // Borrows everything that it is given.
 class StagedCase {
@@ -32,6 +40,7 @@ class StagedCase {
   Workspace workspace() const { return {At<void>(workspace_), workspace_.bytes}; }
   Batch batch() const;
   AttendArgs Args(int copy) const;
+  TopKeysArgs IndexArgs(int copy) const;
   std::byte* output() const { return At<std::byte>(output_); }
   size_t output_bytes() const { return output_.bytes; }
 
@@ -40,6 +49,8 @@ class StagedCase {
   const float* Query(int64_t token, int head) const;
   const float* Key(int sequence, int64_t position, int kv_head) const;
   const float* Value(int sequence, int64_t position, int kv_head) const;
+  std::span<const int32_t> Entries(int64_t token) const;  // Empty without a selection.
+  float Weight(int64_t token, int head) const;            // Of an indexer.
   float Sink(int head) const { return sinks_[head]; }
   float scale() const;
   int last_copy() const { return copies_ - 1; }
@@ -58,6 +69,7 @@ class StagedCase {
     return reinterpret_cast<Element*>(memory_ + region.offset);
   }
   std::vector<const void*> PagePointers() const;
+  void MakeSparseInputs();
   // The token of the new keys and values that `position` holds, or a negative number.
   int64_t AppendedToken(int sequence, int64_t position) const;
 
@@ -70,11 +82,16 @@ class StagedCase {
   const NormalData& cache_data_;
   std::vector<float> sinks_;
   std::vector<float> appended_;  // With `append`: query_data_ as the cache would store it.
+  // Each is made by Upload, if the case has it.
+  std::optional<PackedPages> packed_;
+  std::vector<int32_t> entries_, first_keys_, last_keys_;
+  std::vector<float> weights_;
 
   size_t bytes_ = 0;
   std::byte* memory_ = nullptr;
   Region cache_, query_, output_, new_keys_, new_values_, workspace_;
   Region q_offsets_, kv_offsets_, kv_lens_, table_, device_sinks_, fp8_scale_;
+  Region device_entries_, device_first_keys_, device_last_keys_, device_weights_;
 };
 
 }  // namespace quire

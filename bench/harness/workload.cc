@@ -1,11 +1,13 @@
 #include "bench/harness/workload.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <numeric>
 
 #include "absl/strings/str_format.h"
 #include "backend/kv_format.h"
+#include "quire/validation.h"
 #include "util/status_macros.h"
 
 namespace quire {
@@ -15,6 +17,9 @@ namespace {
 constexpr int64_t kMaxHeads = 4096;
 constexpr int64_t kMaxDim = 4096;
 constexpr int64_t kMaxPageSize = 1 << 20;
+constexpr int64_t kMaxPackedPageSize = 4096;  // The host packs whole pages.
+constexpr int64_t kMaxEntries = 1 << 16;
+constexpr int64_t kMaxSpan = 4096;
 constexpr int64_t kMaxTokens = std::numeric_limits<int32_t>::max() / 2;
 
 absl::Status CheckRange(const std::string& field, int64_t value, int64_t min, int64_t max) {
@@ -59,6 +64,27 @@ absl::Status CheckLengths(const Workload& workload) {
   return CheckRange("the sum of q_len", QueryTokens(workload), 1, kMaxTokens);
 }
 
+absl::Status CheckSparseFields(const Workload& workload) {
+  const AttentionConfig& config = workload.config;
+  QUIRE_RETURN_IF_ERROR(CheckRange("max_entries", config.selection.max_entries,
+                                   IsIndex(config) ? 1 : 0, kMaxEntries));
+  QUIRE_RETURN_IF_ERROR(CheckRange("span", config.selection.span, 1, kMaxSpan));
+  if (config.kv_format == CacheFormat::kPlain) return absl::OkStatus();
+  QUIRE_RETURN_IF_ERROR(
+      CheckRange("page, with a kv_format,", config.page_size, 1, kMaxPackedPageSize));
+  if (workload.append) return absl::InvalidArgumentError("append cannot go with a kv_format");
+  if (IsIndex(config) && (workload.sinks || workload.soft_cap > 0 || workload.one_call)) {
+    return absl::InvalidArgumentError("an indexer takes no sinks, soft_cap or one_call");
+  }
+  return ValidateConfig(config);
+}
+
+// The most keys that one query attends to or, in an indexer, scores.
+int64_t MostKeys(const AttentionConfig& config) {
+  if (config.selection.max_entries == 0 || IsIndex(config)) return kMaxTokens;
+  return int64_t{config.selection.max_entries} * config.selection.span;
+}
+
 }  // namespace
 
 absl::Status ValidateWorkload(const Workload& workload) {
@@ -75,6 +101,7 @@ absl::Status ValidateWorkload(const Workload& workload) {
   QUIRE_RETURN_IF_ERROR(CheckRange("page", config.page_size, 1, kMaxPageSize));
   QUIRE_RETURN_IF_ERROR(CheckRange("window's left", config.window.left, -1, kMaxTokens));
   QUIRE_RETURN_IF_ERROR(CheckRange("window's right", config.window.right, -1, kMaxTokens));
+  QUIRE_RETURN_IF_ERROR(CheckSparseFields(workload));
   QUIRE_RETURN_IF_ERROR(CheckPrefixLevels(workload));
   return CheckLengths(workload);
 }
@@ -120,13 +147,26 @@ double CacheBytesRead(const Workload& workload) {
   int64_t tokens = 0;
   for (const auto& [owner, keys] : KeysInUse(workload)) tokens += keys.end - keys.begin;
   const AttentionConfig& config = workload.config;
-  return static_cast<double>(tokens * config.kv_heads * FormatOf(config).head_bytes());
+  double listed = 0;
+  for (size_t s = 0; s < workload.kv_lens.size(); ++s) {
+    const double keys = workload.kv_lens[s];
+    const double unlisted = std::max(1 - static_cast<double>(MostKeys(config)) / keys, 0.0);
+    listed += keys * (1 - std::pow(unlisted, workload.q_lens[s]));
+  }
+  return std::min<double>(tokens, std::round(listed)) * config.kv_heads *
+         FormatOf(config).head_bytes();
 }
 
 double BytesMoved(const Workload& workload) {
   const AttentionConfig& config = workload.config;
-  return CacheBytesRead(workload) + static_cast<double>(QueryTokens(workload)) *
-                                        config.query_heads * (config.key_dim + config.value_dim) *
+  const double tokens = QueryTokens(workload);
+  if (IsIndex(config)) {
+    const double inputs = config.query_heads * (config.key_dim + sizeof(float));
+    return CacheBytesRead(workload) +
+           tokens * (inputs + config.selection.max_entries * sizeof(int32_t));
+  }
+  return CacheBytesRead(workload) + tokens * config.query_heads *
+                                        (config.key_dim + config.value_dim) *
                                         SizeOf(config.query_type);
 }
 
@@ -135,11 +175,12 @@ double Flops(const Workload& workload) {
   for (int s = 0; s < std::ssize(workload.q_lens); ++s) {
     for (int query = 0; query < workload.q_lens[s]; ++query) {
       const KeySpan keys = VisibleKeys(workload, s, query);
-      pairs += keys.end - keys.begin;
+      pairs += std::min(keys.end - keys.begin, MostKeys(workload.config));
     }
   }
   const AttentionConfig& config = workload.config;
-  return 2.0 * pairs * config.query_heads * (config.key_dim + config.value_dim);
+  const int dims = config.key_dim + (IsIndex(config) ? 0 : config.value_dim);
+  return 2.0 * pairs * config.query_heads * dims;
 }
 
 }  // namespace quire

@@ -34,8 +34,9 @@ struct Workload {
   std::vector<PrefixLevel> prefix_levels;  // One behind the other, from position 0 on.
   float soft_cap = 0;
   bool sinks = false;
-  bool append = false;    // The call also writes each sequence's last q_len keys and values.
-  bool one_call = false;  // Each call schedules for itself, through Plan::AttendOnce.
+  bool append = false;      // The call also writes each sequence's last q_len keys and values.
+  bool key_ranges = false;  // The batch states its mask again, as key ranges.
+  bool one_call = false;    // Each call schedules for itself, through Plan::AttendOnce.
   // Timed as a layer of a model's step: with a cold L2, and with its share of the scheduling.
   bool as_step = false;
 
@@ -67,6 +68,7 @@ int64_t QueryTokens(const Workload& workload);
 
 // The least work that any implementation must do: the bytes of cache that some query sees, with a
 // shared prefix counted once; those plus Q and the output; two FLOPs per unmasked multiplication.
+// For a selection, the bytes are those that random lists name on average.
 double CacheBytesRead(const Workload& workload);
 double BytesMoved(const Workload& workload);
 double Flops(const Workload& workload);

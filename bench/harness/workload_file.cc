@@ -12,6 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "backend/kv_format.h"
 #include "bench/harness/workload.h"
 #include "quire/dtype.h"
 #include "util/status_macros.h"
@@ -151,6 +152,16 @@ class FieldReader {
   absl::Status status_;
 };
 
+CacheFormat ReadFormat(FieldReader& fields) {
+  std::vector<std::string> names = {CacheFormatName(CacheFormat::kPlain)};
+  for (const PackedFormat& row : kPackedFormatTable) names.emplace_back(row.name);
+  const std::string name = fields.Choice("kv_format", names);
+  for (const PackedFormat& row : kPackedFormatTable) {
+    if (name == row.name) return row.format;
+  }
+  return CacheFormat::kPlain;
+}
+
 AttentionConfig ReadConfig(FieldReader& fields) {
   AttentionConfig config;
   config.query_heads = fields.Integer("heads_q");
@@ -158,7 +169,11 @@ AttentionConfig ReadConfig(FieldReader& fields) {
   config.key_dim = fields.Integer("dim_qk");
   config.value_dim = fields.Integer("dim_v", config.key_dim);
   config.query_type = fields.Type("dtype", config.query_type);
-  config.kv_type = fields.Type("kv_dtype", config.query_type);
+  config.kv_format = ReadFormat(fields);
+  const bool plain = config.kv_format == CacheFormat::kPlain;
+  config.kv_type = fields.Type("kv_dtype", plain ? config.query_type : DType::kFloat8E4M3);
+  config.selection = {.max_entries = fields.Integer("max_entries", 0),
+                      .span = fields.Integer("span", 1)};
   config.page_size = fields.Integer("page", config.page_size);
   config.causal = fields.Boolean("causal", true);
   config.batch_invariant = fields.Boolean("batch_invariant", false);
@@ -205,6 +220,7 @@ absl::Status ReadCase(const json& object, Workload& workload) {
   workload.soft_cap = fields.NonNegative("soft_cap");
   workload.sinks = fields.Boolean("sinks", false);
   workload.append = fields.Boolean("append", false);
+  workload.key_ranges = fields.Boolean("key_ranges", false);
   workload.one_call = fields.Boolean("one_call", false);
   QUIRE_RETURN_IF_ERROR(fields.Finish());
   return ValidateWorkload(workload);

@@ -135,6 +135,66 @@ TEST_P(CAttentionTest, ReadsPagesThroughPointers) {
   EXPECT_NEAR(Attend(), 4, 0.04);
 }
 
+TEST_P(CAttentionTest, KeyRangesReplaceTheMask) {
+  batch_.first_keys = Indices({0});
+  batch_.last_keys = Indices({1});
+  EXPECT_EQ(Attend(), 2);
+}
+
+TEST_P(CAttentionTest, AttendsToCountedPositions) {
+  config_.max_entries = 4;
+  args_.entries = {.data = Upload<int32_t>({2, -1, 1, 0})};
+  args_.counts = {.data = Upload<int32_t>({3})};
+  EXPECT_EQ(Attend(), 5.5);
+}
+
+TEST_P(CAttentionTest, AttendsToSlotsOfTwoCaches) {
+  config_.max_entries = config_.max_extra_entries = config_.selects_slots = 1;
+  batch_ = {.struct_size = sizeof(batch_), .num_sequences = 1, .num_tokens = 1};
+  args_.entries = {.data = Upload<int32_t>({33})};
+  const auto pages_of_two = [](const quire_rows& tokens) {
+    return quire_pages{tokens.data, 2 * kDim, kDim, kDim};
+  };
+  args_.extra_keys = pages_of_two(Tokens({NAN, NAN, NAN, 0}));
+  args_.extra_values = pages_of_two(Tokens({NAN, NAN, NAN, 7}));
+  args_.extra_num_pages = args_.extra_page_size = 2;
+  args_.extra_entries = {.data = Upload<int32_t>({3})};
+  EXPECT_EQ(Attend(), 5);
+}
+
+TEST_P(CAttentionTest, TopKeysFindsWhatWasWrittenToAnIndexCache) {
+  constexpr int kHeads = 32;
+  constexpr int kKeyDim = 2 * kDim;
+  constexpr int kTokenBytes = 132;
+  constexpr uint8_t kOneInE4M3 = 0x38;
+  config_.query_heads = kHeads;
+  config_.key_dim = kKeyDim;
+  config_.latent = 1;
+  config_.kv_format = QUIRE_INDEX_132;
+  config_.max_entries = 2;
+  kv_.keys = {Upload(std::vector<uint8_t>(kPages * kPageSize * kTokenBytes)),
+              kPageSize * kTokenBytes, kTokenBytes, kTokenBytes};
+  kv_.values = {};
+  const quire_write_args write = {.struct_size = sizeof(write),
+                                  .num_tokens = 3,
+                                  .slots = Indices({32, 33, 34}),
+                                  .keys = {Tokens({2, 2, 1, 1, 3, 3}).data, kKeyDim, kKeyDim}};
+  ASSERT_TRUE(Succeeds(quire_write_kv, backend_, &config_, &write, &kv_, nullptr));
+
+  Prepare();
+  const quire_top_keys_args args = {
+      .struct_size = sizeof(args),
+      .query = {Upload(std::vector<uint8_t>(kHeads * kKeyDim, kOneInE4M3)), kHeads * kKeyDim,
+                kKeyDim},
+      .weights = {Upload(std::vector<float>(kHeads, 1)), kHeads, 1},
+      .entries = {Upload<int32_t>({9, 9}), 2, 2}};
+  ASSERT_TRUE(Succeeds(quire_plan_schedule, plan_, &batch_, nullptr));
+  ASSERT_TRUE(Succeeds(quire_plan_top_keys, plan_, &args, &kv_, nullptr));
+  std::vector<int32_t> found(2);
+  Copy(found.data(), args.entries.data, 2 * sizeof(int32_t));
+  EXPECT_EQ(found, std::vector({0, 2}));
+}
+
 TEST_P(CAttentionTest, ValidateFindsAPageOutsideThePool) {
   Prepare();
   EXPECT_TRUE(Succeeds(quire_plan_validate, plan_, &batch_, kPages, nullptr));

@@ -32,6 +32,7 @@ TEST(CBoundaryTest, StructsKeepTheLayoutOfTheFirstRelease) {
   EXPECT_LAYOUT(quire_batch, tree_mask, 208);
   EXPECT_LAYOUT(quire_kv, value_scales, 120);
   EXPECT_LAYOUT(quire_attend_args, new_key_rope, 272);
+  EXPECT_LAYOUT(quire_top_keys_args, entries, 104);
   EXPECT_LAYOUT(quire_write_args, key_rope, 120);
   EXPECT_LAYOUT(quire_copy_args, destinations, 40);
   EXPECT_LAYOUT(quire_merge_args, lse, 224);
@@ -127,6 +128,7 @@ TEST(CBoundaryTest, BadEnumsAndAWindowWithoutItsFlagAreNamed) {
   EXPECT_TRUE(refuses(&quire_config::query_type, "query_type is 99"));
   EXPECT_TRUE(refuses(&quire_config::kv_type, "kv_type is 99"));
   EXPECT_TRUE(refuses(&quire_config::table_form, "table_form is 99"));
+  EXPECT_TRUE(refuses(&quire_config::kv_format, "kv_format is 99"));
   EXPECT_TRUE(refuses(&quire_config::window_left, "has_window"));
 }
 

@@ -183,8 +183,8 @@ def steps(flags: Namespace) -> Study:
 
 def sparse(flags: Namespace) -> Study:
     note = (
-        "Only the keys that a call reads count towards that size. Scheduling is left out. Quire and "
-        "FlashMLA read the same slots, and FlashMLA's heads are padded to 64 beforehand. "
+        "Only the keys that a call reads count towards that size. Scheduling is left out. Quire "
+        "and FlashMLA read the same slots, and FlashMLA's heads are padded to 64 beforehand. "
         f"{sparse_contest.RECORDED} was not run: it is the time of DeepGEMM's scores and then "
         "FlashInfer's top-k on an H100, which has 70% of an H200's memory bandwidth."
     )

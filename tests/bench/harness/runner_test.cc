@@ -68,6 +68,9 @@ class HookedBackend final : public AttentionBackend {
     absl::Status Attend(const AttendArgs& args, Stream) override {
       return owner.attend(*plan, args);
     }
+    absl::Status TopKeys(const TopKeysArgs& args, Stream s) override {
+      return plan->TopKeys(args, s);
+    }
     std::string Describe() const override { return "hooked"; }
 
     HookedBackend& owner;
@@ -109,6 +112,37 @@ TEST(EveryBackendTest, PassesTheCheckInEveryForm) {
       EXPECT_TRUE(result.measured() && result.check->ok) << name << fields << FormatResult(result);
     }
   }
+}
+
+constexpr char kIndexer[] = R"("layout": "latent", "heads_q": 32, "heads_kv": 1, "dim_qk": 128,
+    "kv_format": "index132", "max_entries": 40)";
+
+TEST(EveryBackendTest, PassesTheCheckInEverySparseForm) {
+  for (const std::string& name : BackendNames()) {
+    const auto backend = CreateBackend(name);
+    if (absl::IsUnavailable(backend.status())) continue;
+    CaseRunner runner(*backend.value(), {.check = true, .quick = true, .rounds = 1});
+    for (const char* fields : {
+             R"("key_ranges": true, "window": [20, 0], "q_len": [40, 5, 2])",
+             R"("dim_qk": 128, "max_entries": 3, "span": 16)",
+             R"("layout": "latent", "heads_kv": 1, "dim_qk": 512, "kv_format": "latent584",
+                "max_entries": 40, "sinks": true)",
+             kIndexer,
+         }) {
+      const CaseResult result = runner.Run(Small(fields));
+      EXPECT_TRUE(result.measured() && result.check->ok) << name << fields << FormatResult(result);
+    }
+  }
+}
+
+TEST_F(RunnerTest, CatchesAListThatIsCutShort) {
+  backend_.prepare = [](AttentionConfig& config) { --config.selection.max_entries; };
+  EXPECT_FALSE(Passes(Small(R"("max_entries": 8)")));
+}
+
+TEST_F(RunnerTest, CatchesAnIndexerThatDropsAHead) {
+  backend_.prepare = [](AttentionConfig& config) { --config.query_heads; };
+  EXPECT_FALSE(Passes(Small(kIndexer)));
 }
 
 TEST_F(RunnerTest, CatchesAWindowThatIsOffByOne) {

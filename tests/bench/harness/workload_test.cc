@@ -29,6 +29,12 @@ TEST(WorkloadTest, CountsBytesAndFlopsAsThePeersDid) {
   EXPECT_EQ(BytesMoved(BuiltIn("fp8-b64-k4096")), 537919488);
 }
 
+TEST(WorkloadTest, CountsOnlyTheKeysThatASelectionLists) {
+  EXPECT_EQ(BytesMoved(BuiltIn("top2048-656-h64-b64")), 94896128);
+  EXPECT_EQ(Flops(BuiltIn("top2048-656-h64-b64")), 18253611008);
+  EXPECT_EQ(Flops(BuiltIn("index-h64-q4096-k32768")), 2061617856512);
+}
+
 TEST(WorkloadTest, KeysBehindAWindowAreNoWork) {
   EXPECT_EQ(Flops(BuiltIn("window-b64-k32768")), Flops(BuiltIn("gqa-b64-k4096")));
   EXPECT_EQ(BytesMoved(BuiltIn("window-b64-k32768")), BytesMoved(BuiltIn("gqa-b64-k4096")));
@@ -78,6 +84,12 @@ TEST(WorkloadTest, ABadFieldIsNamed) {
       {R"("prefix_levels": [{"token": 16}])", R"(in prefix_levels, unknown field "token")"},
       {R"("prefix_levels": [16])", "a list of up to 8 objects"},
       {R"("prefix_levels": [{"tokens": 16}], "shared_prefix": 16)", "keep one"},
+      {R"("max_entries": -1)", "max_entries is -1"},
+      {R"("kv_format": "fp8")", "use one of plain, latent656"},
+      {R"("kv_format": "latent584")", "that format needs 512 and 512"},
+      {R"("kv_format": "latent584", "append": true)", "append cannot go with"},
+      {R"("kv_format": "index132")", "max_entries is 0"},
+      {R"("kv_format": "index132", "max_entries": 8, "sinks": true)", "takes no sinks"},
       {R"("q_len": null)", "q_len is missing"},
   };
   for (const auto& [fields, message] : cases) {
@@ -105,7 +117,7 @@ TEST(SelectionTest, ChoosesBySuiteAndFilter) {
 }
 
 TEST(SelectionTest, OnlyTheStepSuitesAreTimedAsStepsUnlessAsked) {
-  const auto steps_in = [](const Selection& selection) {
+  const auto steps_in = [](const CaseSelection& selection) {
     return std::ranges::count_if(SelectWorkloads(selection).value(), &Workload::as_step);
   };
   EXPECT_EQ(steps_in({.suites = {kStepSuites}}), 57);
