@@ -9,16 +9,16 @@
 
 namespace quire::capi {
 
-absl::StatusOr<AttentionConfig> ToConfig(const quire_config* config);
-absl::StatusOr<BatchLimits> ToLimits(const quire_limits* limits);
-absl::StatusOr<Batch> ToBatch(const quire_batch* batch);
-absl::StatusOr<AttendArgs> ToAttendArgs(const quire_attend_args* args, const quire_kv* kv);
-absl::StatusOr<TopKeysArgs> ToTopKeysArgs(const quire_top_keys_args* args, const quire_kv* kv);
-absl::StatusOr<WriteKvArgs> ToWriteArgs(const quire_config* config, const quire_write_args* args,
+absl::StatusOr<AttentionConfig> ToConfig(const quire_config* given);
+absl::StatusOr<BatchLimits> ToLimits(const quire_limits* given);
+absl::StatusOr<Batch> ToBatch(const quire_batch* given);
+absl::StatusOr<AttendArgs> ToAttendArgs(const quire_attend_args* given, const quire_kv* kv);
+absl::StatusOr<TopKeysArgs> ToTopKeysArgs(const quire_top_keys_args* given, const quire_kv* kv);
+absl::StatusOr<WriteKvArgs> ToWriteArgs(const quire_config* config, const quire_write_args* given,
                                         const quire_kv* kv);
-absl::StatusOr<CopyPagesArgs> ToCopyArgs(const quire_config* config, const quire_copy_args* args,
+absl::StatusOr<CopyPagesArgs> ToCopyArgs(const quire_config* config, const quire_copy_args* given,
                                          const quire_kv* kv);
-absl::StatusOr<MergeArgs> ToMergeArgs(const quire_merge_args* args);
+absl::StatusOr<MergeArgs> ToMergeArgs(const quire_merge_args* given);
 
 // Zero stands for the default throughout the C interface.
 template <typename Number>

@@ -3,7 +3,7 @@
 import itertools
 import re
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -27,7 +27,7 @@ _VLLM_KERNELS: dict[str, Contender] = {
 
 @dataclass(frozen=True)
 class Study:
-    cases: list[Case] | list[SparseCase]
+    cases: Sequence[contest.AnyCase]
     contenders: dict[str, Contender]  # Quire's names start with "quire", and come first.
     note: str
     eager: bool = False  # Timed from Python on the same inputs, even on a GPU.
