@@ -1,6 +1,6 @@
 // Bad lengths, offsets and page ids. A host backend refuses the batch. Any other cannot see the
-// values in time: it gives the sequences concerned NaN, appends nothing for them, computes the
-// rest, and returns the error from a later call.
+// values in time: it gives the sequences concerned NaN (or -1 from TopKeys), appends nothing for
+// them, computes the rest, and returns the error from a later call.
 
 #include <array>
 #include <span>
@@ -9,8 +9,10 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "backend/conformance/cases.h"
+#include "backend/conformance/index_trial.h"
 #include "backend/conformance/options.h"
 #include "backend/conformance/trial.h"
+#include "backend/kv_format.h"
 #include "quire/validation.h"
 #include "util/status_macros.h"
 
@@ -29,12 +31,12 @@ constexpr int64_t kHuge = 1 << 24;
 // Changes the values of a batch where they lie on the device.
 class Spoiler {
  public:
-  Spoiler(const Trial& trial, DeviceMemory& memory)
-      : config_(trial.scenario().config), trial_(trial), memory_(memory) {}
+  Spoiler(const BatchTrial& trial, int64_t num_pages, DeviceMemory& memory)
+      : config_(trial.scenario().config), trial_(trial), num_pages_(num_pages), memory_(memory) {}
 
   const Batch& batch() const { return trial_.batch(); }
   const PageTable& table() const { return batch().pages; }
-  int64_t num_pages() const { return trial_.args().cache.num_pages; }
+  int64_t num_pages() const { return num_pages_; }
 
   int64_t Get(IndexArray array, int64_t index) const {
     const std::vector<std::byte> bytes = memory_.Read(Address(array, index), Width(array));
@@ -54,6 +56,14 @@ class Spoiler {
 
   // Makes the third offset fall below the second.
   void Descend(IndexArray offsets) const { Set(offsets, 2, Get(offsets, 1) - 1); }
+
+  // Makes a bound fall by 1 at the query that lies `percent` of the way through the longest
+  // sequence, but not at its first.
+  void Decrease(IndexArray bounds, int percent) const {
+    const int64_t q_len = trial_.scenario().sequences[kLongest].q_len;
+    const int64_t token = Get(batch().q_offsets, kLongest) + 1 + ((q_len - 2) * percent / 100);
+    Set(bounds, token - 1, Get(bounds, token) + 1);
+  }
 
   // The keys that the table has room for in a sequence.
   int64_t Room(int s) const {
@@ -83,7 +93,8 @@ class Spoiler {
   }
 
   const AttentionConfig& config_;
-  const Trial& trial_;
+  const BatchTrial& trial_;
+  int64_t num_pages_;
   DeviceMemory& memory_;
 };
 
@@ -156,6 +167,29 @@ std::vector<Fault> QueryFaults() {
   };
 }
 
+// Raising a bound leaves the pages that are needed within those that exist.
+std::vector<Fault> RangeFaults() {
+  const char* first = "key_ranges.first";
+  const char* last = "key_ranges.last";
+  return {{"FirstDecreasesEarly",
+           first,
+           {kLongest},
+           [](Spoil b) { b.Decrease(b.batch().key_ranges.first, 0); }},
+          {"FirstDecreasesLate",
+           first,
+           {kLongest},
+           [](Spoil b) { b.Decrease(b.batch().key_ranges.first, 100); }},
+          {"LastDecreasesMidway",
+           last,
+           {kLongest},
+           [](Spoil b) { b.Decrease(b.batch().key_ranges.last, 50); }},
+          {"LastDecreasesInInt64",
+           last,
+           {kLongest},
+           [](Spoil b) { b.Decrease(b.batch().key_ranges.last, 33); },
+           [](Scenario& s) { s.int64_indices = true; }}};
+}
+
 std::vector<Fault> TableFaults(const Scenario& s) {
   const Form form = s.config.table_form;
   std::vector<Fault> faults = {{"KeysBeyondTable", "kv_lens", {kLongest}, [](Spoil b) {
@@ -194,7 +228,8 @@ std::vector<Fault> TableFaults(const Scenario& s) {
 }
 
 // The bad batch runs from a graph, so that none of its own calls can be the one to find the fault.
-absl::Status CheckReportedLater(Harness& harness, const GuardedPlan& plan, Trial& trial,
+template <typename AnyTrial>
+absl::Status CheckReportedLater(Harness& harness, const GuardedPlan& plan, AnyTrial& trial,
                                 const Fault& fault) {
   const Stream stream = harness.stream();
   const auto step = [&] { return plan.ScheduleAndAttend(trial.batch(), trial.args(), stream); };
@@ -206,11 +241,12 @@ absl::Status CheckReportedLater(Harness& harness, const GuardedPlan& plan, Trial
   return ExpectRefusal(next, fault.field);
 }
 
+template <typename AnyTrial>
 absl::Status CheckFault(Harness& harness, Scenario scenario, const Fault& fault) {
   DeviceMemory memory(harness);
-  Trial bad(scenario, memory);
+  AnyTrial bad(scenario, memory);
   QUIRE_ASSIGN_OR_RETURN(const GuardedPlan plan, GuardedPlan::Prepare(harness, bad, memory));
-  fault.spoil(Spoiler(bad, memory));
+  fault.spoil(Spoiler(bad, bad.args().cache.num_pages, memory));
   QUIRE_RETURN_IF_ERROR(memory.Finish());
   const Stream stream = harness.stream();
   QUIRE_RETURN_IF_ERROR(
@@ -228,7 +264,7 @@ absl::Status CheckFault(Harness& harness, Scenario scenario, const Fault& fault)
     if (sequence.refused) sequence.q_len = 1;
     sequence.refused = false;
   }
-  Trial good(scenario, memory);
+  AnyTrial good(scenario, memory);
   absl::Status status = plan.ScheduleAndAttend(good.batch(), good.args(), stream);
   if (status.ok()) status = good.Verify().status();
   QUIRE_RETURN_IF_ERROR(good.Explain(status, plan.plan.get()));
@@ -267,20 +303,75 @@ Scenario WithTable(Scenario scenario, const Table& table) {
 }
 
 void AddFault(CaseList& list, const NamedScenario& batch, const Table& table, const Fault& fault,
-              bool append) {
+              bool append, const std::string& prefix = "") {
   Scenario scenario = WithTable(batch.scenario, table);
-  scenario.append = append;
+  scenario.append = append && !IsIndex(scenario.config) && !scenario.config.selection.slots;
   fault.prepare(scenario);
+  if (!prefix.empty() && !TryOption({"", [](Scenario& /*same*/) {}}, scenario)) return;
   for (const int s : fault.refused) scenario.sequences[s].refused = true;
   const bool is_smoke =
       table.form == Form::kTable && !table.holds_slots && absl::StrContains(fault.name, "Beyond");
-  list.Add(absl::StrCat(is_smoke ? "Smoke" : "", "Bad", batch.name, table.name,
+  list.Add(absl::StrCat(prefix, is_smoke ? "Smoke" : "", "Bad", batch.name, table.name,
                         scenario.append ? "Append" : "", "_", fault.name),
            scenario, [fault](Harness& harness, Scenario given) {
-             QUIRE_RETURN_IF_ERROR(CheckFault(harness, given, fault));
+             if (IsIndex(given.config)) return CheckFault<IndexTrial>(harness, given, fault);
+             QUIRE_RETURN_IF_ERROR(CheckFault<Trial>(harness, given, fault));
              given.one_call = true;
-             return CheckFault(harness, given, fault);
+             return CheckFault<Trial>(harness, given, fault);
            });
+}
+
+// Each kind of call meets each fault once, in batches that take turns.
+void AddSparseFaults(CaseList& list, const std::string& prefix,
+                     const std::vector<NamedScenario>& batches) {
+  size_t turn = 0;
+  const auto add = [&](const Table& table, const Fault& fault) {
+    AddFault(list, batches[turn % batches.size()], table, fault, turn / batches.size() % 2 == 0,
+             prefix);
+    ++turn;
+  };
+  for (const Fault& fault : QueryFaults()) add(kTables[0], fault);
+  for (const Table& table : kTables) {
+    for (const Fault& fault : TableFaults(WithTable(batches[0].scenario, table))) add(table, fault);
+  }
+}
+
+void AddSparseFaults(CaseList& list) {
+  const std::vector<Sequence> decode = Uniform(1, {70, 17, 1024, 5});
+  const std::vector<Sequence> draft = {{4, 70}, {3, 40}, {4, 256}, {2, 9}};
+  const std::vector<Sequence> prefill = {{40, 50}, {1, 33}, {100, 192}, {20, 20}};
+  const Ranges causal = {RangeRule::kCausal};
+  const std::vector<NamedScenario> ranged = {
+      {"Draft", {.config = Gqa(8, 2, 128), .sequences = draft, .ranges = causal}},
+      {"Prefill", {.config = Gqa(2, 1, 128), .sequences = prefill, .ranges = causal}},
+      {"Latent", {.config = Latent(16), .sequences = draft, .ranges = causal}}};
+  AddSparseFaults(list, "KeyRanges", ranged);
+  AddSparseFaults(list, "Selection",
+                  {{"Decode", {Selecting(Latent(16), {70}), decode}},
+                   {"Wide", {Selecting(Packed(64, CacheFormat::kLatent656), {70}), draft}},
+                   {"Gqa", {Selecting(Gqa(8, 2, 64), {10, 4}), prefill}}});
+  AddSparseFaults(list, "TopKeys",
+                  {{"Decode", {Indexer(32, 64), decode}}, {"Prefill", {Indexer(16, 16), prefill}}});
+
+  const NamedScenario slots = {"OfSlots",
+                               {Selecting(Latent(16), {.max_entries = 70, .slots = true}), draft}};
+  for (const Fault& fault : QueryFaults()) {
+    if (absl::StartsWith(fault.name, "Query"))
+      AddFault(list, slots, kTables[0], fault, false, "Selection");
+  }
+  bool append = false;
+  for (const Fault& fault : RangeFaults()) {
+    for (const NamedScenario& batch : ranged) {
+      append = !append;
+      AddFault(list, batch, kTables[0], fault, append, "KeyRanges");
+    }
+    AddFault(
+        list,
+        {"Ranges", {.config = Selecting(Latent(16), {70}), .sequences = draft, .ranges = causal}},
+        kTables[0], fault, append, "Selection");
+    AddFault(list, {"Ranges", {.config = Indexer(16, 16), .sequences = prefill, .ranges = causal}},
+             kTables[0], fault, false, "TopKeys");
+  }
 }
 
 absl::Status CheckTooManySequences(Harness& harness, const Scenario& scenario) {
@@ -311,6 +402,7 @@ void AddBadBatchCases(CaseList& list) {
       }
     }
   }
+  AddSparseFaults(list);
 }
 
 }  // namespace quire::conformance

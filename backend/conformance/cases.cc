@@ -2,13 +2,18 @@
 
 #include <utility>
 
+#include "absl/strings/str_cat.h"
+#include "backend/conformance/index_trial.h"
 #include "backend/conformance/trial.h"
+#include "backend/kv_format.h"
 
 namespace quire::conformance {
 
 void CaseList::Add(std::string name, const Scenario& scenario) {
-  Add(std::move(name), scenario,
-      [](Harness& harness, const Scenario& given) { return Run(harness, given).status(); });
+  Add(std::move(name), scenario, [](Harness& harness, const Scenario& given) {
+    return IsIndex(given.config) ? RunTopKeys(harness, given).status()
+                                 : Run(harness, given).status();
+  });
 }
 
 void CaseList::Add(std::string name, const Scenario& scenario,
@@ -36,13 +41,30 @@ std::vector<NamedScenario> Workloads() {
   };
 }
 
+void AddOptionsInTurn(CaseList& list, const std::string& prefix,
+                      const std::vector<NamedScenario>& bases, const std::vector<Option>& options,
+                      int each) {
+  size_t turn = 0;
+  for (const Option& option : options) {
+    int added = 0;
+    for (size_t tried = 0; tried < bases.size() && added < each; ++tried) {
+      auto [name, scenario] = bases[turn++ % bases.size()];
+      if (!TryOption(option, scenario)) continue;
+      list.Add(absl::StrCat(prefix, name, "_", option.name), scenario);
+      ++added;
+    }
+  }
+}
+
 const std::vector<Case>& AllCases() {
   static const CaseList* const all = [] {
     auto* list = new CaseList;
     // Bad batches come last, since they are the likeliest to ruin the device.
-    for (const auto add : {AddSmokeCases, AddCacheCases, AddMergeCases, AddShapeCases,
-                           AddOptionCases, AddLiteralCases, AddPlanCases, AddRandomCases,
-                           AddStepCases, AddNumberCases, AddMemoryCases, AddBadBatchCases}) {
+    for (const auto add :
+         {AddSmokeCases, AddCacheCases, AddMergeCases, AddShapeCases, AddOptionCases,
+          AddLiteralCases, AddPlanCases, AddRandomCases, AddStepCases, AddNumberCases,
+          AddMemoryCases, AddLargeShapeCases, AddKeyRangeCases, AddPackedCases, AddSelectionCases,
+          AddTopKeysCases, AddBadBatchCases}) {
       add(*list);
     }
     return list;

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "backend/conformance/harness.h"
+#include "backend/conformance/options.h"
 #include "backend/conformance/scenario.h"
 
 namespace quire::conformance {
@@ -21,7 +22,7 @@ struct Case {
 
 class CaseList {
  public:
-  // Runs the scenario and verifies it.
+  // Runs the scenario, through Attend or TopKeys, and verifies it.
   void Add(std::string name, const Scenario& scenario);
   // Runs `check` on the scenario instead.
   void Add(std::string name, const Scenario& scenario,
@@ -42,6 +43,12 @@ struct NamedScenario {
 // the rows that share a KV head, which are a sequence's query tokens times the group size.
 std::vector<NamedScenario> Workloads();
 
+// Gives each of `options` in turn to the next `each` of `bases` that allow it. A case is named
+// `prefix`, the base, "_" and the option.
+void AddOptionsInTurn(CaseList& list, const std::string& prefix,
+                      const std::vector<NamedScenario>& bases, const std::vector<Option>& options,
+                      int each = 1);
+
 void AddSmokeCases(CaseList& list);
 void AddShapeCases(CaseList& list);
 void AddOptionCases(CaseList& list);
@@ -54,6 +61,11 @@ void AddStepCases(CaseList& list);
 void AddBadBatchCases(CaseList& list);
 void AddCacheCases(CaseList& list);
 void AddMergeCases(CaseList& list);
+void AddLargeShapeCases(CaseList& list);
+void AddKeyRangeCases(CaseList& list);
+void AddPackedCases(CaseList& list);
+void AddSelectionCases(CaseList& list);
+void AddTopKeysCases(CaseList& list);
 
 const std::vector<Case>& AllCases();
 

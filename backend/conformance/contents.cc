@@ -7,8 +7,9 @@
 #include <tuple>
 #include <utility>
 
+#include "backend/conformance/key_ranges.h"
+#include "backend/conformance/lists.h"
 #include "backend/conformance/random.h"
-#include "backend/kv_format.h"
 #include "backend/numeric.h"
 
 namespace quire::conformance {
@@ -18,6 +19,7 @@ enum Role : uint8_t { kKey, kValue, kQuery, kTree };
 
 constexpr int kBankOffsets = 1 << 16;
 constexpr int kLongestRow = 1024;
+constexpr size_t kPackedRows = 1021;
 
 // The standard deviations of a row's scores.
 constexpr float kFlatSpread = 0.2;
@@ -53,6 +55,51 @@ std::shared_ptr<const Contents::Bank> RandomBank(const AttentionConfig& config, 
   return bank;
 }
 
+// Whole rows, whose groups differ in scale. Without free scales, writing one gives its bytes again.
+Contents::Bank MakePackedBank(const AttentionConfig& config, bool free_scales) {
+  const KvFormat format = FormatOf(config);
+  const size_t dim = config.key_dim;
+  const std::shared_ptr<const Contents::Bank> normal =
+      RandomBank(Gqa(1, 1, 8, config.query_type), 0);
+  Contents::Bank bank = {std::vector<float>(kPackedRows * dim),
+                         std::vector<std::byte>(kPackedRows * format.head_bytes())};
+  const GroupScales& groups = format.key.scales;
+  for (size_t index = 0; index < kPackedRows; ++index) {
+    const std::span<float> row = std::span(bank.numbers).subspan(index * dim, dim);
+    std::copy_n(&normal->numbers[Hash(index) % kBankOffsets], dim, row.begin());
+    for (int group = 0; group < format.key.groups(); ++group) {
+      const float gain = std::ldexp(1.0F, static_cast<int>(Hash(index, group) % 4) - 2);
+      for (float& number : row.subspan(size_t{1} * group * groups.group, groups.group))
+        number *= gain;
+    }
+    std::byte* stored = &bank.stored[index * format.head_bytes()];
+    std::byte* scales = stored + format.Place(0, 0, 1).scales;
+    // Rounding may lower a group's largest number so far that a second write halves its scale.
+    for (int round = 0; round < 2; ++round) {
+      format.key.Store(row, stored, scales);
+      format.key.Load(stored, row, scales);
+    }
+    for (int group = 0; free_scales && group < format.key.groups(); ++group) {
+      const float factor = 0.7F + (static_cast<float>(Hash(group, index) % 601) / 1000);
+      groups.Store(groups.Load(scales, group) * factor, group, scales);
+    }
+    if (free_scales) format.key.Load(stored, row, scales);
+  }
+  return bank;
+}
+
+std::shared_ptr<const Contents::Bank> KeyBank(const Scenario& scenario) {
+  const AttentionConfig& config = scenario.config;
+  if (!FormatOf(config).packed()) return RandomBank(config, 0);
+  static std::map<std::tuple<DType, CacheFormat, bool>, std::shared_ptr<const Contents::Bank>>
+      banks;
+  auto& bank = banks[{config.query_type, config.kv_format, scenario.free_scales}];
+  if (bank == nullptr) {
+    bank = std::make_shared<Contents::Bank>(MakePackedBank(config, scenario.free_scales));
+  }
+  return bank;
+}
+
 // [position, kv_head, key then value].
 std::shared_ptr<const Contents::Bank> LiteralBank(const Scenario& scenario,
                                                   const Literal& literal) {
@@ -74,17 +121,15 @@ std::shared_ptr<const Contents::Bank> LiteralBank(const Scenario& scenario,
 
 Contents::Contents(const Scenario& scenario)
     : scenario_(&scenario),
-      bank_(scenario.literal ? LiteralBank(scenario, *scenario.literal)
-                             : RandomBank(scenario.config, 0)),
-      value_bank_(scenario.literal ? bank_ : RandomBank(scenario.config, scenario.value_mean)),
+      format_(FormatOf(scenario.config)),
+      bank_(scenario.literal ? LiteralBank(scenario, *scenario.literal) : KeyBank(scenario)),
+      value_bank_(scenario.literal || format_.packed()
+                      ? bank_
+                      : RandomBank(scenario.config, scenario.value_mean)),
       zeros_(ConstantBank(0, 0)),
       nans_(ConstantBank(NAN, scenario.nan.value_or(StoredNan()).byte)),
       scale_(scenario.scale.value_or(static_cast<float>(
           1 / std::sqrt(scenario.config.latent ? 192 : scenario.config.key_dim)))) {}
-
-int Contents::Identity(int sequence) const {
-  return scenario_->sequences[sequence].identity.value_or(sequence);
-}
 
 Contents::Row Contents::RowAt(int sequence, int position, int kv_head, bool value) const {
   const AttentionConfig& config = scenario_->config;
@@ -93,6 +138,7 @@ Contents::Row Contents::RowAt(int sequence, int position, int kv_head, bool valu
   const std::optional<int> prefix = shape.PrefixAt(position);
   const int owner = prefix ? -1 - *prefix : Identity(sequence);
   size_t offset = Hash(scenario_->seed, role, owner, position, kv_head) % kBankOffsets;
+  if (format_.packed()) offset = offset % kPackedRows * config.key_dim;
   if (scenario_->literal) {
     offset = (position * config.kv_heads) + kv_head;
     offset = (offset * (config.key_dim + config.value_dim)) + (role == kValue ? config.key_dim : 0);
@@ -103,9 +149,13 @@ Contents::Row Contents::RowAt(int sequence, int position, int kv_head, bool valu
 Contents::Row Contents::Slice(const Bank& bank, size_t offset, bool value) const {
   const AttentionConfig& config = scenario_->config;
   const size_t dim = value ? config.value_dim : config.key_dim;
-  const size_t size = FormatOf(config).stride_bytes;
-  return {.numbers = std::span(bank.numbers).subspan(offset, dim),
-          .stored = std::span(bank.stored).subspan(offset * size, dim * size)};
+  const std::span<const float> numbers = std::span(bank.numbers).subspan(offset, dim);
+  if (format_.packed()) {
+    const size_t bytes = format_.head_bytes();
+    return {numbers, std::span(bank.stored).subspan(offset / config.key_dim * bytes, bytes)};
+  }
+  const size_t size = format_.stride_bytes;
+  return {numbers, std::span(bank.stored).subspan(offset * size, dim * size)};
 }
 
 Contents::Row Contents::StoredAt(int sequence, int position, int kv_head, bool value) const {
@@ -127,12 +177,21 @@ Contents::Row Contents::Value(int sequence, int position, int kv_head) const {
 }
 
 // A key on either side of each edge, where a mask that is off by one changes the whole row.
-int Contents::NeedlePosition(int sequence, int token, uint64_t choice) const {
+int Contents::NeedlePosition(int sequence, int token, int kv_head, uint64_t choice) const {
   const Sequence& shape = scenario_->sequences[sequence];
+  if (scenario_->has_lists()) {
+    const int64_t needle = KeyList(*scenario_, sequence, token, kv_head).Needle(choice);
+    return static_cast<int>(std::clamp<int64_t>(needle, 0, shape.kv_len - 1));
+  }
   const Window& window = scenario_->config.window;
   const int own = token + shape.kv_len - shape.q_len;
-  const int first = window.left >= 0 ? own - window.left : shape.kv_start;
-  const int last = window.right >= 0 && !scenario_->config.causal ? own + window.right : own;
+  int first = window.left >= 0 ? own - window.left : shape.kv_start;
+  int last = window.right >= 0 && !scenario_->config.causal ? own + window.right : own;
+  if (scenario_->has_ranges()) {
+    const Bounds seen = SeenKeys(*scenario_, sequence, token);
+    first = static_cast<int>(seen.first);
+    last = static_cast<int>(seen.last);
+  }
   const int anywhere = static_cast<int>((choice >> 8) % shape.kv_len);
   const std::array positions = {first - 1,        first,    last,           last + 1,
                                 shape.kv_len - 1, anywhere, anywhere & ~63, anywhere | 63};
@@ -166,9 +225,10 @@ std::vector<float> Contents::Query(int sequence, int token, int head) const {
              (scenario_->scores == Scores::kMixed && kind < 2)) {
     spread = kFlatSpread;
   } else if (scenario_->scores == Scores::kMixed && kind >= 4 && kv_len > 0) {
-    direction = key_at(NeedlePosition(sequence, token, hash >> 8));
+    direction = key_at(NeedlePosition(sequence, token, kv_head, hash >> 8));
     // The needle weighs about as much as all other keys together, or else dwarfs them.
-    spread = (kind == 7 ? 30 : std::log(static_cast<float>(kv_len)) + 1) / root_dim;
+    const int64_t keys = scenario_->has_lists() ? scenario_->MostKeys(sequence) : kv_len;
+    spread = (kind == 7 ? 30 : std::log(static_cast<float>(keys)) + 1) / root_dim;
   }
   const float variance = SpreadOf(config) * SpreadOf(config);
   const float factor = spread / (scale_ * KeyScale(kv_head) * variance * root_dim);
@@ -180,12 +240,12 @@ std::vector<float> Contents::Query(int sequence, int token, int head) const {
 
 float Contents::Fp8Scale(int kv_head, bool value) const {
   const Scenario& scenario = *scenario_;
-  if (!FormatOf(scenario.config).takes_scales() || scenario.fp8_scales == Sharing::kNone) {
+  if (!format_.takes_scales() || scenario.fp8_scales == Sharing::kNone) {
     return 1;
   }
   if (scenario.literal) return value ? scenario.literal->value_scale : scenario.literal->key_scale;
   const int step = scenario.fp8_scales == Sharing::kShared ? 0 : kv_head % 5;
-  return (value ? 0.37F : 0.21F) + (0.06F * static_cast<float>(step));
+  return scenario.fp8_gain * ((value ? 0.37F : 0.21F) + (0.06F * static_cast<float>(step)));
 }
 
 float Contents::KeyScale(int kv_head) const { return Fp8Scale(kv_head, false); }

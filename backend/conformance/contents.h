@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "backend/conformance/scenario.h"
+#include "backend/kv_format.h"
 
 namespace quire::conformance {
 
@@ -23,7 +24,7 @@ class Contents {
 
   struct Row {
     std::span<const float> numbers;
-    std::span<const std::byte> stored;
+    std::span<const std::byte> stored;  // In a packed format, as a page of one token.
   };
 
   // `scenario` must outlive this.
@@ -43,15 +44,16 @@ class Contents {
   uint64_t TreeWord(int sequence, int token) const;
 
  private:
-  int Identity(int sequence) const;
+  int Identity(int sequence) const { return scenario_->Identity(sequence); }
   Row RowAt(int sequence, int position, int kv_head, bool value) const;
   // RowAt, or the row that the scenario puts in its place.
   Row StoredAt(int sequence, int position, int kv_head, bool value) const;
   Row Slice(const Bank& bank, size_t offset, bool value) const;
   float Fp8Scale(int kv_head, bool value) const;
-  int NeedlePosition(int sequence, int token, uint64_t choice) const;
+  int NeedlePosition(int sequence, int token, int kv_head, uint64_t choice) const;
 
   const Scenario* scenario_;
+  KvFormat format_;
   std::shared_ptr<const Bank> bank_;
   std::shared_ptr<const Bank> value_bank_;
   Bank zeros_;

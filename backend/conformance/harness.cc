@@ -85,9 +85,9 @@ std::vector<std::byte> DeviceMemory::Read(const void* source, size_t bytes) {
   return copy;
 }
 
-void DeviceMemory::Poison(void* destination, size_t bytes) {
+void DeviceMemory::Poison(void* destination, size_t bytes, std::byte poison) {
   if (!status_.ok()) return;
-  status_ = harness_->device().Fill(destination, std::to_integer<uint8_t>(kPoison), bytes,
+  status_ = harness_->device().Fill(destination, std::to_integer<uint8_t>(poison), bytes,
                                     harness_->stream());
 }
 

@@ -86,7 +86,7 @@ class DeviceMemory {
   void Write(std::byte* destination, std::span<const std::byte> source);
   std::vector<std::byte> Read(const void* source, size_t bytes);
 
-  void Poison(void* destination, size_t bytes);
+  void Poison(void* destination, size_t bytes, std::byte poison = kPoison);
 
   // Makes later allocations return the earlier addresses again, in order, as a graph needs.
   void Rewind() { next_ = 0; }

@@ -5,12 +5,16 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <deque>
+#include <optional>
 #include <set>
 #include <span>
 #include <string>
 #include <thread>
 
 #include "backend/conformance/harness.h"
+#include "backend/conformance/key_ranges.h"
+#include "backend/conformance/lists.h"
 #include "backend/conformance/random.h"
 #include "backend/reference/exact_row.h"
 
@@ -20,6 +24,9 @@ namespace {
 constexpr int64_t kSampleWork = 24'000'000;  // Multiply-adds.
 constexpr unsigned kMostThreads = 8;
 constexpr size_t kLeastRows = 8;
+constexpr size_t kLeastListRows = 20;
+// Of a largest score, in proportion to 1 more than its magnitude.
+constexpr double kMaxScoreTolerance = 0x1p-6;
 constexpr float kLiteralTolerance = 0.008;  // Relative: two roundings of bf16.
 
 struct Row {
@@ -40,11 +47,28 @@ bool IsNear(float got, float want) {
 
 enum class Outcome : uint8_t { kNumbers, kNanOutput, kNanOutputAndLse, kUnspecified };
 
+// The keys that a row attends to.
+struct Attended {
+  std::vector<const float*> keys;
+  std::vector<const float*> values;
+  std::vector<double> biases;
+  std::deque<std::vector<float>> copies;  // Of rows whose scales are not the first cache's.
+
+  const float* Rescaled(std::span<const float> row, float factor) {
+    if (factor == 1) return row.data();
+    std::vector<float>& copy = copies.emplace_back(row.begin(), row.end());
+    for (float& number : copy) number *= factor;
+    return copy.data();
+  }
+};
+
 // Each check of a row returns what is wrong with it, or nothing.
 class RowJudge {
  public:
   RowJudge(const Scenario& scenario, const Contents& contents, const Results& results)
       : scenario_(scenario), config_(scenario.config), contents_(contents), results_(results) {
+    if (config_.selection.max_extra_entries > 0)
+      extra_contents_.emplace(extra_.emplace(scenario.Extra()));
     for (int s = 0; s < scenario.size(); ++s) held_.push_back(scenario.HeldPositions(s));
     for (int s = 0; s < scenario.size(); ++s) {
       const bool has_tree = scenario.tree_mask && !scenario.sequences[s].refused;
@@ -79,7 +103,8 @@ class RowJudge {
     }
     if (!scenario_.literal) {
       const bool finite = std::ranges::all_of(output, [](float x) { return std::isfinite(x); });
-      return finite && !std::isnan(lse.value_or(0)) ? "" : "not finite";
+      const bool has_nan = std::isnan(lse.value_or(0)) || std::isnan(MaxScore(row).value_or(0));
+      return finite && !has_nan ? "" : "not finite";
     }
     const Expected want = scenario_.literal->expected(row.sequence, row.token, row.head);
     for (size_t d = 0; d < output.size(); ++d) {
@@ -92,30 +117,74 @@ class RowJudge {
 
   std::string CheckAccuracy(const Row& row) const {
     const int kv_head = KvHead(row);
-    const double slope = contents_.Slope(row.sequence, row.head);
-    std::vector<const float*> keys;
-    std::vector<const float*> values;
-    std::vector<double> biases;
-    for (const int position : held_[row.sequence]) {
-      if (!Sees(row, position)) continue;
-      keys.push_back(contents_.Key(row.sequence, position, kv_head).numbers.data());
-      values.push_back(contents_.Value(row.sequence, position, kv_head).numbers.data());
-      biases.push_back(-slope * std::abs(Distance(row, position)));
+    Attended attended;
+    if (scenario_.has_lists()) {
+      AddListedKeys(scenario_, contents_, row, attended);
+      if (extra_ && extra_contents_) AddListedKeys(*extra_, *extra_contents_, row, attended);
+    } else {
+      AddSeenKeys(row, attended);
     }
     const std::vector<float> query = contents_.Query(row.sequence, row.token, row.head);
     RowProblem problem = {.query = query,
-                          .keys = keys,
-                          .values = values,
+                          .keys = attended.keys,
+                          .values = attended.values,
                           .value_dim = config_.value_dim,
                           .scale = double{contents_.scale()} * contents_.KeyScale(kv_head),
                           .value_scale = contents_.ValueScale(kv_head),
                           .soft_cap = scenario_.soft_cap,
-                          .biases = biases};
+                          .biases = attended.biases};
     if (scenario_.sinks) problem.sink = contents_.Sink(row.head);
-    return Compare(problem, Output(row), Lse(row));
+    const bool lse_apart = scenario_.lse && scenario_.sinks && scenario_.lists.lse_omits_sinks;
+    std::string fault = Compare(problem, Output(row), lse_apart ? std::nullopt : Lse(row));
+    if (fault.empty() && lse_apart) fault = CompareLseWithoutSink(problem, Lse(row).value_or(0));
+    return fault.empty() ? CompareMaxScore(problem, MaxScore(row)) : fault;
   }
 
  private:
+  void AddSeenKeys(const Row& row, Attended& attended) const {
+    const double slope = contents_.Slope(row.sequence, row.head);
+    const Bounds range =
+        scenario_.has_ranges() ? SeenKeys(scenario_, row.sequence, row.token) : Bounds();
+    for (const int position : held_[row.sequence]) {
+      if (scenario_.has_ranges() ? !range.contains(position) : !Sees(row, position)) continue;
+      attended.keys.push_back(contents_.Key(row.sequence, position, KvHead(row)).numbers.data());
+      attended.values.push_back(
+          contents_.Value(row.sequence, position, KvHead(row)).numbers.data());
+      attended.biases.push_back(-slope * std::abs(Distance(row, position)));
+    }
+  }
+
+  void AddListedKeys(const Scenario& scenario, const Contents& contents, const Row& row,
+                     Attended& attended) const {
+    const int kv_head = KvHead(row);
+    const float key_factor = contents.KeyScale(kv_head) / contents_.KeyScale(kv_head);
+    const float value_factor = contents.ValueScale(kv_head) / contents_.ValueScale(kv_head);
+    for (const int position : KeyList(scenario, row.sequence, row.token, kv_head).Keys()) {
+      attended.keys.push_back(
+          attended.Rescaled(contents.Key(row.sequence, position, kv_head).numbers, key_factor));
+      attended.values.push_back(
+          attended.Rescaled(contents.Value(row.sequence, position, kv_head).numbers, value_factor));
+    }
+  }
+
+  std::string CompareLseWithoutSink(RowProblem problem, float lse) const {
+    problem.sink.reset();
+    problem.value_dim = 1;  // Only the LSE is judged.
+    const RowResult exact = ExactRow(problem);
+    const auto output = static_cast<float>(exact.output[0]);
+    const std::string fault = Compare(problem, {&output, 1}, lse);
+    return fault.empty() ? fault : "without the sink, " + fault;
+  }
+
+  static std::string CompareMaxScore(const RowProblem& problem, std::optional<float> got) {
+    if (!got) return "";
+    const double want = LargestScore(problem);
+    const bool near =
+        std::isfinite(want) && std::abs(*got - want) <= kMaxScoreTolerance * (1 + std::abs(want));
+    if (near || *got == want) return "";
+    return absl::StrFormat("%d keys, max_scores: got %g, want %g", problem.keys.size(), *got, want);
+  }
+
   int KvHead(const Row& row) const { return row.head / (config_.query_heads / config_.kv_heads); }
 
   int FirstDraft(const Row& row) const {
@@ -131,6 +200,7 @@ class RowJudge {
     return place(row.token) - place(position - FirstDraft(row));
   }
 
+  // Without key ranges or a selection.
   bool Sees(const Row& row, int position) const {
     const int draft = position - FirstDraft(row);
     if (position < scenario_.sequences[row.sequence].kv_start) return false;
@@ -174,10 +244,17 @@ class RowJudge {
     return results_[row.sequence].lse[Index(row)];
   }
 
+  std::optional<float> MaxScore(const Row& row) const {
+    if (!scenario_.lists.max_scores) return std::nullopt;
+    return results_[row.sequence].max_scores[Index(row)];
+  }
+
   const Scenario& scenario_;
   const AttentionConfig& config_;
   const Contents& contents_;
   const Results& results_;
+  std::optional<Scenario> extra_;
+  std::optional<Contents> extra_contents_;
   std::vector<std::vector<int>> held_;
   std::vector<std::vector<uint64_t>> tree_words_;
 };
@@ -198,10 +275,11 @@ std::set<Row> SampleRows(const Scenario& scenario, const RowJudge& judge, std::v
   const AttentionConfig& config = scenario.config;
   std::set<Row> sample;
   int64_t budget = kSampleWork;
+  std::vector<int64_t> most_keys(scenario.size());
+  for (int s = 0; s < scenario.size(); ++s) most_keys[s] = scenario.MostKeys(s);
   const auto add = [&](const Row& row) {
     if (judge.OutcomeOf(row) != Outcome::kNumbers || !sample.insert(row).second) return;
-    budget -=
-        int64_t{scenario.sequences[row.sequence].kv_len + 8} * (config.key_dim + config.value_dim);
+    budget -= (most_keys[row.sequence] + 8) * (config.key_dim + config.value_dim);
   };
   for (int s = 0; s < scenario.size(); ++s) {
     if (scenario.sequences[s].q_len == 0) continue;
@@ -209,7 +287,8 @@ std::set<Row> SampleRows(const Scenario& scenario, const RowJudge& judge, std::v
     add({s, scenario.sequences[s].q_len - 1, config.query_heads - 1});
   }
   Random(scenario.seed).Shuffle(rows);
-  for (size_t i = 0; i < rows.size() && (budget > 0 || i < kLeastRows); ++i) add(rows[i]);
+  const size_t least = scenario.has_lists() ? kLeastListRows : kLeastRows;
+  for (size_t i = 0; i < rows.size() && (budget > 0 || i < least); ++i) add(rows[i]);
   return sample;
 }
 
@@ -268,7 +347,7 @@ bool SameBits(const SequenceResult& a, const SequenceResult& b) {
     return x.size() == y.size() &&
            (x.empty() || std::memcmp(x.data(), y.data(), x.size() * sizeof(float)) == 0);
   };
-  return same(a.output, b.output) && same(a.lse, b.lse);
+  return same(a.output, b.output) && same(a.lse, b.lse) && same(a.max_scores, b.max_scores);
 }
 
 }  // namespace quire::conformance

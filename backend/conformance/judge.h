@@ -11,8 +11,9 @@
 namespace quire::conformance {
 
 struct SequenceResult {
-  std::vector<float> output;  // [q_len, heads, value_dim].
-  std::vector<float> lse;     // [q_len, heads], or empty.
+  std::vector<float> output;           // [q_len, heads, value_dim].
+  std::vector<float> lse;              // [q_len, heads], or empty.
+  std::vector<float> max_scores = {};  // The same.
 };
 
 using Results = std::vector<SequenceResult>;

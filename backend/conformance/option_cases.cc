@@ -12,17 +12,6 @@ namespace quire::conformance {
 namespace {
 
 constexpr int kRandomCases = 160;
-constexpr int kModelContext = 128 * 1024;
-
-// As an engine declares them: far beyond the batch in hand.
-void LoosenLimits(Scenario& s, int max_query_len) {
-  const auto tokens = static_cast<int>(TokenRows(s).count);
-  s.limits = {.max_sequences = s.size() + 59,
-              .max_tokens = std::max(tokens + 59, max_query_len),
-              .max_query_len = max_query_len,
-              .max_kv_len = kModelContext};
-  if (!s.holds_slots) s.capacity.table_width = kModelContext / std::max(s.config.page_size, 16);
-}
 
 AttentionConfig RandomConfig(Random& random) {
   const DType type = random.Pick({DType::kFloat16, DType::kBFloat16});

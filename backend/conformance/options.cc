@@ -3,9 +3,13 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "backend/conformance/row_tensor.h"
+#include "backend/kv_format.h"
 
 namespace quire::conformance {
 namespace {
+
+constexpr int kModelContext = 128 * 1024;
 
 void SetMask(Scenario& s, bool causal, Window window) {
   s.config.causal = causal;
@@ -144,7 +148,49 @@ std::vector<Option> RowOptions() {
   };
 }
 
+bool SuitsSlots(const Scenario& s) {
+  const AttentionConfig& config = s.config;
+  const int span = config.selection.span;
+  const bool ragged = config.table_form == PageTableForm::kRagged;
+  const bool has_table = s.holds_slots || s.indirect_rows || s.kv_len_offset != 0 ||
+                         config.table_form == PageTableForm::kPointers;
+  const bool padded =
+      std::ranges::any_of(s.sequences, [](const Sequence& q) { return q.kv_start > 0; });
+  return !has_table && !padded && !s.append && !s.has_ranges() && config.window == Window{} &&
+         (ragged ? span == 1 : config.page_size % span == 0);
+}
+
+bool IsAllowed(const Scenario& s) {
+  const AttentionConfig& config = s.config;
+  const bool is_sparse = s.has_ranges() || config.selection.max_entries > 0;
+  if (is_sparse && (s.tree_mask || s.shard.world_size > 1)) return false;
+  if (config.selection.max_entries > 0 && s.alibi != Sharing::kNone) return false;
+  if (config.selection.slots && !SuitsSlots(s)) return false;
+  if (s.free_scales && s.append) return false;
+  if (!FormatOf(config).splits_tokens()) return true;
+  // Tight pages need not be aligned, and have cases of their own.
+  return config.table_form != PageTableForm::kRagged && s.cache_layout != CacheLayout::kHeadMajor;
+}
+
 }  // namespace
+
+bool TryOption(const Option& option, Scenario& scenario) {
+  Scenario changed = scenario;
+  option.apply(changed);
+  Reconcile(changed);
+  if (!IsAllowed(changed)) return false;
+  scenario = changed;
+  return true;
+}
+
+void LoosenLimits(Scenario& s, int max_query_len) {
+  const auto tokens = static_cast<int>(TokenRows(s).count);
+  s.limits = {.max_sequences = s.size() + 59,
+              .max_tokens = std::max(tokens + 59, max_query_len),
+              .max_query_len = max_query_len,
+              .max_kv_len = kModelContext};
+  if (!s.holds_slots) s.capacity.table_width = kModelContext / std::max(s.config.page_size, 16);
+}
 
 std::vector<Option> Options() {
   std::vector<Option> options;
@@ -166,7 +212,7 @@ void Reconcile(Scenario& s) {
   const PageTableForm form = s.config.table_form;
   const bool has_rows = form == PageTableForm::kTable || form == PageTableForm::kPointers;
   const bool sharded = s.shard.world_size > 1;
-  if (!s.config.latent) s.separate_rope = false;
+  if (!s.config.latent || s.config.key_dim == s.config.value_dim) s.separate_rope = false;
   if (form != PageTableForm::kTable) s.holds_slots = false;
   if (!has_rows) s.indirect_rows = false;
   if (has_rows || sharded) s.omit_kv_lens = false;

@@ -6,6 +6,7 @@
 #include <numeric>
 #include <utility>
 
+#include "backend/conformance/key_ranges.h"
 #include "backend/conformance/random.h"
 #include "backend/kv_format.h"
 
@@ -18,13 +19,23 @@ constexpr int kSpareTokens = 5;
 constexpr int64_t kHugeEntry = 0x7FFFFF00;
 constexpr int64_t kPointerOffset = 128;
 
-// No query sees, and no append writes, a position below this one.
+// Without key ranges, no query sees, and no append writes, a position below this one.
 int FirstNeededPosition(const Scenario& scenario, const Sequence& sequence) {
   if (sequence.q_len == 0) return sequence.kv_len;
   const int first_query = sequence.kv_len - sequence.q_len;
   const int left = scenario.config.window.left;
   const int first_seen = std::max(sequence.kv_start, left < 0 ? 0 : first_query - left);
   return scenario.append ? std::min(first_seen, first_query) : first_seen;
+}
+
+// Whether a query sees, or an append writes, any of `positions`.
+bool IsNeeded(const Scenario& scenario, int s, Bounds positions) {
+  const Sequence& sequence = scenario.sequences[s];
+  if (!scenario.has_ranges()) return positions.last >= FirstNeededPosition(scenario, sequence);
+  if (sequence.q_len == 0) return false;
+  if (scenario.append && positions.last >= sequence.kv_len - sequence.q_len) return true;
+  return std::max(positions.first, SeenKeys(scenario, s, 0).first) <=
+         std::min(positions.last, SeenKeys(scenario, s, sequence.q_len - 1).last);
 }
 
 std::vector<int64_t> Permutation(int64_t count, uint64_t seed) {
@@ -73,10 +84,10 @@ void Paging::AssignPages() {
   for (int s = 0; s < scenario_->size(); ++s) {
     const Sequence& sequence = scenario_->sequences[s];
     const std::vector<int> held = scenario_->HeldPositions(s);
-    const int first_needed = FirstNeededPosition(*scenario_, sequence);
     for (int64_t key = 0; key < std::ssize(held); key += page_size) {
       int64_t& page = pages_[s].emplace_back(kAbsent);
-      if (held[std::min(key + page_size, std::ssize(held)) - 1] < first_needed) continue;
+      const int last = held[std::min(key + page_size, std::ssize(held)) - 1];
+      if (!IsNeeded(*scenario_, s, {held[key], last})) continue;
       const std::optional<int> prefix =
           sequence.PrefixAt(((key + page_size) * scenario_->shard.world_size) - 1);
       page = prefix ? prefix_pages.try_emplace({*prefix, key}, used).first->second : used;
@@ -169,6 +180,7 @@ PageTable Paging::UploadWithRows(const Pool& pool, KvCache& cache, DeviceMemory&
 }
 
 PageTable Paging::Upload(const Pool& pool, KvCache& cache, DeviceMemory& memory) const {
+  if (scenario_->config.selection.slots) return {};
   const PageTableForm form = scenario_->config.table_form;
   if (form == PageTableForm::kCsr || form == PageTableForm::kRagged) {
     return UploadWithOffsets(pool, memory);

@@ -8,7 +8,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "backend/conformance/cases.h"
+#include "backend/conformance/index_trial.h"
 #include "backend/conformance/trial.h"
+#include "backend/kv_format.h"
 #include "util/status_macros.h"
 
 namespace quire::conformance {
@@ -27,25 +29,24 @@ absl::Status Delay(Harness& harness) {
 
 // Captures the scenario's own batch, and replays the graph on each of `steps` in the same memory.
 // Returns the results of the last, whose seed is the scenario's plus the number of steps.
-absl::StatusOr<Results> Replay(Harness& harness, Scenario scenario, const Steps& steps) {
+template <typename AnyTrial = Trial, typename AnyResults = Results>
+absl::StatusOr<AnyResults> Replay(Harness& harness, Scenario scenario, const Steps& steps) {
   DeviceMemory memory(harness);
-  const Trial captured(scenario, memory);
+  const AnyTrial captured(scenario, memory);
   QUIRE_ASSIGN_OR_RETURN(const GuardedPlan plan, GuardedPlan::Prepare(harness, captured, memory));
   const auto two_layers = [&] {
     QUIRE_RETURN_IF_ERROR(
         plan.ScheduleAndAttend(captured.batch(), captured.args(), harness.stream()));
-    return plan.one_call
-               ? plan.ScheduleAndAttend(captured.batch(), captured.args(), harness.stream())
-               : plan.plan->Attend(captured.args(), harness.stream());
+    return plan.NextLayer(captured.batch(), captured.args(), harness.stream());
   };
   const auto graph = harness.device().Capture(two_layers, harness.stream());
   QUIRE_RETURN_IF_ERROR(captured.Explain(graph.status(), plan.plan.get()));
-  absl::StatusOr<Results> results;
+  absl::StatusOr<AnyResults> results;
   for (const std::vector<Sequence>& sequences : steps) {
     scenario.sequences = sequences;
     ++scenario.seed;
     memory.Rewind();
-    Trial trial(scenario, memory);
+    AnyTrial trial(scenario, memory);
     absl::Status status = memory.Finish();
     if (status.ok()) status = (*graph)->Launch(harness.stream());
     results = status.ok() ? trial.Verify() : status;
@@ -70,8 +71,10 @@ void AddReplay(CaseList& list, const std::string& name, Scenario scenario, const
   scenario.capacity = {.tokens = tokens, .table_width = width, .pages = width + (width / 4)};
   scenario.limits = {4, tokens, longest, 8192};
   scenario.sequences = steps.front();  // So that the case's work is counted.
-  list.Add("Replay" + name, scenario, [steps](Harness& harness, Scenario given) {
+  list.Add(name, scenario, [steps](Harness& harness, Scenario given) {
     given.sequences = Uniform(1, {1, 1, 1, 1});
+    if (IsIndex(given.config))
+      return Replay<IndexTrial, IndexResults>(harness, std::move(given), steps).status();
     return Replay(harness, std::move(given), steps).status();
   });
 }
@@ -85,19 +88,44 @@ void AddReplays(CaseList& list) {
   AttentionConfig fp8 = Gqa(8, 2, 128, DType::kBFloat16);
   fp8.kv_type = DType::kFloat8E4M3;
   fp8.table_form = PageTableForm::kCsr;
-  AddReplay(list, "Decode", {Gqa(8, 2, 128)}, decodes);
-  AddReplay(list, "Fp8Decode", {.config = fp8, .append = true}, decodes);
-  AddReplay(list, "Mixed", {.config = Gqa(8, 2, 64), .append = true}, mixed);
-  AddReplay(list, "Fp8Mixed", {fp8}, mixed);
-  AddReplay(list, "LatentDecode", {.config = Latent(16), .append = true}, decodes);
-  AddReplay(list, "WideLatentDecode", {Latent(128)}, decodes);
-  AddReplay(list, "LatentMixed", {Latent(16)}, mixed);
-  AddReplay(list, "DecodeInOneCall", {.config = Gqa(8, 2, 128), .one_call = true}, decodes);
-  AddReplay(list, "MixedInOneCall", {.config = fp8, .append = true, .one_call = true}, mixed);
-  AddReplay(list, "LatentInOneCall", {.config = Latent(16), .one_call = true}, decodes);
+  AddReplay(list, "ReplayDecode", {Gqa(8, 2, 128)}, decodes);
+  AddReplay(list, "ReplayFp8Decode", {.config = fp8, .append = true}, decodes);
+  AddReplay(list, "ReplayMixed", {.config = Gqa(8, 2, 64), .append = true}, mixed);
+  AddReplay(list, "ReplayFp8Mixed", {fp8}, mixed);
+  AddReplay(list, "ReplayLatentDecode", {.config = Latent(16), .append = true}, decodes);
+  AddReplay(list, "ReplayWideLatentDecode", {Latent(128)}, decodes);
+  AddReplay(list, "ReplayLatentMixed", {Latent(16)}, mixed);
+  AddReplay(list, "ReplayDecodeInOneCall", {.config = Gqa(8, 2, 128), .one_call = true}, decodes);
+  AddReplay(list, "ReplayMixedInOneCall", {.config = fp8, .append = true, .one_call = true}, mixed);
+  AddReplay(list, "ReplayLatentInOneCall", {.config = Latent(16), .one_call = true}, decodes);
   std::vector<Sequence> sharing = Uniform(1, {2100, 2049, 2200, 2070});
   for (Sequence& sequence : sharing) sequence.prefix_len = 2048;
-  AddReplay(list, "SharedPrefixComesAndGoes", {Gqa(8, 2, 128)}, {sharing, decodes[2], sharing});
+  AddReplay(list, "ReplaySharedPrefixComesAndGoes", {Gqa(8, 2, 128)},
+            {sharing, decodes[2], sharing});
+
+  const AttentionConfig v4 =
+      Selecting(Packed(64, CacheFormat::kLatent584),
+                {.max_entries = 130, .slots = true, .max_extra_entries = 64});
+  const Lists counted = {.counts = Sharing::kSeparate};
+  for (auto [name, scenario] : std::vector<NamedScenario>{
+           {"ShapeDim512Replay", {.config = Gqa(4, 1, 512), .append = true}},
+           {"KeyRangesReplay",
+            {.config = Gqa(8, 2, 128),
+             .append = true,
+             .ranges = {RangeRule::kImagesInWindow, 300}}},
+           {"KeyRangesLatentReplay",
+            {.config = Latent(16), .ranges = {RangeRule::kChunks, 1500}, .one_call = true}},
+           {"PackedReplay", {.config = Packed(16, CacheFormat::kLatent656), .append = true}},
+           {"SelectionReplay",
+            {.config = Selecting(Latent(16), {300}), .append = true, .lists = counted}},
+           {"SelectionTwoCachesReplay", {.config = v4, .lists = counted, .one_call = true}},
+           {"SelectionGqaReplay", {Selecting(fp8, {40, 4})}},
+           {"TopKeysReplay", {Indexer(32, 512)}},
+           {"TopKeysRangesReplay",
+            {.config = Indexer(16, 64), .ranges = {RangeRule::kCompressed, 4}}}}) {
+    AddReplay(list, name + "Decode", scenario, decodes);
+    AddReplay(list, name + "Mixed", scenario, mixed);
+  }
 }
 
 // Enqueues all of `steps` on one plan before looking at any result.
@@ -343,9 +371,42 @@ void AddInvariance(CaseList& list) {
   }
 }
 
+void AddSparseInvariance(CaseList& list) {
+  const std::vector<Sequence> mixed = {{1, 2500}, {3, 700}, {20, 150}, {1, 40}};
+  const SelectionShape two_caches = {.max_entries = 200, .slots = true, .max_extra_entries = 70};
+  const Ranges chunks = {RangeRule::kChunks, 96};
+  for (auto [name, scenario] : std::vector<NamedScenario>{
+           {"ShapeDim512", {Gqa(4, 1, 512), mixed}},
+           {"ShapeLatent320", {Latent(32, 320, 256), mixed}},
+           {"KeyRanges",
+            {.config = Gqa(8, 2, 128), .sequences = mixed, .ranges = {RangeRule::kSweep, 900}}},
+           {"KeyRangesLatent", {.config = Latent(16), .sequences = mixed, .ranges = chunks}},
+           {"Packed", {Packed(16, CacheFormat::kLatent656), mixed}},
+           {"Selection", {Selecting(Latent(8), {1100}), mixed}},
+           {"SelectionTwoCaches",
+            {Selecting(Packed(64, CacheFormat::kLatent584), two_caches), mixed}},
+           {"SelectionGqa", {Selecting(Gqa(8, 2, 128), {150, 4}), mixed}}}) {
+    scenario.config.batch_invariant = true;
+    list.Add(name + "BatchInvariant", scenario, CheckInvariance);
+  }
+  const Lists shuffled = {.form = ListForm::kShuffled};  // Rough ones depend on the lengths.
+  for (auto [name, scenario] : std::vector<NamedScenario>{
+           {"KeyRanges", {.config = Gqa(4, 1, 128), .sequences = {{200, 430}}, .ranges = chunks}},
+           {"Selection",
+            {.config = Selecting(Latent(16), {300}), .sequences = {{50, 330}}, .lists = shuffled}},
+           {"SelectionGqa",
+            {.config = Selecting(Gqa(8, 2, 64), {3, 128}),
+             .sequences = {{60, 660}},
+             .lists = shuffled}}}) {
+    scenario.config.batch_invariant = true;
+    list.Add(name + "BatchInvariantChunks", scenario, CheckChunks);
+  }
+}
+
 }  // namespace
 
 void AddPlanCases(CaseList& list) {
+  AddSparseInvariance(list);
   AddReplays(list);
   AddInvariance(list);
   AddChunks(list);

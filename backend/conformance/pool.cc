@@ -5,7 +5,6 @@
 #include <cstring>
 #include <span>
 
-#include "backend/kv_format.h"
 #include "backend/numeric.h"
 #include "util/status_macros.h"
 
@@ -30,7 +29,8 @@ std::vector<std::byte> Poisoned(size_t bytes, DType type, Poison poison) {
 
 Pool::Pool(const Scenario& scenario, int64_t pages)
     : config_(scenario.config),
-      element_bytes_(FormatOf(config_).stride_bytes),
+      format_(FormatOf(config_)),
+      element_bytes_(format_.stride_bytes),
       pages_(pages),
       page_size_(config_.table_form == PageTableForm::kRagged ? 1 : config_.page_size) {
   // Only this layout keeps the K and V of a page together, so that one gap moves both.
@@ -46,6 +46,7 @@ int64_t Pool::LayOut(CacheLayout layout) {
   const bool ragged = config_.table_form == PageTableForm::kRagged;
   const int64_t pages = ragged ? 1 : pages_;
   const int64_t tokens = ragged ? pages_ : page_size_;
+  if (format_.packed()) return LayOutPacked(layout, pages, tokens);
   const int64_t heads = config_.kv_heads;
   const int64_t key_dim = config_.key_dim;
   const int64_t row = key_dim + (config_.latent ? 0 : config_.value_dim);
@@ -72,13 +73,25 @@ int64_t Pool::LayOut(CacheLayout layout) {
   return pages * tokens * heads * row;
 }
 
-std::byte* Pool::At(const View& view, int64_t slot, int64_t head) {
+int64_t Pool::LayOutPacked(CacheLayout layout, int64_t pages, int64_t tokens) {
+  const int64_t bytes = format_.head_bytes();
+  const bool has_gaps = layout == CacheLayout::kHeadsOutermost && !format_.splits_tokens();
+  const int64_t token_stride = bytes + (has_gaps ? kPagePadding : 0);
+  int64_t multiple = layout == CacheLayout::kHeadMajor ? 1 : 16;
+  if (layout == CacheLayout::kInterleaved) multiple = 576;
+  const int64_t page = ((tokens * token_stride) + multiple - 1) / multiple * multiple;
+  keys_.strides = {.page_stride = page, .token_stride = token_stride, .head_stride = bytes};
+  return pages * page;
+}
+
+std::byte* Pool::At(const View& view, int64_t slot, int64_t head, int64_t TokenPlace::* part) {
   const bool ragged = config_.table_form == PageTableForm::kRagged;
   const int64_t page = ragged ? 0 : slot / page_size_;
-  const int64_t element = view.offset + (page * view.strides.page_stride) +
-                          ((slot - (page * page_size_)) * view.strides.token_stride) +
-                          (head * view.strides.head_stride);
-  return &bytes_[kGuardBytes + (element * element_bytes_)];
+  const int64_t element =
+      view.offset + (page * view.strides.page_stride) + (head * view.strides.head_stride);
+  const TokenPlace place =
+      format_.Place(slot - (page * page_size_), view.strides.token_stride, page_size_);
+  return &bytes_[kGuardBytes + (element * element_bytes_) + place.*part];
 }
 
 size_t Pool::GapBytes() const { return gap_pages_ * keys_.strides.page_stride * element_bytes_; }
@@ -119,6 +132,12 @@ absl::Status Pool::Compare(DeviceMemory& memory) const {
   if (std::memcmp(got.data(), bytes_.data(), got.size()) == 0) return absl::OkStatus();
 
   const int64_t element = (std::ranges::mismatch(got, bytes_).in1 - got.begin()) / element_bytes_;
+  if (format_.packed()) {
+    const int64_t page_stride = keys_.strides.page_stride;
+    return Failure("the cache first differs at byte %d of page %d: got %#04x, want %#04x",
+                   (element - kGuardBytes) % page_stride, (element - kGuardBytes) / page_stride,
+                   std::to_integer<int>(got[element]), std::to_integer<int>(bytes_[element]));
+  }
   float actual = 0;
   float wanted = 0;
   LoadElements(config_.kv_type, &got[element * element_bytes_], {&actual, 1});

@@ -8,6 +8,7 @@
 
 #include "backend/conformance/harness.h"
 #include "backend/conformance/scenario.h"
+#include "backend/kv_format.h"
 
 namespace quire::conformance {
 
@@ -22,9 +23,13 @@ class Pool {
   int64_t SlotId(int64_t slot) const {
     return (PageId(slot / page_size_) * page_size_) + (slot % page_size_);
   }
+  // The first slot that a backend sees as outside the cache.
+  int64_t EndSlotId() const { return (pages_ + gap_pages_) * page_size_; }
 
   std::byte* Key(int64_t slot, int64_t head) { return At(keys_, slot, head); }
   std::byte* Value(int64_t slot, int64_t head) { return At(values_, slot, head); }
+  std::byte* Scales(int64_t slot) { return At(keys_, slot, 0, &TokenPlace::scales); }  // If packed.
+  const CacheTensor& key_strides() const { return keys_.strides; }
 
   KvCache Upload(DeviceMemory& memory);
   // Overwrites the device's copy with this one.
@@ -39,13 +44,16 @@ class Pool {
     CacheTensor strides = {};
   };
 
-  // Returns the number of elements.
+  // Both return the number of elements.
   int64_t LayOut(CacheLayout layout);
-  std::byte* At(const View& view, int64_t slot, int64_t head);
+  int64_t LayOutPacked(CacheLayout layout, int64_t pages, int64_t tokens);
+  std::byte* At(const View& view, int64_t slot, int64_t head,
+                int64_t TokenPlace::* part = &TokenPlace::row);
   size_t GapBytes() const;
   size_t BytesBeforeGap() const;
 
   AttentionConfig config_;
+  KvFormat format_;
   int64_t element_bytes_;
   int64_t pages_;
   int64_t page_size_;

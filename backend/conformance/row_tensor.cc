@@ -1,6 +1,7 @@
 #include "backend/conformance/row_tensor.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "backend/numeric.h"
 
@@ -20,7 +21,8 @@ TokenRows::TokenRows(const Scenario& scenario) : offsets(1, 0), longest(scenario
 RowTensor::RowTensor(const TokenRows& tokens, RowLayout layout, DType type, int64_t heads,
                      int64_t dim, bool misaligned)
     : offsets_(tokens.offsets), type_(type), lead_(misaligned ? 1 : 0) {
-  const int64_t gap = dim == 1 ? 1 : 8;  // Rows stay aligned to 16 bytes.
+  const int64_t gap =
+      dim == 1 ? 1 : std::max(8, 16 / SizeOf(type));  // Rows stay aligned to 16 bytes.
   int64_t elements = tokens.count * heads * dim;
   switch (layout) {
     case RowLayout::kDense:
@@ -53,14 +55,29 @@ void RowTensor::Store(int sequence, int token, int head, std::span<const float> 
   StoreElements(type_, row, At(sequence, token, head));
 }
 
+void RowTensor::StoreIndices(int sequence, int token, int head, std::span<const int32_t> row) {
+  std::memcpy(At(sequence, token, head), row.data(), row.size_bytes());
+}
+
+void RowTensor::UsePoison(std::byte poison) {
+  poison_ = poison;
+  std::ranges::fill(bytes_, poison);
+}
+
+void RowTensor::TakeIndices(int sequence, int token, int head, std::span<int32_t> row) {
+  std::byte* stored = At(sequence, token, head);
+  std::memcpy(row.data(), stored, row.size_bytes());
+  std::fill_n(stored, row.size_bytes(), poison_);
+}
+
 void RowTensor::Take(int sequence, int token, int head, std::span<float> row) {
   std::byte* stored = At(sequence, token, head);
   LoadElements(type_, stored, row);
-  std::fill_n(stored, row.size() * SizeOf(type_), kPoison);
+  std::fill_n(stored, row.size() * SizeOf(type_), poison_);
 }
 
 bool RowTensor::HoldsOnlyPoison() const {
-  return std::ranges::count(bytes_, kPoison) == std::ssize(bytes_);
+  return std::ranges::count(bytes_, poison_) == std::ssize(bytes_);
 }
 
 }  // namespace quire::conformance

@@ -52,6 +52,7 @@ enum class Scores : uint8_t { kMixed, kFlat, kPeaked };
 enum class Sharing : uint8_t { kNone, kShared, kSeparate };
 enum class Poison : uint8_t { kNaN, kInfinity, kZero };
 
+// A packed format has its pages aligned, tight, padded as vLLM's are, or with gaps between tokens.
 enum class CacheLayout : uint8_t {
   kTokenMajor,      // [page, token, head, dim], K and V apart.
   kHeadMajor,       // [page, head, token, dim], K and V apart.
@@ -68,6 +69,58 @@ enum class RowLayout : uint8_t {
 
 // Which of q_offsets and q_lens the batch has.
 enum class QueryIndex : uint8_t { kOffsets, kNeither, kLengths, kBoth };
+
+// How key ranges follow from a query's position p, and from Ranges::size.
+enum class RangeRule : uint8_t {
+  kNone,
+  kCausal,
+  kUnmasked,
+  kImagesInWindow,   // Gemma 4: a window of `size`, and the rest of the query's image.
+  kWholeImages,      // Gemma 3: also the part of its image that lies behind the window.
+  kChunks,           // Llama 4.
+  kCausalDocuments,  // Packed documents of about `size` tokens.
+  kDocuments,        // The same, each seen whole.
+  kCompressed,       // DeepSeek V4: a key for each `size` tokens, once they are complete.
+  kSweep,            // About `size` keys that have nothing to do with p. Some ranges are empty.
+  kExtremes,         // The least and the largest numbers that the arrays hold.
+};
+
+struct Ranges {
+  RangeRule rule = RangeRule::kNone;
+  int size = 1;
+};
+
+enum class ListForm : uint8_t {
+  kRough,      // With -1 anywhere, wild and hidden entries, repeats, and empty tiles and rows.
+  kShuffled,   // Distinct keys that the token sees, and then -1.
+  kAscending,  // The same in order, as TopKeys gives them.
+};
+
+// The lists of a config with a selection, and what goes with them.
+struct Lists {
+  ListForm form = ListForm::kRough;
+  bool shared = false;              // Among KV heads.
+  Sharing counts = Sharing::kNone;  // Among a sequence's lists.
+  bool max_scores = false;
+  bool lse_omits_sinks = false;
+  int extra_page_size = 16;
+};
+
+// What the scores of TopKeys are like. All but kRandom are exact in fp32, however they are summed.
+enum class IndexScores : uint8_t {
+  kExact,  // Of small integers, with weights of either sign.
+  kNegative,
+  kRandom,
+  kEqual,
+  kZero,  // Of either sign.
+  kThreeLevels,
+  kAscending,
+  kDescending,
+  kSawtooth,
+  kClose,  // They differ only in their last twelve bits.
+  kFarApart,
+  kNotFinite,  // Mostly NaN, with infinities and zeros.
+};
 
 struct Expected {
   float output = 0;
@@ -114,6 +167,11 @@ struct Scenario {
   bool lse = true;
   float empty_lse = -kInfinity;
   ContextShard shard = {};
+  Ranges ranges = {};
+  Lists lists = {};
+  IndexScores index_scores = IndexScores::kExact;
+  float fp8_gain = 1;        // Multiplies the scales beside an FP8 cache.
+  bool free_scales = false;  // A packed format's fp32 scales are no powers of two.
 
   CacheLayout cache_layout = CacheLayout::kTokenMajor;
   RowLayout row_layout = RowLayout::kDense;
@@ -134,7 +192,14 @@ struct Scenario {
   bool one_call = false;  // AttendOnce stands for Schedule and Attend.
 
   int size() const { return static_cast<int>(sequences.size()); }
+  bool has_ranges() const { return ranges.rule != RangeRule::kNone; }
+  bool has_lists() const;
+  int Identity(int sequence) const { return sequences[sequence].identity.value_or(sequence); }
   int LongestQuery() const;
+  // At least as many keys as a query of the sequence attends to.
+  int64_t MostKeys(int sequence) const;
+  // The call that would attend only to the second cache of a selection.
+  Scenario Extra() const;
   // The positions that this rank holds of a sequence, in order.
   std::vector<int> HeldPositions(int sequence) const;
   // Roughly the multiply-adds of the call.
@@ -144,6 +209,11 @@ struct Scenario {
 
 AttentionConfig Gqa(int query_heads, int kv_heads, int dim, DType type = DType::kFloat16);
 AttentionConfig Latent(int query_heads, DType type = DType::kBFloat16);
+AttentionConfig Latent(int query_heads, int key_dim, int value_dim, DType type = DType::kBFloat16);
+AttentionConfig Packed(int query_heads, CacheFormat format, DType type = DType::kBFloat16);
+AttentionConfig Indexer(int heads, int k);
+AttentionConfig WithFp8(AttentionConfig config);
+AttentionConfig Selecting(AttentionConfig config, const SelectionShape& selection);
 
 // Sequences of one query length.
 std::vector<Sequence> Uniform(int q_len, const std::vector<int>& kv_lens);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "backend/conformance/list_upload.h"
 #include "backend/feature_table.h"
 #include "backend/kv_format.h"
 #include "util/status_macros.h"
@@ -12,15 +13,6 @@ namespace {
 
 constexpr size_t kWorkspaceGuardBytes = 1024;
 constexpr int64_t kSmallWork = 5'000'000;
-
-template <typename Visit>
-void ForEachRow(const Scenario& scenario, int heads, Visit visit) {
-  for (int s = 0; s < scenario.size(); ++s) {
-    for (int token = 0; token < scenario.sequences[s].q_len; ++token) {
-      for (int head = 0; head < heads; ++head) visit(s, token, head);
-    }
-  }
-}
 
 template <typename ValueAt>
 const float* UploadFloats(DeviceMemory& memory, int count, ValueAt value_at) {
@@ -35,15 +27,15 @@ std::vector<float> Scaled(std::span<const float> numbers, float scale) {
   return scaled;
 }
 
-absl::Status SkipUndeclaredFeatures(const AttentionBackend& backend, const Trial& trial) {
+absl::Status SkipUndeclaredFeatures(const AttentionBackend& backend, const BatchTrial& trial,
+                                    const AttendArgs& args) {
   const Scenario& scenario = trial.scenario();
   bool beyond_limit = false;
   for (int s = 0; s < scenario.size() && scenario.limits; ++s) {
     beyond_limit |= std::ssize(scenario.HeldPositions(s)) > scenario.limits->max_kv_len;
   }
-  const absl::Status status =
-      CheckFeatures(backend.name(), AllFeatures() - backend.Features(),
-                    {scenario.config, trial.batch(), trial.args(), beyond_limit});
+  const absl::Status status = CheckFeatures(backend.name(), AllFeatures() - backend.Features(),
+                                            {scenario.config, trial.batch(), args, beyond_limit});
   return status.ok() ? status : Skip(std::string(status.message()));
 }
 
@@ -88,18 +80,31 @@ void UploadScales(const Scenario& scenario, const Contents& contents, KvCache& c
                         stride};
 }
 
+void StoreToken(const Scenario& scenario, const Contents& contents, int sequence, int position,
+                int64_t slot, Pool& pool) {
+  if (const KvFormat format = FormatOf(scenario.config); format.packed()) {
+    const std::byte* stored = contents.Key(sequence, position, 0).stored.data();
+    format.key.Copy(stored, stored + format.Place(0, 0, 1).scales, pool.Key(slot, 0),
+                    pool.Scales(slot));
+    return;
+  }
+  for (int head = 0; head < scenario.config.kv_heads; ++head) {
+    std::ranges::copy(contents.Key(sequence, position, head).stored, pool.Key(slot, head));
+    if (scenario.config.latent) continue;
+    std::ranges::copy(contents.Value(sequence, position, head).stored, pool.Value(slot, head));
+  }
+}
+
 Trial::Trial(Scenario scenario, DeviceMemory& memory)
-    : scenario_(std::move(scenario)),
-      memory_(&memory),
+    : BatchTrial(std::move(scenario), memory),
       contents_(scenario_),
-      tokens_(scenario_),
-      paging_(scenario_),
-      pool_(scenario_, paging_.pool_pages()),
       output_(NewTensor("output", scenario_.config.query_type, scenario_.config.query_heads,
                         scenario_.config.value_dim)),
-      lse_(NewTensor("lse", DType::kFloat32, scenario_.config.query_heads, 1)) {
+      lse_(NewTensor("lse", DType::kFloat32, scenario_.config.query_heads, 1)),
+      max_scores_(lse_) {
   UploadCache();
-  UploadBatch();
+  if (scenario_.tree_mask) UploadTreeMask();
+  if (scenario_.has_lists()) UploadSelection();
   UploadQuery();
   if (scenario_.append) UploadNewTokens();
   UploadScoreOptions();
@@ -158,11 +163,7 @@ void Trial::FillPool(bool new_tokens) {
       const int64_t slot = paging_.Slot(s, key);
       const bool is_new = appended.contains(slot);
       if (is_new != new_tokens || (!is_new && position < sequence.kv_start)) continue;
-      for (int head = 0; head < scenario_.config.kv_heads && slot != Paging::kAbsent; ++head) {
-        std::ranges::copy(contents_.Key(s, position, head).stored, pool_.Key(slot, head));
-        if (scenario_.config.latent) continue;
-        std::ranges::copy(contents_.Value(s, position, head).stored, pool_.Value(slot, head));
-      }
+      if (slot != Paging::kAbsent) StoreToken(scenario_, contents_, s, position, slot, pool_);
     }
   }
 }
@@ -178,43 +179,21 @@ void Trial::UploadCache() {
   batch_.pages = paging_.Upload(pool_, args_.cache, *memory_);
 }
 
-void Trial::UploadBatch() {
-  std::vector<int64_t> q_lens;
-  std::vector<int64_t> kv_lens;
-  std::vector<int64_t> kv_starts;
-  std::vector<int64_t> total_lens;
-  for (int s = 0; s < scenario_.size(); ++s) {
-    q_lens.push_back(scenario_.sequences[s].q_len);
-    kv_lens.push_back(std::ssize(scenario_.HeldPositions(s)) - scenario_.kv_len_offset);
-    kv_starts.push_back(scenario_.sequences[s].kv_start);
-    total_lens.push_back(scenario_.sequences[s].kv_len);
+void Trial::UploadTreeMask() {
+  std::vector<uint64_t> words(tokens_.count);
+  ForEachRow(scenario_, 1, [&](int s, int token, int /*head*/) {
+    words[tokens_.offsets[s] + token] = contents_.TreeWord(s, token);
+  });
+  batch_.tree_mask = memory_->Upload(words);
+}
+
+void Trial::UploadSelection() {
+  args_.selection = UploadLists(scenario_, tokens_, paging_, pool_, *memory_);
+  if (scenario_.config.selection.max_extra_entries > 0) {
+    args_.extra = UploadExtraKeys(scenario_, tokens_, *memory_);
   }
-  const auto upload_if = [&](bool wanted, const std::vector<int64_t>& values) {
-    return wanted ? memory_->UploadIndices(values, scenario_.int64_indices) : IndexArray();
-  };
-  const QueryIndex index = scenario_.query_index;
-  batch_.num_sequences = scenario_.size();
-  batch_.num_tokens = static_cast<int32_t>(tokens_.count);
-  batch_.q_offsets =
-      upload_if(index == QueryIndex::kOffsets || index == QueryIndex::kBoth, tokens_.offsets);
-  batch_.q_lens = upload_if(index == QueryIndex::kLengths || index == QueryIndex::kBoth, q_lens);
-  batch_.kv_lens = upload_if(!scenario_.omit_kv_lens, kv_lens);
-  batch_.kv_len_offset = scenario_.kv_len_offset;
-  batch_.kv_starts = upload_if(std::ranges::max(kv_starts) > 0, kv_starts);
-  batch_.shard = scenario_.shard;
-  batch_.shard.total_lens = upload_if(scenario_.shard.world_size > 1, total_lens);
-  if (scenario_.tree_mask) {
-    std::vector<uint64_t> words(tokens_.count);
-    ForEachRow(scenario_, 1, [&](int s, int token, int /*head*/) {
-      words[tokens_.offsets[s] + token] = contents_.TreeWord(s, token);
-    });
-    batch_.tree_mask = memory_->Upload(words);
-  }
-  limits_ = scenario_.limits.value_or(BatchLimits{
-      .max_sequences = batch_.num_sequences,
-      .max_tokens = batch_.num_tokens,
-      .max_query_len = scenario_.LongestQuery(),
-      .max_kv_len = static_cast<int32_t>(std::ranges::max(kv_lens) + scenario_.kv_len_offset)});
+  if (scenario_.lists.max_scores) args_.max_scores = max_scores_.Upload<float>(*memory_);
+  args_.lse_omits_sinks = scenario_.lists.lse_omits_sinks;
 }
 
 void Trial::UploadQuery() {
@@ -259,7 +238,9 @@ void Trial::UploadScoreOptions() {
 }
 
 absl::StatusOr<Results> Trial::TakeResults() {
-  for (RowTensor* tensor : {&output_, &lse_}) {
+  const bool has_maxima = scenario_.lists.max_scores;
+  for (RowTensor* tensor : {&output_, &lse_, &max_scores_}) {
+    if (tensor == &max_scores_ && !has_maxima) continue;
     tensor->Download(*memory_);
     tensor->PoisonOnDevice(*memory_);
   }
@@ -271,14 +252,20 @@ absl::StatusOr<Results> Trial::TakeResults() {
   for (int s = 0; s < scenario_.size(); ++s) {
     results[s].output.resize(scenario_.sequences[s].q_len * heads * dim);
     if (scenario_.lse) results[s].lse.resize(scenario_.sequences[s].q_len * heads);
+    if (has_maxima) results[s].max_scores.resize(scenario_.sequences[s].q_len * heads);
   }
   ForEachRow(scenario_, scenario_.config.query_heads, [&](int s, int token, int head) {
     const size_t row = (token * heads) + head;
     output_.Take(s, token, head, std::span(results[s].output).subspan(row * dim, dim));
     if (scenario_.lse) lse_.Take(s, token, head, std::span(results[s].lse).subspan(row, 1));
+    if (!has_maxima) return;
+    max_scores_.Take(s, token, head, std::span(results[s].max_scores).subspan(row, 1));
   });
   if (!output_.HoldsOnlyPoison()) return Failure("output was written outside the sequences' rows");
   if (!lse_.HoldsOnlyPoison()) return Failure("lse was written outside the sequences' rows");
+  if (!max_scores_.HoldsOnlyPoison()) {
+    return Failure("max_scores was written outside the sequences' rows");
+  }
   return results;
 }
 
@@ -294,20 +281,13 @@ void Trial::UndoAppend() {
   if (pool_before_append_) pool_before_append_->Refresh(*memory_);
 }
 
-absl::Status Trial::Explain(const absl::Status& status, const Plan* plan) const {
-  if (status.ok() || IsSkip(status) || absl::IsUnimplemented(status)) return status;
-  return {status.code(),
-          absl::StrFormat("%s\nkernels: %s\n%s", scenario_.ToString(),
-                          plan == nullptr ? "none yet" : plan->Describe(), status.message())};
-}
-
-absl::StatusOr<GuardedPlan> GuardedPlan::Prepare(Harness& harness, const Trial& trial,
-                                                 DeviceMemory& memory) {
+absl::StatusOr<GuardedPlan> GuardedPlan::Prepare(Harness& harness, const BatchTrial& trial,
+                                                 DeviceMemory& memory, const AttendArgs& args) {
   const auto prepare = [&]() -> absl::StatusOr<GuardedPlan> {
     const AttentionConfig& config = trial.scenario().config;
     QUIRE_ASSIGN_OR_RETURN(AttentionBackend* const backend,
                            harness.WithSplits(trial.scenario().kv_splits));
-    QUIRE_RETURN_IF_ERROR(SkipUndeclaredFeatures(*backend, trial));
+    QUIRE_RETURN_IF_ERROR(SkipUndeclaredFeatures(*backend, trial, args));
     QUIRE_ASSIGN_OR_RETURN(const size_t bytes, backend->WorkspaceBytes(config, trial.limits()));
     const Workspace workspace = {memory.Allocate(bytes + kWorkspaceGuardBytes), bytes};
     memory.Poison(workspace.data, bytes + kWorkspaceGuardBytes);
@@ -326,6 +306,22 @@ absl::Status GuardedPlan::ScheduleAndAttend(const Batch& batch, const AttendArgs
   if (one_call) return plan->AttendOnce(batch, args, stream);
   QUIRE_RETURN_IF_ERROR(plan->Schedule(batch, stream));
   return plan->Attend(args, stream);
+}
+
+absl::Status GuardedPlan::ScheduleAndAttend(const Batch& batch, const TopKeysArgs& args,
+                                            Stream stream) const {
+  QUIRE_RETURN_IF_ERROR(plan->Schedule(batch, stream));
+  return plan->TopKeys(args, stream);
+}
+
+absl::Status GuardedPlan::NextLayer(const Batch& batch, const AttendArgs& args,
+                                    Stream stream) const {
+  return one_call ? plan->AttendOnce(batch, args, stream) : plan->Attend(args, stream);
+}
+
+absl::Status GuardedPlan::NextLayer(const Batch& /*batch*/, const TopKeysArgs& args,
+                                    Stream stream) const {
+  return plan->TopKeys(args, stream);
 }
 
 absl::Status GuardedPlan::CheckGuard(DeviceMemory& memory) const {
