@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "backend/cuda/support.h"
+#include "backend/kv_format.h"
 #include "quire/dtype.h"
 #include "quire/registry.h"
 
@@ -121,6 +122,7 @@ void AddShapes(Page& page) {
     SetDims(c, 576, 512, true);
     c.kv_type = DType::kFloat8E4M3;
   });
+  page.Row("Absorbed MLA, 512/512", [](auto& c) { SetDims(c, 512, 512, true); });
   page.Row("Absorbed MLA, 320/256", [](auto& c) { SetDims(c, 320, 256, true); });
   page.Row("One query head to a KV head", [](auto& c) { c.kv_heads = c.query_heads; });
   page.Row("71 query heads to a KV head", [](auto& c) { c.query_heads = 71 * c.kv_heads; });
@@ -140,6 +142,43 @@ void AddLayoutsAndMasks(Page& page) {
   page.Row("`batch_invariant`", [](auto& c) { c.batch_invariant = true; });
 }
 
+void SetFormat(AttentionConfig& config, const PackedFormat& format, int max_entries) {
+  SetDims(config, format.key.elements(), format.value_dim, true);
+  config.kv_type = DType::kFloat8E4M3;
+  config.kv_format = format.format;
+  config.selection.max_entries = max_entries;
+}
+
+void AddSparse(Page& page) {
+  page.Section("Selections and packed formats");
+  page.Row("Selection of tokens", [](auto& c) { c.selection = {.max_entries = 2048}; });
+  page.Row("Selection of blocks of 128", [](auto& c) { c.selection = {16, 128}; });
+  page.Row("Selection over absorbed MLA, 576/512", [](auto& c) {
+    SetDims(c, 576, 512, true);
+    c.selection = {.max_entries = 2048};
+  });
+  page.Row("Selection of slots in two caches, 512/512", [](auto& c) {
+    SetDims(c, 512, 512, true);
+    c.selection = {.max_entries = 128, .slots = true, .max_extra_entries = 1024};
+  });
+  for (const PackedFormat& format : kPackedFormatTable) {
+    const std::string name = absl::StrCat("`", format.name, "`");
+    if (!format.is_index) {
+      page.Row(name, [&](auto& c) { SetFormat(c, format, 0); });
+      page.Row("Selection over " + name, [&](auto& c) { SetFormat(c, format, 2048); });
+      continue;
+    }
+    for (const int k : {2048, 8192}) {
+      page.Row(absl::StrCat("`TopKeys` over ", name, ", k of ", k),
+               [&](auto& c) { SetFormat(c, format, k); });
+    }
+    page.Row("`TopKeys` with 128 heads", [&](auto& c) {
+      SetFormat(c, format, 2048);
+      c.query_heads = 128;
+    });
+  }
+}
+
 }  // namespace
 }  // namespace quire
 
@@ -148,5 +187,6 @@ int main() {
   quire::AddTypes(page);
   quire::AddShapes(page);
   quire::AddLayoutsAndMasks(page);
+  quire::AddSparse(page);
   page.Print();
 }

@@ -12,6 +12,7 @@
 #include <thread>
 #include <vector>
 
+#include "backend/kv_format.h"
 #include "quire/interrupt.h"
 #include "quire/registry.h"
 #include "tests/backend/status_matchers.h"
@@ -115,6 +116,31 @@ TEST(FeaturesTest, ABackendThatDeclaresNothingRefusesLaterFeaturesByName) {
                              c.args.alibi_slopes = kPerHead.data();
                            }});
   ExpectRefused(*backend, {"beyond max_kv_len", [](ValidCall& c) { c.limits.max_kv_len = 7; }});
+  ExpectRefused(*backend, {"key_ranges", [](ValidCall& c) {
+                             c.batch.key_ranges = {c.other.data(), c.other.data()};
+                           }});
+  ExpectRefused(*backend, {"selection", [](ValidCall& c) {
+                             c.config.selection.max_entries = 1;
+                             c.args.selection.entries.data = c.other.data();
+                           }});
+}
+
+TEST(FeaturesTest, ABackendThatDeclaresNothingRefusesPackedFormatsByName) {
+  const auto backend = CreateChecked<EarlierBackend>("earlier");
+  for (const PackedFormat& format : kPackedFormatTable) {
+    const AttentionConfig config = {.query_heads = 16,
+                                    .kv_heads = 1,
+                                    .key_dim = format.key.elements(),
+                                    .value_dim = format.value_dim,
+                                    .latent = true,
+                                    .kv_type = DType::kFloat8E4M3,
+                                    .kv_format = format.format};
+    const char* name = format.is_index ? "top_keys" : "kv_format";
+    for (const absl::Status& status : {backend->Supports(config), backend->WriteKv({config}, {}),
+                                       backend->CopyPages({config}, {})}) {
+      EXPECT_TRUE(Fails(status, StatusCode::kUnimplemented, name));
+    }
+  }
 }
 
 TEST(FeaturesTest, EachUndeclaredOptionIsRefusedByName) {

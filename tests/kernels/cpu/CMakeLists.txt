@@ -2,6 +2,7 @@ find_package(hwy REQUIRED)
 
 quire_test(cpu_kernels_test
   SOURCES attention_test.cc convert_test.cc emulated_pair_units.cc thread_pool_test.cc
+          top_keys_test.cc
   LIBRARIES quire::backend quire::cpu_kernels hwy::hwy)
 set_source_files_properties(emulated_pair_units.cc PROPERTIES COMPILE_OPTIONS -O2)
 
