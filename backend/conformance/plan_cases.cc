@@ -107,7 +107,7 @@ void AddReplays(CaseList& list) {
       Selecting(Packed(64, CacheFormat::kLatent584),
                 {.max_entries = 130, .slots = true, .max_extra_entries = 64});
   const Lists counted = {.counts = Sharing::kSeparate};
-  for (auto [name, scenario] : std::vector<NamedScenario>{
+  for (const auto& [name, scenario] : std::vector<NamedScenario>{
            {"ShapeDim512Replay", {.config = Gqa(4, 1, 512), .append = true}},
            {"KeyRangesReplay",
             {.config = Gqa(8, 2, 128),
