@@ -1,8 +1,11 @@
 """Tiny random-weight models against Transformers' own eager attention."""
 
+from unittest import mock
+
 import pytest
 import torch
 import transformers as hf
+from transformers import masking_utils
 from transformers.masking_utils import create_causal_mask
 
 import quire
@@ -20,6 +23,8 @@ SIZES = {
     "initializer_range": 0.1,  # Large enough for attention to matter.
 }
 GQA = SIZES | {"num_key_value_heads": 2, "head_dim": 64}
+MLA = SIZES | {"num_key_value_heads": 4, "q_lora_rank": 64, "kv_lora_rank": 64}
+ALTERNATING = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
 CONFIGS = {
     "llama": lambda: hf.LlamaConfig(**GQA),
     "gemma2": lambda: hf.Gemma2Config(
@@ -34,10 +39,34 @@ CONFIGS = {
     "llama4": lambda: hf.Llama4TextConfig(
         **GQA, attention_chunk_size=8, intermediate_size_mlp=64, moe_layers=[]
     ),
-    "deepseek": lambda: hf.DeepseekV3Config(
-        **SIZES, num_key_value_heads=4, q_lora_rank=64, kv_lora_rank=64, first_k_dense_replace=2
+    "deepseek": lambda: hf.DeepseekV3Config(**MLA),
+    # Only a first layer has an indexer, so that rounding cannot change its choice.
+    "deepseek_v32": lambda: hf.DeepseekV32Config(
+        **MLA | {"num_hidden_layers": 1}, index_topk=6, index_n_heads=16
+    ),
+    "glm5": lambda: hf.GlmMoeDsaConfig(
+        **MLA, index_topk=6, index_n_heads=16, indexer_types=["full", "shared"]
+    ),
+    "minimax_m3": lambda: hf.MiniMaxM3VLTextConfig(
+        **GQA,
+        layer_types=["indexed_attention", "full_attention"],
+        mlp_layer_types=["dense"] * 2,
+        dense_intermediate_size=128,
+        index_n_heads=2,
+        index_block_size=4,
+        index_topk_blocks=3,
     ),
 }
+SPARSE = [
+    pytest.param(
+        name,
+        marks=pytest.mark.skipif(
+            not hasattr(masking_utils, "create_compression_mask"),
+            reason="in this release of Transformers an indexer reads the mask itself",
+        ),
+    )
+    for name in ("deepseek_v32", "glm5", "minimax_m3")
+]
 LENGTHS = (30, 5, 17)
 
 
@@ -49,7 +78,13 @@ def build(config, device="cpu", kind=hf.AutoModelForCausalLM):
     for name, parameter in model.named_parameters():
         if name.endswith("sinks"):
             parameter.data.uniform_(0, 3)
+        elif name.endswith("q_norm.weight") and config.model_type == "gemma4":
+            parameter.data.fill_(0.15)  # Its scores have no other scale.
     return model.to(device, torch.float32 if device == "cpu" else torch.float16)
+
+
+def is_sparse(model):
+    return hasattr(model.config, "index_n_heads")
 
 
 def padded(device, side="left"):
@@ -59,11 +94,14 @@ def padded(device, side="left"):
     return {"input_ids": tokens.to(device), "attention_mask": mask.long().to(device)}
 
 
-def assert_matches_eager(model, compute):
+def assert_matches_eager(model, compute, using=None):
+    """`using` names an argument that Quire must be given."""
     calls = quire.call_count()
     with torch.no_grad():
-        actual = compute()
+        with mock.patch.object(quire, "attention", wraps=quire.attention) as attention:
+            actual = compute()
         assert quire.call_count() > calls
+        assert not using or any(call.kwargs.get(using) for call in attention.call_args_list)
         model.set_attn_implementation("eager")
         calls = quire.call_count()
         expected = compute()
@@ -73,7 +111,7 @@ def assert_matches_eager(model, compute):
 
 
 @pytest.mark.parametrize("cache_kind", ["dynamic", "static"])
-@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss", "llama4", "deepseek"])
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss", "llama4", "deepseek", *SPARSE])
 def test_logits_of_a_left_padded_prefill_and_its_continuation(device, name, cache_kind):
     model, batch = build(CONFIGS[name](), device), padded(device)
     tokens, mask = batch.values()
@@ -88,10 +126,10 @@ def test_logits_of_a_left_padded_prefill_and_its_continuation(device, name, cach
         ]
         return torch.cat(pieces, 1)
 
-    assert_matches_eager(model, in_pieces)
+    assert_matches_eager(model, in_pieces, "selection" if is_sparse(model) else "key_ranges")
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma2", "llama4"])
+@pytest.mark.parametrize("name", ["llama", "gemma2", "llama4", *SPARSE])
 def test_every_row_under_any_padding(device, name):
     model, batch = build(CONFIGS[name](), device), padded(device, "right")
     tokens, right = batch.values()
@@ -128,23 +166,76 @@ def test_a_layer_without_a_mask_parts_documents_too():
         attend(layer, q, k, v, None, cu_seq_lens_q=torch.tensor([0, 4]))
 
 
-@pytest.mark.parametrize("images", [0, 2])
-def test_gemma_3_with_and_without_images(images):
+@pytest.mark.parametrize("name", SPARSE)
+def test_a_sparse_model_parts_packed_documents_or_refuses_them(name):
+    model, tokens = build(CONFIGS[name]()), torch.randint(2, 256, (1, 20))
+    positions, offsets = torch.arange(20)[None] % 12, torch.tensor([0, 12, 20])
+    with pytest.raises(NotImplementedError, match="across packed documents"):
+        model(tokens, position_ids=positions, seq_idx=torch.arange(20)[None] // 12)
+    if name == "minimax_m3":
+        with pytest.raises(NotImplementedError, match="across packed documents"):
+            model(tokens, position_ids=positions, cu_seq_lens_q=offsets)
+    else:
+        packed = model(tokens, position_ids=positions, cu_seq_lens_q=offsets).logits
+        torch.testing.assert_close(packed[:, 12:], model(tokens[:, 12:]).logits, atol=1e-4, rtol=0)
+
+
+def test_a_mask_whose_spans_move_back(device):
+    config, embeds = build(CONFIGS["llama"]()).config, torch.zeros(1, 9, 128, device=device)
+    seen = lambda b, h, q, k: (q % 2 == 0) | (q == k)  # noqa: E731
+    mask = create_causal_mask(config, embeds, None, None, and_mask_function=seen)
+    values = torch.arange(9.0, device=device).half().view(1, 1, 9, 1).repeat(1, 1, 1, 64)
+    out, _ = hf.AttentionInterface()["quire"](None, values * 0, values, values, mask)
+    assert out[0, :, 0, 0].tolist() == pytest.approx([0, 1, 1, 3, 2, 5, 3, 7, 4], abs=0.01)
+
+
+def gemma_3(images):
     vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
     config = hf.Gemma3Config(
-        text_config=GQA
-        | {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]},
-        vision_config=vision | {"num_attention_heads": 2, "image_size": 16, "patch_size": 8},
-        mm_tokens_per_image=4,
+        text_config=GQA | ALTERNATING,
+        vision_config=vision | {"num_attention_heads": 2, "image_size": 24, "patch_size": 8},
+        mm_tokens_per_image=9,
         image_token_index=1,
     )
-    model, tokens = build(config), torch.randint(2, 256, (1, 24))
-    for start in (3, 15)[:images]:
-        tokens[0, start : start + 4] = 1
-    pixels = {"pixel_values": torch.randn(images, 3, 16, 16)} if images else {}
-    assert_matches_eager(
-        model, lambda: model(tokens, token_type_ids=(tokens == 1).long(), **pixels).logits
+    return config, "token_type_ids", {"pixel_values": torch.randn(images, 3, 24, 24)}
+
+
+def gemma_4(images):
+    """Its full layers have heads of 512, and its last two layers borrow their keys."""
+    text = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "hidden_size_per_layer_input": 0}
+    text |= {"layer_types": ALTERNATING["layer_types"] * 2, "use_bidirectional_attention": "vision"}
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 16}
+    vision |= {"num_attention_heads": 2, "num_key_value_heads": 2, "position_embedding_size": 8}
+    config = hf.Gemma4Config(
+        text_config=GQA | ALTERNATING | text,
+        vision_config=vision | {"patch_size": 2, "pooling_kernel_size": 2},
+        image_token_id=1,
     )
+    grid = torch.cartesian_prod(torch.arange(6), torch.arange(6)).repeat(images, 1, 1)
+    pixels = {"pixel_values": torch.rand(images, 36, 12), "image_position_ids": grid}
+    return config, "mm_token_type_ids", pixels
+
+
+@pytest.mark.parametrize(("family", "images"), [(gemma_3, 0), (gemma_3, 2), (gemma_4, 2)])
+def test_images_that_are_longer_than_the_window(device, family, images):
+    config, types, pixels = family(images)
+    model, tokens = build(config, device), torch.randint(2, 256, (1, 30), device=device)
+    for start in (3, 15)[:images]:
+        tokens[0, start : start + 9] = 1
+    inputs = {name: x.to(device) for name, x in pixels.items() if images}
+    inputs[types] = (tokens == 1).long()
+    assert_matches_eager(model, lambda: model(tokens, **inputs).logits, images and "key_ranges")
+
+
+@pytest.mark.parametrize("kept", [1, 20])
+def test_layers_that_borrow_keys_may_keep_only_the_last_queries(kept):
+    model, batch = build(gemma_4(0)[0]), padded("cpu")
+    tokens, positions = batch["input_ids"][:1], torch.arange(30)[None] % 26
+    packed = model(tokens, position_ids=positions, logits_to_keep=kept).logits
+    torch.testing.assert_close(
+        packed[:, -1], model(tokens[:, 26:]).logits[:, -1], atol=1e-4, rtol=0
+    )
+    assert_matches_eager(model, lambda: model(**batch, logits_to_keep=kept).logits)
 
 
 def test_a_window_that_no_layer_uses_is_no_obstacle():

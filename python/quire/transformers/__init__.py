@@ -9,7 +9,7 @@ from typing import Any
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.generation.continuous_batching import ContinuousBatchingManager
 
-from quire.transformers import _batching, _forward, _keywords, _mask, _models
+from quire.transformers import _batching, _forward, _keywords, _mask, _models, _sparse
 
 __all__: list[str] = []
 
@@ -46,6 +46,7 @@ def _check_model(model: Any, requested_attention: str | None, *args: Any, **kwar
     if requested_attention in ("quire", _BATCHING):
         _models.refuse_attention_of_its_own(model)
         _keywords.note_inputs_of(model)
+        _sparse.reveal_padding(model)
     return _stock_choice(model, requested_attention, *args, **kwargs)
 
 

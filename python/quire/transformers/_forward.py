@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 import quire
+from quire.transformers import _sparse
 from quire.transformers._keywords import scoring
 from quire.transformers._mask import Mask
-from quire.transformers._pieces import UNBOUNDED, require
+from quire.transformers._spans import UNBOUNDED, require
 
 
 def padded_forward(
@@ -21,12 +22,16 @@ def padded_forward(
 ) -> tuple[Tensor, None]:
     """attn_implementation="quire"."""
     with torch.no_grad():
-        options = scoring(kwargs)
+        is_sparse = _sparse.is_sparse(module, kwargs)
+        options = scoring(kwargs, _sparse.KEYWORDS if is_sparse else ())
         # Under autocast, rotary embedding leaves queries and keys in float32.
         q, k, v = (_tokens_first(x.to(value.dtype)) for x in (query, key, value))
         if len(q) == 1:  # Learned queries serve a whole batch.
             q = q.expand(len(k), -1, -1, -1)
-        if attention_mask is None:
+        if is_sparse:  # Its attention_mask only restates the indexer's choice.
+            out, blind = _sparse.attend(module, q, k, v, kwargs, options)
+            out = _as_eager_where_blind(out, blind, v, options)
+        elif attention_mask is None:
             out = _attend_unmasked(module, q, k, v, kwargs, options)
         elif isinstance(attention_mask, Mask):
             out = _attend_masked(q, k, v, _between_documents(attention_mask, kwargs), options)
@@ -76,6 +81,10 @@ def _attend_unmasked(
 
 def _between_documents(mask: Mask, kwargs: dict[str, Any]) -> Mask:
     """Transformers' masks part packed documents only if there is no cache. Keywords always do."""
+    if mask.part_of is not None:  # The keywords still speak of all its queries.
+        whole, rows = mask.part_of
+        divided = _between_documents(whole, kwargs)
+        return mask if divided is whole else divided[:, :, rows, :]
     shape = mask.spans.end.shape
     if (offsets := kwargs.get("cu_seq_lens_q")) is not None:
         return mask.divided(offsets, lambda: _marked(mask, offsets, kwargs.get("cu_seq_lens_k")))
@@ -122,18 +131,23 @@ def _attend_masked(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: dict[st
     if mask.key_order is not None:
         order = torch.arange(len(k), device=k.device)[:, None], mask.key_order.to(k.device)
         keys, values = k[order], v[order]
-    pieces: dict[str, Any] = {
-        name: x.to(q.device) if isinstance(x, Tensor) else x
-        for name, x in mask.pieces._asdict().items()
-    }
-    out = quire.attention(
-        q.flatten(0, 1), keys, values, max_query_len=q.shape[1], **pieces, **options
-    ).unflatten(0, q.shape[:2])
-    if mask.blind is None or options["sinks"] is not None:
-        return out
-    # Eager attention hides a key with a finite number, so where it hides all it weighs them alike.
-    mean = v.mean(1, keepdim=True).repeat_interleave(q.shape[2] // v.shape[2], 2)
-    return torch.where(mask.blind.to(q.device)[:, :, None, None], mean, out)
+    layout = mask.layout.to(q.device)
+    rows = q if layout.table_rows is None else q.flatten(0, 1)[:, None]
+    out = quire.attention(rows, keys, values, **layout._asdict(), **options)
+    out = out.view(*q.shape[:-1], v.shape[-1])
+    return out if mask.blind is None else _as_eager_where_blind(out, mask.blind, v, options)
+
+
+def _as_eager_where_blind(out: Tensor, blind: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
+    """Eager attention hides a key with a finite number, so where it hides all it weighs them alike.
+
+    A sink then takes all the weight.
+    """
+    blind = blind.to(out.device)[:, :, None, None]
+    if options["sinks"] is not None:
+        return out.masked_fill(blind, 0)
+    mean = v.mean(1, keepdim=True).repeat_interleave(out.shape[2] // v.shape[2], 2)
+    return torch.where(blind, mean, out)
 
 
 class _NoBackward(torch.autograd.Function):

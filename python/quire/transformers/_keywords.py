@@ -15,10 +15,11 @@ _COMPUTED = {
     *("max_seqlen_q", "max_seqlen_k", "cache", "read_index", "write_index"),
 }
 _EAGER = "use attn_implementation='eager'"
+_SPARSE = "only a layer's own indexer may choose its keys, and not in continuous batching"
 _LACKING = {
     "dropout": "call model.eval()",
     **dict.fromkeys(("position_bias", "head_mask", "output_attentions", "sinks"), _EAGER),
-    **dict.fromkeys(("indices", "block_indices"), "its attention is sparse, so " + _EAGER),
+    **dict.fromkeys(("indices", "block_indices"), _SPARSE),
 }
 _idle = {
     # From tokenizers, processors and trainers.
@@ -37,10 +38,11 @@ def note_inputs_of(model: torch.nn.Module) -> None:
     _idle.update(inspect.signature(model.forward).parameters)
 
 
-def scoring(keywords: dict[str, Any]) -> dict[str, Any]:
-    """The options of quire.attention that shape a score."""
+def scoring(keywords: dict[str, Any], taken: tuple[str, ...] = ()) -> dict[str, Any]:
+    """The options of quire.attention that shape a score. The caller computes those in `taken`."""
     for name, value in keywords.items():
-        if name in _COMPUTED or value is None or (not isinstance(value, Tensor) and not value):
+        is_off = value is None or (not isinstance(value, Tensor) and not value)
+        if name in _COMPUTED or name in taken or is_off:
             continue
         if name in _LACKING:
             raise NotImplementedError(f"the model uses {name}, which Quire lacks; {_LACKING[name]}")

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers.masking_utils import bidirectional_mask_function, causal_mask_function, sdpa_mask
 
-from quire.transformers import _pieces
-from quire.transformers._pieces import UNBOUNDED, Pieces, Spans, can_read, require
+from quire.transformers import _spans
+from quire.transformers._spans import UNBOUNDED, Layout, Spans, can_read, require
 
 _SCANNED_AT_ONCE = 1 << 26  # Pairs of query and key.
 
@@ -36,6 +36,7 @@ class Mask:
         key_order: [batch, keys]: closes the gaps that padding leaves between keys. Spans count in
             this order.
         blind: [batch, queries]: the queries that see no key, if there may be any.
+        part_of: The mask of which this one has some queries, and which those are.
     """
 
     ndim = 4  # Transformers takes such a mask for one that is ready.
@@ -53,8 +54,9 @@ class Mask:
         self.hides_nothing = False
         self.key_order: Tensor | None = None
         self.blind: Tensor | None = None
+        self.part_of: tuple[Mask, slice] | None = None
         self.spans: Spans
-        self.pieces: Pieces
+        self.layout: Layout
         self._divided: tuple[Tensor, Mask | None] | None = None
 
     @property
@@ -64,9 +66,7 @@ class Mask:
         return (self.local_size - 1, -1) if self.causal else (self.local_size, self.local_size)
 
     def set_spans(self, spans: Spans) -> None:
-        self.spans = spans
-        grows = self.causal and len(self.positions) > 1
-        self.pieces = _pieces.growing(spans, self.window[0]) if grows else _pieces.level(spans)
+        self.spans, self.layout = spans, _spans.ranged(spans)
 
     def divided(self, source: Tensor, find_firsts: Callable[[], Tensor]) -> "Mask":
         """This mask with no attention between packed documents, kept for the next layer.
@@ -98,6 +98,22 @@ class Mask:
         divided.set_spans(Spans(start, self.spans.end.minimum(ends.flip(1).cummin(1)[0].flip(1))))
         return divided
 
+    def __getitem__(self, index: Any) -> "Mask":
+        """Gemma 3n and 4 keep only their last queries in the layers that borrow keys."""
+        is_slices = isinstance(index, tuple) and all(isinstance(x, slice) for x in index)
+        if not is_slices or len(index) != 4 or any(index[i] != slice(None) for i in (0, 1, 3)):
+            _refuse_as_tensor()
+        rows = index[2]
+        if rows.step is not None or self.part_of is not None:
+            _refuse_as_tensor()
+        if len(self.positions[rows]) == len(self.positions):
+            return self
+        part = Mask(self.positions[rows], self.keys, self.causal, self.local_size, self.chunked)
+        part.part_of, part.key_order = (self, rows), self.key_order
+        part.blind = None if self.blind is None else self.blind[:, rows]
+        part.set_spans(Spans(self.spans.start[:, rows], self.spans.end[:, rows]))
+        return part
+
     def contiguous(self) -> "Mask":
         """Some releases call this on a mask that they prepare for a static cache."""
         return self
@@ -112,7 +128,7 @@ class Mask:
         _refuse_as_tensor()
 
     __torch_function__ = classmethod(_refuse_as_tensor)
-    __getitem__ = __setitem__ = __invert__ = __neg__ = _refuse_as_tensor
+    __setitem__ = __invert__ = __neg__ = _refuse_as_tensor
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _refuse_as_tensor
     __and__ = __or__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse_as_tensor
 
@@ -154,7 +170,7 @@ def make_mask(
 
     two_sided = not causal and mask.window != UNBOUNDED
     if is_band and real is None and (not two_sided or q_length == kv_length):
-        mask.spans, mask.pieces = spans, _pieces.whole_rows(spans, causal, mask.window)
+        mask.spans, mask.layout = spans, _spans.banded(spans, causal, mask.window)
         mask.hides_nothing = not causal and not two_sided
         return mask
     if real is not None:
@@ -168,23 +184,13 @@ def make_mask(
     blind = spans.end <= spans.start
     spans = Spans(spans.start.masked_fill(blind, 0), spans.end.masked_fill(blind, 0))
     mask.blind = blind if not can_read(blind) or blind.any() else None
-    if is_band and two_sided and q_length == kv_length and real is not None and _is_banded(real):
-        mask.spans, mask.pieces = spans, _pieces.banded(spans, real, mask.window)
-    else:
-        mask.set_spans(spans)
+    mask.set_spans(spans)
     return mask
 
 
 def _is_gapless(real: Tensor) -> Tensor:
     runs = (real & ~pad(real, (1, 0))[:, :-1]).sum(1)
     return (runs <= 1).all()
-
-
-def _is_banded(real: Tensor) -> bool:
-    if can_read(real):
-        return bool(_is_gapless(real))
-    require(_is_gapless(real), "Quire computes a two-sided window over gaps only outside a graph")
-    return True
 
 
 def _real_keys(attention_mask: Tensor | None, kv_offset: int, kv_length: int) -> Tensor | None:
