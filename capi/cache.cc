@@ -60,6 +60,7 @@ absl::StatusOr<std::vector<quire::LayerGroup>> ToGroups(const quire_cache_option
   for (int32_t group = 0; group < num_groups; ++group) {
     QUIRE_ASSIGN_OR_RETURN(groups[group].config, capi::ToConfig(&shapes[group]));
     if (num_pages != nullptr) groups[group].num_pages = num_pages[group];
+    if (options.chunks != nullptr) groups[group].chunk = options.chunks[group];
   }
   for (int32_t layer = 0; layer < options.num_layers; ++layer) {
     const int32_t group = layer_groups != nullptr ? layer_groups[layer] : 0;

@@ -1,5 +1,6 @@
 // The C functions for models.
 
+#include <cstddef>
 #include <optional>
 #include <span>
 #include <string>
@@ -57,7 +58,8 @@ quire_model_layer ToLayer(const quire::ModelShape& model, int32_t index) {
           .scale = group.scale,
           .soft_cap = group.soft_cap,
           .has_sinks = group.has_sinks ? 1 : 0,
-          .keys_from = model.KeysOf(index)};
+          .keys_from = model.KeysOf(index),
+          .chunk = group.chunk};
 }
 
 }  // namespace
@@ -91,7 +93,14 @@ quire_status quire_model_get_layer(const quire_model* model, int32_t index,
       return quire::InvalidArgument("index is %d, but the layers are 0 to %d", index,
                                     model->shape.num_layers() - 1);
     }
-    return quire::capi::WriteOutput("layer", ToLayer(model->shape, index), layer);
+    const quire_model_layer found = ToLayer(model->shape, index);
+    if (found.chunk != 0 && layer->struct_size <= offsetof(quire_model_layer, chunk)) {
+      return quire::Unimplemented(
+          "layer %d attends in chunks, for which a struct_size of %d has no room; build with a "
+          "later quire.h",
+          index, layer->struct_size);
+    }
+    return quire::capi::WriteOutput("layer", found, layer);
   });
 }
 

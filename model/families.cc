@@ -90,6 +90,9 @@ constexpr Family kFamilies[] = {
     {"lfm2", Lfm2, "num_key_value_heads=8"},
     {"lfm2_moe", Lfm2, "num_key_value_heads=8"},
     {"llama", Llama, kLlama},
+    {"llama4_text", Llama4,
+     "num_hidden_layers=48 num_attention_heads=40 num_key_value_heads=8 head_dim=128 "
+     "attention_chunk_size=8192 no_rope_layer_interval=4"},
     {"mimo_v2_flash", MiMo, "num_key_value_heads=4 head_dim=192 v_head_dim=128 sliding_window=129"},
     {"minicpm3", DeepSeek},
     {"minimax_m2", Llama, "num_key_value_heads=8 head_dim=128"},
@@ -150,6 +153,7 @@ constexpr Multimodal kMultimodals[] = {
     {"internvl", "qwen2", {151667}},
     {"kimi_k25", "deepseek_v3", {163605, 163840}},
     {"lfm2_vl", "lfm2", {396}},
+    {"llama4", "llama4_text", {200092}},
     {"llava", "llama", {32000}},
     {"llava_next", "llama", {32000}},
     {"llava_onevision", "qwen2", {151646, 151647}},
@@ -177,17 +181,19 @@ const Row* Find(const Row (&table)[kRows], std::string_view type) {
 }
 
 // Serving such a model as if it had plain attention would give wrong results.
-absl::Status RefuseOtherAttention(ConfigFields& fields) {
+absl::Status RefuseOtherAttention(ConfigFields& fields, const std::string& type) {
   const auto refuse = [](const char* name, const char* what) {
     return Unimplemented(
-        "%s means that the model has %s; only causal full, sliding-window and latent attention "
-        "are supported",
+        "%s means that the model has %s; the cache computes only causal full, sliding-window "
+        "and latent attention, and Llama 4's chunks",
         name, what);
   };
-  if (fields.Has("attention_chunk_size")) {
+  if (fields.Has("attention_chunk_size") && type != "llama4_text") {
     return refuse("attention_chunk_size", "chunked attention");
   }
-  if (fields.Has("index_topk")) return refuse("index_topk", "sparse attention");
+  for (const char* name : {"index_topk", "index_topk_blocks"}) {
+    if (fields.Has(name)) return refuse(name, "sparse attention");
+  }
   if (fields.Flag("alibi") == true) return refuse("alibi", "a bias by distance");
   if (fields.Flag("add_cross_attention") == true) {
     return refuse("add_cross_attention", "attention to an encoder");
@@ -201,7 +207,7 @@ absl::Status RefuseOtherAttention(ConfigFields& fields) {
 }
 
 absl::StatusOr<Layers> ReadFamily(ConfigFields& fields, const std::string& type) {
-  QUIRE_RETURN_IF_ERROR(RefuseOtherAttention(fields));
+  QUIRE_RETURN_IF_ERROR(RefuseOtherAttention(fields, type));
   const Family* family = Find(kFamilies, type);
   if (family == nullptr) {
     return Unimplemented("model_type is %s, whose attention Quire does not know; %s", Quote(type),

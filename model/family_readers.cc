@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -59,6 +60,15 @@ LayerShape Gpt2Heads(ConfigFields& fields) {
   LayerShape shape = GroupedHeads(fields);
   if (!fields.Flag("scale_attn_weights").value_or(true)) shape.scale = 1;
   return shape;
+}
+
+// Whether a layer has rotary embedding, for which no_rope_layers lists a 1.
+std::function<bool(int32_t)> Rotates(ConfigFields& fields) {
+  return [&fields, listed = fields.Items("no_rope_layers"),
+          period = Period(fields, "no_rope_layer_interval")](int32_t layer) {
+    return layer < std::ssize(listed) ? fields.Integer(listed[layer], 0, 1) != 0
+                                      : (layer + 1) % period != 0;
+  };
 }
 
 // Each of the last num_kv_shared_layers reads the last earlier layer of its kind.
@@ -165,13 +175,9 @@ Layers Qwen3Moe(ConfigFields& fields) {
 
 Layers SmolLm3(ConfigFields& fields) {
   const LayerShape shape = QwenHeads(fields);
-  const std::vector<std::string> rotated = fields.Items("no_rope_layers");  // 0 means no rotation.
-  const int32_t period = Period(fields, "no_rope_layer_interval");
-  return StackByType(fields, shape, [&](int32_t layer) {
-    const bool unrotated = layer < std::ssize(rotated) ? fields.Integer(rotated[layer], 0, 1) == 0
-                                                       : (layer + 1) % period == 0;
-    return WindowIf(shape.window > 0 && unrotated);
-  });
+  const auto rotates = Rotates(fields);
+  return StackByType(fields, shape,
+                     [&](int32_t layer) { return WindowIf(shape.window > 0 && !rotates(layer)); });
 }
 
 Layers Cohere2(ConfigFields& fields) {
@@ -187,8 +193,9 @@ Layers Gemma2(ConfigFields& fields) {
 }
 
 Layers Gemma3(ConfigFields& fields) {
-  return StackByType(fields, GemmaHeads(fields),
-                     FullEvery(Period(fields, "sliding_window_pattern"), kWindow));
+  LayerShape shape = GemmaHeads(fields);
+  shape.sees_spans = true;
+  return StackByType(fields, shape, FullEvery(Period(fields, "sliding_window_pattern"), kWindow));
 }
 
 Layers Gemma3n(ConfigFields& fields) {
@@ -205,6 +212,8 @@ Layers Gemma4(ConfigFields& fields) {
   for (int32_t layer = 0; layer < std::ssize(layers); ++layer) {
     LayerShape shape = GroupedHeads(fields, layer);
     shape.kind = layers[layer].kind;
+    shape.sees_spans =
+        shape.kind == kWindow && fields.Text("use_bidirectional_attention") == "vision";
     shape.scale = 1;
     if (shape.kind == kFull && !fields.Mentions("per_layer_config")) {
       shape.value_dim = shape.key_dim = fields.Integer("global_head_dim", 1, kMaxDim).value_or(512);
@@ -245,6 +254,14 @@ Layers MuseGlimmer(ConfigFields& fields) {
   const int32_t last = LayerCount(fields) - 1;
   return StackByType(fields, GroupedHeads(fields),
                      [last](int32_t layer) { return WindowIf((last - layer) % 4 != 0); });
+}
+
+Layers Llama4(ConfigFields& fields) {
+  const LayerShape shape = GroupedHeads(fields);
+  const auto rotates = Rotates(fields);
+  return StackByType(fields, shape, [&](int32_t layer) {
+    return shape.chunk > 0 && rotates(layer) ? kChunk : kFull;
+  });
 }
 
 Layers DeepSeek(ConfigFields& fields) {
@@ -319,7 +336,12 @@ Layers Stated(ConfigFields& fields) {
   Layers layers;
   for (int32_t layer = 0; layer < LayerCount(fields); ++layer) {
     LayerShape& shape = layers.emplace_back(StatedLayer(fields, layer));
-    shape.kind = kinds.empty() ? WindowIf(shape.window > 0) : kinds[layer % kinds.size()];
+    const LayerKind usual = shape.chunk > 0 ? kChunk : WindowIf(shape.window > 0);
+    shape.kind = kinds.empty() ? usual : kinds[layer % kinds.size()];
+    if (kinds.empty() && shape.chunk > 0 && shape.window > 0) {
+      fields.Complain(InvalidArgument(
+          "there is a sliding_window and an attention_chunk_size; add layer_types"));
+    }
   }
   return layers;
 }

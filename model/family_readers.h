@@ -30,6 +30,9 @@ Layers GptOss(ConfigFields& fields);
 Layers MiMo(ConfigFields& fields);
 Layers MuseGlimmer(ConfigFields& fields);
 
+// With chunks.
+Layers Llama4(ConfigFields& fields);
+
 // Latent.
 Layers DeepSeek(ConfigFields& fields);
 

@@ -18,12 +18,13 @@ constexpr std::pair<std::string_view, LayerKind> kLayerTypes[] = {
     {"sliding_attention", LayerKind::kWindow}, {"linear_attention", LayerKind::kNoAttention},
     {"mamba", LayerKind::kNoAttention},        {"conv", LayerKind::kNoAttention},
     {"mlp", LayerKind::kNoAttention},          {"moe", LayerKind::kNoAttention},
-    {"none", LayerKind::kNoAttention}};
+    {"none", LayerKind::kNoAttention},         {"chunked_attention", LayerKind::kChunk}};
 
 LayerShape QueryHeads(ConfigFields& fields, std::optional<int32_t> layer) {
   const std::string window = NameInLayer(fields, layer, "sliding_window");
   const std::string heads = NameInLayer(fields, layer, "num_attention_heads");
   return {.window = fields.Integer(window, 0, kMaxWindow).value_or(0),
+          .chunk = fields.Integer("attention_chunk_size", 0, kMaxWindow).value_or(0),
           .query_heads = Count(fields, heads, kMaxHeads)};
 }
 
@@ -82,8 +83,8 @@ LayerKind KindOf(ConfigFields& fields, const std::string& name) {
     if (type == known) return kind;
   }
   fields.Complain(Unimplemented(
-      "%s is %s; only full_attention, sliding_attention and layers without attention, such as "
-      "linear_attention, are supported",
+      "%s is %s; only full_attention, sliding_attention, chunked_attention and layers without "
+      "attention, such as linear_attention, are supported",
       name, Quote(type)));
   return LayerKind::kFull;
 }

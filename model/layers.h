@@ -13,11 +13,12 @@
 
 namespace quire {
 
-enum class LayerKind : uint8_t { kFull, kWindow, kNoAttention };
+enum class LayerKind : uint8_t { kFull, kWindow, kChunk, kNoAttention };
 
 struct LayerShape {
   LayerKind kind = LayerKind::kFull;
   int32_t window = 0;  // With kWindow: the keys that a query sees, its own included.
+  int32_t chunk = 0;   // With kChunk: a query sees no key before its own chunk of so many.
   int32_t query_heads = 1;
   int32_t kv_heads = 1;
   int32_t key_dim = 1;
@@ -26,6 +27,7 @@ struct LayerShape {
   double scale = 1;
   double soft_cap = 0;
   bool has_sinks = false;
+  bool sees_spans = false;  // An image's tokens see each other, if the model takes images.
   std::optional<int32_t> keys_from = {};
 };
 
@@ -43,8 +45,8 @@ int32_t LayerCount(ConfigFields& fields);
 std::string NameInLayer(const ConfigFields& fields, std::optional<int32_t> layer, const char* name);
 
 // Multi-head and grouped-query attention, and absorbed MLA. Both have the usual scale, and take
-// sliding_window as the window of layers that turn out to be kWindow. With `layer`, its own fields
-// come first.
+// sliding_window and attention_chunk_size for the layers that turn out to be of those kinds. With
+// `layer`, its own fields come first.
 LayerShape GroupedHeads(ConfigFields& fields, std::optional<int32_t> layer = {});
 LayerShape LatentHeads(ConfigFields& fields, std::optional<int32_t> layer = {});
 

@@ -45,6 +45,9 @@ constexpr Preset kPresets[] = {
     {"tiny-vision",
      "num_hidden_layers=2 num_attention_heads=4 num_key_value_heads=2 head_dim=64 "
      "image_token_id=9"},
+    {"tiny-chunks",
+     "model_type=llama4_text num_hidden_layers=2 num_attention_heads=4 num_key_value_heads=2 "
+     "head_dim=64 attention_chunk_size=32 no_rope_layer_interval=2"},
     {"llama-3-8b", "model_type=llama num_key_value_heads=8"},
     {"deepseek-v3",
      "model_type=deepseek_v3 num_hidden_layers=61 num_attention_heads=128 kv_lora_rank=512 "
@@ -67,6 +70,10 @@ absl::Status CheckLayer(const LayerShape& shape, int32_t layer) {
     return InvalidArgument(
         "layer %d is sliding_attention, but no sliding_window is in use; add one", layer);
   }
+  if (shape.kind == LayerKind::kChunk && shape.chunk == 0) {
+    return InvalidArgument(
+        "layer %d is chunked_attention, but no attention_chunk_size is in use; add one", layer);
+  }
   if (!std::isnormal(static_cast<float>(shape.scale))) {
     return InvalidArgument(
         "the softmax scale comes to %g; check scale, query_pre_attn_scalar, attention_multiplier "
@@ -86,7 +93,8 @@ absl::StatusOr<ModelGroup> ToGroup(const LayerShape& shape, const ModelOptions& 
         "that does",
         ranks, shape.query_heads, shape.kv_heads);
   }
-  const int32_t left = shape.kind == LayerKind::kWindow ? shape.window - 1 : -1;
+  const int32_t chunk = shape.kind == LayerKind::kChunk ? shape.chunk : 0;
+  const int32_t left = (shape.kind == LayerKind::kWindow ? shape.window : chunk) - 1;
   return ModelGroup{.config = {.query_heads = shape.query_heads / ranks,
                                .kv_heads = std::max(1, shape.kv_heads / ranks),
                                .key_dim = shape.key_dim,
@@ -98,7 +106,9 @@ absl::StatusOr<ModelGroup> ToGroup(const LayerShape& shape, const ModelOptions& 
                                .window = {.left = left}},
                     .scale = static_cast<float>(shape.scale),
                     .soft_cap = static_cast<float>(shape.soft_cap),
-                    .has_sinks = shape.has_sinks};
+                    .has_sinks = shape.has_sinks,
+                    .chunk = chunk,
+                    .sees_spans = shape.sees_spans};
 }
 
 // Adds the next layer, which attends as `alike` does.
@@ -106,7 +116,8 @@ absl::Status AddLayer(ModelGroup alike, std::optional<int32_t> keys_from, ModelS
   const int32_t layer = model.num_layers();
   auto group = std::ranges::find_if(model.groups, [&](const ModelGroup& known) {
     return known.config == alike.config && known.scale == alike.scale &&
-           known.soft_cap == alike.soft_cap && known.has_sinks == alike.has_sinks;
+           known.soft_cap == alike.soft_cap && known.has_sinks == alike.has_sinks &&
+           known.chunk == alike.chunk && known.sees_spans == alike.sees_spans;
   });
   if (!keys_from) {
     if (group == model.groups.end()) group = model.groups.insert(group, std::move(alike));
@@ -142,6 +153,7 @@ absl::StatusOr<ModelShape> ReadShape(ConfigFields fields, const ModelOptions& op
     }
     QUIRE_RETURN_IF_ERROR(CheckLayer(shape, model.num_layers()));
     QUIRE_ASSIGN_OR_RETURN(ModelGroup group, ToGroup(shape, options));
+    if (model.placeholder_ids.empty()) group.sees_spans = false;
     QUIRE_RETURN_IF_ERROR(AddLayer(std::move(group), shape.keys_from, model));
   }
   if (model.groups.empty()) {

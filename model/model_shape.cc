@@ -34,10 +34,13 @@ std::string Describe(const ModelGroup& group) {
                          : absl::StrFormat("%d/%d heads,", config.query_heads, config.kv_heads);
   absl::StrAppend(&text, " dim ", config.key_dim);
   if (config.value_dim != config.key_dim) absl::StrAppend(&text, "/", config.value_dim);
-  if (config.window.left >= 0) absl::StrAppend(&text, ", window ", config.window.left + 1);
+  if (config.window.left >= 0) {
+    absl::StrAppend(&text, group.chunk > 0 ? ", chunks of " : ", window ", config.window.left + 1);
+  }
   absl::StrAppendFormat(&text, ", scale %.4g", group.scale);
   if (group.soft_cap > 0) absl::StrAppend(&text, ", soft cap ", group.soft_cap);
   if (group.has_sinks) text += ", sinks";
+  if (group.sees_spans) text += ", bidirectional images";
   return text;
 }
 

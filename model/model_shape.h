@@ -23,6 +23,9 @@ struct ModelGroup {
   float scale = 0;
   float soft_cap = 0;
   bool has_sinks = false;  // Their values are weights, so they are not part of the shape.
+  // As in LayerGroup. With a chunk, config.window.left is chunk - 1.
+  int32_t chunk = 0;
+  bool sees_spans = false;
 
   friend bool operator==(const ModelGroup&, const ModelGroup&) = default;
 };

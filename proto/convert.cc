@@ -73,6 +73,8 @@ v1::Model ToProto(const ModelShape& model) {
     entry.set_scale(group.scale);
     entry.set_soft_cap(group.soft_cap);
     entry.set_has_sinks(group.has_sinks);
+    entry.set_chunk(group.chunk);
+    entry.set_sees_spans(group.sees_spans);
     entry.set_batch_invariant(group.config.batch_invariant);
     entry.mutable_layers()->Add(group.layers.begin(), group.layers.end());
   }
@@ -117,7 +119,9 @@ absl::StatusOr<ModelShape> FromProto(const v1::Model& model) {
     ModelGroup group = {.layers = {entry.layers().begin(), entry.layers().end()},
                         .scale = entry.scale(),
                         .soft_cap = entry.soft_cap(),
-                        .has_sinks = entry.has_sinks()};
+                        .has_sinks = entry.has_sinks(),
+                        .chunk = entry.chunk(),
+                        .sees_spans = entry.sees_spans()};
     QUIRE_ASSIGN_OR_RETURN(group.config, FromProto(entry.shape()));
     QUIRE_ASSIGN_OR_RETURN(group.config.kv_type, FromProto(entry.cache_type(), "cache_type"));
     group.config.page_size = entry.page_size();

@@ -41,7 +41,7 @@ struct RegionKinds {
 // `limits` with the model's groups, of `pages` each, and its placeholders. Prefixes are shared.
 inline CacheOptions CacheFor(const ModelShape& model, int32_t pages, CacheOptions limits = {}) {
   for (const ModelGroup& group : model.groups) {
-    limits.groups.push_back({group.config, group.layers, pages});
+    limits.groups.push_back({group.config, group.layers, pages, group.chunk, group.sees_spans});
   }
   limits.share_prefixes = true;
   limits.placeholder_ids = model.placeholder_ids;

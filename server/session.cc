@@ -188,13 +188,17 @@ absl::Status Session::BeginStep(const v1::BeginStep& request) {
   Step step = {.began = Clock::now()};
   std::vector<StepEntry> entries;
   entries.reserve(request.entries_size());
+  std::vector<std::vector<TokenSpan>> spans(request.entries_size());
   for (const v1::BeginStep::Entry& entry : request.entries()) {
     const absl::StatusOr<SequenceId> id = FindIdle("sequence", entry.sequence());
     if (!id.ok()) {
       return {id.status().code(),
               absl::StrCat("entries[", entries.size(), "].", id.status().message())};
     }
-    entries.push_back({*id, entry.tokens(), entry.tree_mask()});
+    std::vector<TokenSpan>& own = spans[entries.size()];
+    for (const v1::BeginStep::Span& span : entry.spans())
+      own.push_back({span.position(), span.length()});
+    entries.push_back({*id, entry.tokens(), entry.tree_mask(), own});
     step.sequences.push_back(entry.sequence());
     step.tokens += entry.tokens_size();
   }

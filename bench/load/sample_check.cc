@@ -46,8 +46,8 @@ RowVerdict SampleChecker::Judge(const Sample& sample) const {
   const AttentionConfig& config = group.config;
   const StandInModel::Place place = model_.PlaceOf(sample.layer);
   const int64_t kv_head = sample.head / (config.query_heads / config.kv_heads);
-  const int32_t first =
-      config.window.left < 0 ? 0 : std::max(sample.position - config.window.left, 0);
+  int32_t first = config.window.left < 0 ? 0 : std::max(sample.position - config.window.left, 0);
+  if (group.chunk > 0) first = sample.position - sample.position % group.chunk;
   const auto visible_rows = [&](Role role) {
     const float* stored = stored_[place.group][static_cast<int>(role)].data();
     const int32_t dim = role == Role::kKey ? config.key_dim : config.value_dim;

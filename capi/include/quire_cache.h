@@ -39,6 +39,7 @@ typedef struct quire_cache_options {
   const int32_t* placeholder_ids;
   int32_t num_placeholder_ids;
   int32_t share_prefixes;  // Says that the other token ids determine keys and values.
+  const int32_t* chunks;   // Optional: each group's quire_model_layer.chunk. One excludes trees.
 } quire_cache_options;
 
 // What a run of placeholders stands for.

@@ -41,6 +41,8 @@ typedef struct quire_model_layer {
   float soft_cap;  // 0 for none.
   int32_t has_sinks;
   int32_t keys_from;  // The layer that stores the keys which it reads: itself, or an earlier one.
+  // If not 0, the query at p sees no key before p - p % chunk, and window_left is chunk - 1.
+  int32_t chunk;
 } quire_model_layer;
 
 // `name` names the model, and the config in errors. With null `fields` it chooses a preset, such as

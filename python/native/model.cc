@@ -38,7 +38,7 @@ nb::tuple ReadModel(const char* name, nb::handle pairs, int32_t layers, int32_t 
     Check(quire_model_get_layer, model.get(), index, &layer);
     shapes.append(nb::make_tuple(layer.query_heads, layer.kv_heads, layer.key_dim, layer.value_dim,
                                  layer.latent, layer.window_left, layer.scale, layer.soft_cap,
-                                 layer.has_sinks, layer.keys_from));
+                                 layer.has_sinks, layer.keys_from, layer.chunk));
   }
   size_t count = 0;
   const int32_t* first = quire_model_placeholder_ids(model.get(), &count);

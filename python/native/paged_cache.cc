@@ -114,13 +114,15 @@ class Cache {
   Cache(nb::handle backend, int device, const nb::list& groups, const Integers& layer_groups,
         const std::optional<Integers>& num_pages, uint64_t max_bytes, uint64_t host_bytes,
         int32_t max_sequences, int32_t max_sequence_length, int32_t max_step_tokens,
-        int32_t max_open_steps, bool share_prefixes, const Integers& placeholder_ids)
+        int32_t max_open_steps, bool share_prefixes, const Integers& placeholder_ids,
+        const Integers& chunks)
       : place_{device}, layer_groups_(layer_groups) {
     for (const nb::handle group : groups) configs_.push_back(ReadConfig(group));
     if (num_pages && num_pages->size() != configs_.size()) {
       Refuse("num_pages has ", num_pages->size(), " counts, but the layers have ", configs_.size(),
              " different configs");
     }
+    if (chunks.size() != configs_.size()) Refuse("chunks must have an entry for each group");
     const quire_cache_options options = {
         .struct_size = sizeof(options),
         .num_layers = static_cast<int32_t>(layer_groups.size()),
@@ -133,7 +135,8 @@ class Cache {
         .host_bytes = host_bytes,
         .placeholder_ids = placeholder_ids.data(),
         .num_placeholder_ids = static_cast<int32_t>(placeholder_ids.size()),
-        .share_prefixes = share_prefixes ? 1 : 0};
+        .share_prefixes = share_prefixes ? 1 : 0,
+        .chunks = chunks.data()};
     quire_cache* cache = nullptr;
     Call(quire_cache_create, GetBackend(ReadBackend(backend), place_), &options, configs_.data(),
          num_pages ? num_pages->data() : nullptr, layer_groups.data(), &cache);
@@ -259,10 +262,11 @@ void BindPagedCache(nb::module_& module) {
   nb::class_<Cache>(module, "Cache")
       .def(nb::init<nb::handle, int, const nb::list&, const Integers&,
                     const std::optional<Integers>&, uint64_t, uint64_t, int32_t, int32_t, int32_t,
-                    int32_t, bool, const Integers&>(),
+                    int32_t, bool, const Integers&, const Integers&>(),
            "backend"_a, "device"_a, "groups"_a, "layer_groups"_a, "num_pages"_a.none(),
            "max_bytes"_a, "host_bytes"_a, "max_sequences"_a, "max_sequence_length"_a,
-           "max_step_tokens"_a, "max_open_steps"_a, "share_prefixes"_a, "placeholder_ids"_a)
+           "max_step_tokens"_a, "max_open_steps"_a, "share_prefixes"_a, "placeholder_ids"_a,
+           "chunks"_a)
       .def("admit", &Cache::Admit, "prompt"_a, "salt"_a, "content"_a)
       .def("lookup", &Cache::Lookup, "prompt"_a, "salt"_a, "content"_a)
       .def("drop_prefixes", &Cache::DropPrefixes)

@@ -63,6 +63,7 @@ class _Layer:
     soft_cap: float | None = None
     has_sinks: bool = False
     keys_from: int | None = None
+    chunk: int | None = None
 
 
 class PagedKvCache:
@@ -130,6 +131,7 @@ class PagedKvCache:
             0 if host_bytes == 0 else _positive("host_bytes", host_bytes, bits=63),
             share_prefixes=share_prefixes,
             placeholder_ids=int32_list("placeholder_ids", placeholder_ids),
+            chunks=int32_list("chunk", [group.chunk or 0 for group in groups]),
             **{name: _positive(name, limit) for name, limit in limits.items()},
         )
 

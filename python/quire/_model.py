@@ -25,6 +25,8 @@ class Layer:
         soft_cap: If given, a score x becomes soft_cap * tanh(x / soft_cap).
         has_sinks: Whether its weights include attention sinks, which the caller passes.
         keys_from: The earlier layer whose keys and values it reads; None if it stores its own.
+        chunk: If given, the query at p sees no key before p - p % chunk, which is less than the
+            config's window shows it. PagedKvCache applies this; a plan needs key_ranges.
     """
 
     config: Config
@@ -32,6 +34,7 @@ class Layer:
     soft_cap: float | None = None
     has_sinks: bool = False
     keys_from: int | None = None
+    chunk: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,7 +94,8 @@ class Model:
 
 
 def _layer(index: int, shape: tuple[Any, ...], storage: dict[str, Any]) -> Layer | None:
-    query_heads, kv_heads, key_dim, value_dim, latent, left, scale, soft_cap, sinks, owner = shape
+    query_heads, kv_heads, key_dim, value_dim, latent, left = shape[:6]
+    scale, soft_cap, sinks, owner, chunk = shape[6:]
     if query_heads == 0:
         return None
     config = Config(
@@ -110,6 +114,7 @@ def _layer(index: int, shape: tuple[Any, ...], storage: dict[str, Any]) -> Layer
         soft_cap=soft_cap or None,
         has_sinks=bool(sinks),
         keys_from=None if owner == index else owner,
+        chunk=chunk or None,
     )
 
 

@@ -77,6 +77,7 @@ class Cache:
         max_open_steps: int,
         share_prefixes: bool,
         placeholder_ids: Sequence[int],
+        chunks: Sequence[int],
     ) -> None: ...
     def admit(
         self, prompt: Sequence[int], salt: str, content: list[tuple[int, int, bytes]]

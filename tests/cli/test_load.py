@@ -87,6 +87,26 @@ def test_only_layers_that_store_keys_take_memory(transport, model):
 
 
 @pytest.mark.parametrize(
+    "fields",
+    [
+        {"model_type": "gemma4_text", "sliding_window": 32, "num_key_value_heads": 1},
+        {"model_type": "llama4_text", "attention_chunk_size": 24, "num_key_value_heads": 1},
+        {
+            "model_type": "mistral4",
+            "kv_lora_rank": 256,
+            "qk_nope_head_dim": 64,
+            "qk_rope_head_dim": 64,
+        },
+    ],
+    ids=lambda fields: fields["model_type"],
+)
+def test_heads_of_512_chunks_and_a_latent_of_320_are_served(tmp_path, fields):
+    sizes = {"num_hidden_layers": 2, "num_attention_heads": 2}
+    (tmp_path / "config.json").write_text(json.dumps(fields | sizes))
+    checked(*SMALL, "--pages", 256, "--model", tmp_path)
+
+
+@pytest.mark.parametrize(
     "mode",
     ["--cache-only", "--check --concurrency 1", "--check --concurrency 1 --transport direct"],
 )

@@ -49,6 +49,20 @@ TEST(ModelShapeTest, HybridModelsHaveAGroupForEachWindow) {
   EXPECT_TRUE(oss.GroupOf(1).has_sinks);
 }
 
+TEST(ModelShapeTest, Llama4HasChunksAndGemma4HasImagesInItsWindowsAlone) {
+  const ModelShape llama = ParseModelConfig(R"({"model_type": "llama4_text"})", "").value();
+  EXPECT_EQ(llama.GroupOf(2).chunk, 8192);
+  EXPECT_EQ(llama.GroupOf(3).chunk, 0);
+  EXPECT_THAT(Describe(llama), HasSubstr("40/8 heads, dim 128, chunks of 8192"));
+
+  const ModelShape gemma = ParseModelConfig(R"({"model_type": "gemma4", "text_config": {
+      "num_hidden_layers": 6, "num_attention_heads": 8, "use_bidirectional_attention": "vision"}})",
+                                            "")
+                               .value();
+  EXPECT_TRUE(gemma.GroupOf(4).sees_spans);
+  EXPECT_FALSE(gemma.GroupOf(5).sees_spans);
+}
+
 TEST(ModelShapeTest, OnlyLayersThatStoreKeysAreInAGroup) {
   const ModelShape linear = LoadModel("tiny-linear").value();
   EXPECT_THAT(linear.groups.at(0).layers, ElementsAre(1, 3));
@@ -141,7 +155,8 @@ TEST(ModelShapeTest, AnErrorNamesItsCause) {
       {start + R"("head_dim": 64, "num_key_value_heads": 3})", "num_key_value_heads, which is 3"},
       {start + R"("head_dim": [64]})", "must be a single value"},
       {start + R"("head_dim": 64, "layer_types": "full_attention"})", "must be a list"},
-      {start + R"("head_dim": 64, "layer_types": ["chunked_attention"]})", "layer_types.0 is"},
+      {start + R"("head_dim": 64, "layer_types": ["indexed_attention"]})", "layer_types.0 is"},
+      {start + R"("head_dim": 64, "layer_types": ["chunked_attention"]})", "no attention_chunk"},
       {start + R"("head_dim": 64, "layer_types": ["sliding_attention"]})", "no sliding_window"},
       {start + R"("head_dim": 64, "window": 5})", "window has no effect in a stated shape"},
       {start + R"("head_dim": 64, "keys_from": 1})", "layer 0 has keys_from 1"},

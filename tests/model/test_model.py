@@ -48,7 +48,8 @@ def test_layers_keep_the_models_numbers():
     [
         ("llama-9", FileNotFoundError, "llama-3-8b"),
         ({}, ValueError, "num_hidden_layers is missing"),
-        ({"model_type": "llama4"}, NotImplementedError, '"llama4".*state the shape'),
+        ({"model_type": "inkling"}, NotImplementedError, '"inkling".*state the shape'),
+        ({"model_type": "glm_moe_dsa", "index_topk": 8}, NotImplementedError, "sparse attention"),
         (5, TypeError, "of type int"),
         (b"[]", ValueError, "one object"),
         (b'{\n"a": 1;}', ValueError, "line 2"),

@@ -21,8 +21,13 @@ def _record(module, query, key, value, attention_mask, **options):
     raise _Recorded(query, key, value, attention_mask, options)
 
 
-def _window_as_mask(mask_function, **_):
-    """A stand-in for the mask, whose length is the number of keys that a late query sees."""
+def _window_as_mask(mask_function, config, local_size=None, **_):
+    """A stand-in for the mask, whose length is the most keys that a late query sees.
+
+    Its other axis is 2 if the mask has chunks.
+    """
+    if local_size and local_size == getattr(config, "attention_chunk_size", None):
+        return torch.empty(1, 1, 2, local_size, device="meta")
     keys = torch.arange(_POSITION + 2)
     seen = mask_function(0, 0, torch.tensor(_POSITION), keys)
     count = int(seen.sum())
@@ -58,6 +63,7 @@ def _describe(module, query, key, value, mask, options):
         "scale": torch.tensor(scale, dtype=torch.float32).item(),
         "soft_cap": options.get("softcap"),
         "has_sinks": options.get("s_aux") is not None,
+        "chunk": mask.shape[3] if mask.shape[2] == 2 else None,
     }
 
 

@@ -38,6 +38,15 @@ class Model:
             assert_close(out, torch.cat(expected))
 
 
+def test_a_models_chunks_hide_the_keys_before_them(device):
+    cache = quire.PagedKvCache(quire.Model.from_config("tiny-chunks"), num_pages=8, device=device)
+    q, v = normal(34, 4, 64, device=device) * 0, normal(34, 2, 64, device=device)
+    v.copy_(torch.arange(34)[:, None, None])
+    with cache.begin_step({cache.admit()[0]: range(34)}) as step:
+        means = [step.attend(layer, q, v, v)[31:, 0, 0].tolist() for layer in (0, 1)]
+    assert means == [[15.5, 32, 32.5], [15.5, 16, 16.5]]
+
+
 def test_prefill_sharing_forks_and_rollback(device):
     model = Model(device, num_pages=16, share_prefixes=True)
     cache, prompt = model.cache, list(range(37))

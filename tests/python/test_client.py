@@ -1,5 +1,6 @@
 import gc
 import io
+import json
 import os
 import signal
 import socket
@@ -157,6 +158,23 @@ def test_hybrid_models_attend_in_the_layers_that_can():
         with session.begin_step({session.admit()[0]: [1, 2, 3]}) as step:
             stored = [step.attend(layer, q, k, v) for layer in (0, 1)]
             assert torch.equal(step.attend(3, q), stored[1])
+
+
+def test_an_image_sees_ahead_in_gemma_4s_windows(tmp_path):
+    text = {"num_hidden_layers": 2, "num_attention_heads": HEADS, "num_key_value_heads": KV_HEADS}
+    text |= {"head_dim": DIM, "global_head_dim": DIM, "use_bidirectional_attention": "vision"}
+    config = {"model_type": "gemma4", "text_config": text, "image_token_id": 9}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    q, k, v = qkv(5)
+    q, v = q * 0, torch.arange(5)[:, None, None].expand_as(v).to(v).contiguous()
+    with serve(f"--model={tmp_path}") as server, Client(server.target) as client:
+        session = client.session()
+        sequence, _ = session.admit()
+        with pytest.raises(ValueError, match=r"spans\[0\] holds token 2"):
+            session.begin_step({sequence: [1, 9, 9, 9, 2]}, spans={sequence: [(1, 4)]})
+        with session.begin_step({sequence: [1, 9, 9, 9, 2]}, spans={sequence: [(1, 3)]}) as step:
+            means = [step.attend(layer, q, k, v)[:, 0, 0].tolist() for layer in (0, 1)]
+    assert means == [[0, 1.5, 1.5, 1.5, 2], [0, 0.5, 1, 1.5, 2]]
 
 
 def test_a_sequence_moves_to_another_server_with_its_bits():

@@ -83,6 +83,7 @@ class Session:
         tokens: Mapping[int, Sequence[int]],
         *,
         tree_masks: Mapping[int, Sequence[int]] | None = None,
+        spans: Mapping[int, Sequence[tuple[int, int]]] | None = None,
         wait: bool = True,
     ) -> "Step":
         """Reserves pages for the new token ids of each sequence, for all of them or for none.
@@ -91,6 +92,8 @@ class Session:
             tokens: By sequence.
             tree_masks: For a sequence whose tokens are a tree of drafts, a word for each, with the
                 bits of its ancestors and its own.
+            spans: By sequence, the (position, length) of each image that ends in this step, for a
+                model such as Gemma 4 whose image tokens see each other.
             wait: If false, this saves a round trip, and the step's first result raises its error.
 
         Raises:
@@ -101,6 +104,16 @@ class Session:
             {"sequence": name, "tokens": int32_list(f"tokens[{name}]", ids), "tree_mask": mask}
             for (name, ids), mask in zip(tokens.items(), masks, strict=True)
         ]
+        by_sequence = dict(zip(tokens, entries, strict=True))
+        for name, pairs in (spans or {}).items():
+            if name not in tokens:
+                raise ValueError(
+                    f"spans[{name}] is of no sequence in this step; give it tokens too"
+                )
+            checked = [int32_list(f"spans[{name}]", pair) for pair in pairs]
+            if any(len(pair) != 2 for pair in checked):
+                raise TypeError(f"spans[{name}] must hold a (position, length) for each image")
+            by_sequence[name]["spans"] = [{"position": p, "length": n} for p, n in checked]
         return Step(self, entries, wait)
 
     def fork(self, sequence: int) -> int:

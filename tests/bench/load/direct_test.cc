@@ -32,7 +32,7 @@ absl::StatusOr<std::unique_ptr<Target>> Open(const char* backend_name, const Cas
                         .max_step_tokens = 256,
                         .share_prefixes = true};
   for (const ModelGroup& group : shape.groups) {
-    cache.groups.push_back({group.config, group.layers, pages});
+    cache.groups.push_back({group.config, group.layers, pages, group.chunk});
   }
   return OpenDirectTarget(*std::move(backend), shape, cache);
 }
