@@ -1,11 +1,14 @@
 """One forward pass of an engine, which plans itself when its first layer asks."""
 
-from typing import Any
+import copy
+from typing import Any, TypeVar
 
 import torch
 
 from quire._config import Config, Limits
 from quire._plan import Plan
+
+AnyStep = TypeVar("AnyStep", bound="EngineStep")
 
 _EXACT_QUERY_LENS = 64  # Up to here the count of queries chooses among kernels.
 
@@ -60,6 +63,12 @@ class EngineStep:
         self._kept = kept or KeptPlans()
         self._plans: dict[Config, tuple[object, Plan]] = {}
         self._name = object()
+
+    def amended(self: AnyStep, **batch: Any) -> AnyStep:
+        """Another step, which has these arguments of Plan.schedule too."""
+        step = copy.copy(self)
+        step.batch, step._plans, step._name = self.batch | batch, {}, object()
+        return step
 
     def plan_for(self, layer: object, config: Config, device: torch.device) -> Plan:
         first_layer, plan = self._plans.get(config, (layer, None))

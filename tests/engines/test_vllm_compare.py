@@ -3,25 +3,10 @@
 import json
 
 import pytest
+from machine import GPUS
 
 from quire.compare.__main__ import main
 from quire.report.__main__ import main as report
-
-SIZES = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2}
-HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 192, "v_head_dim": 128}
-MIMO = {
-    "architectures": ["MiMoV2FlashForCausalLM"],
-    "model_type": "llama",  # Any config class that keeps these keys.
-    "dtype": "bfloat16",
-    **SIZES,
-    **HEADS,
-    **{f"swa_{key}": value for key, value in HEADS.items()},
-    "hybrid_layer_pattern": [0, 1],
-    "moe_layer_freq": [0, 0],
-    "sliding_window_size": 16,
-    "add_swa_attention_sink_bias": True,
-    "layernorm_epsilon": 1e-5,
-}
 
 
 @pytest.fixture
@@ -44,6 +29,7 @@ def test_every_load_is_served_and_agrees_with_vllms_own_backend(compare, loads):
         assert ours["ok"] and ours["tokens_per_s"] > 0 and theirs["tokens_per_s"] > 0
 
 
+@pytest.mark.skipif(GPUS > 0, reason="needs a CPU")
 def test_batch_invariance_is_skipped_on_a_cpu(compare):
     [(ours,)] = compare("--filter=^invariant", "--rivals=").values()
     assert "needs a GPU" in ours["skipped"]
@@ -53,9 +39,3 @@ def test_an_mla_config_gets_weights_that_both_forms_agree_on(compare, saved_mode
     config = f"{saved_model('deepseek')}/config.json"
     [(ours, _)] = compare("--model", config, "--filter=^mixed").values()
     assert ours["backends"] == ["QUIRE_MLA"] and ours["ok"]
-
-
-def test_mimo_is_served_by_quire(compare, tmp_path):
-    (tmp_path / "mimo.json").write_text(json.dumps(MIMO))
-    [(ours,)] = compare(f"--model={tmp_path}/mimo.json", "--filter=^mixed", "--rivals=").values()
-    assert ours["backends"] == ["QUIRE"] and ours["tokens_per_s"] > 0

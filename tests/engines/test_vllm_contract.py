@@ -24,6 +24,7 @@ import quire.vllm
 
 load_general_plugins()
 GQA, MLA = AttentionBackendEnum.QUIRE.get_class(), AttentionBackendEnum.QUIRE_MLA.get_class()
+SPARSE = AttentionBackendEnum.QUIRE_MLA_SPARSE.get_class()
 PREFILL = MLAPrefillBackendEnum.QUIRE.get_class()
 
 
@@ -69,16 +70,21 @@ def test_the_gpu_platform_accepts_what_quire_computes():
     assert not objections(GQA, has_sink=True, has_sliding_window=True, use_dcp=True)
     assert not objections(GQA, (8, 0), head_size=72, kv_cache_dtype="fp8", use_batch_invariant=True)
     assert not objections(MLA, head_size=576, use_mla=True, kv_cache_dtype="fp8", use_dcp=True)
+    assert not objections(GQA, (8, 0), head_size=512, use_mm_prefix=True)
+    assert not objections(MLA, (8, 0), head_size=320, use_mla=True)
+    sparse = {"head_size": 576, "use_mla": True, "use_sparse": True, "has_sink": True}
+    assert not objections(SPARSE, (8, 0), kv_cache_dtype="fp8_ds_mla", **sparse)
+    assert "DCP" in objections(SPARSE, use_dcp=True, **sparse)
 
 
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [
-        ({"head_size": 512}, "head_size"),
+        ({"head_size": 1024}, "head_size"),
         ({"kv_cache_dtype": "fp8_e5m2"}, "kv_cache_dtype"),
         ({"capability": (7, 5)}, "compute capability"),
         ({"attn_type": "encoder_only"}, "attention type"),
-        ({"use_mm_prefix": True}, "multimodal"),
+        ({"use_mla": True, "use_sparse": True}, "--attention-backend QUIRE_MLA_SPARSE"),
         ({"use_mla": True}, "--attention-backend QUIRE_MLA"),
     ],
 )
@@ -86,14 +92,21 @@ def test_the_gpu_platform_is_told_what_it_does_not(settings, reason):
     assert reason in objections(GQA, **settings)
 
 
-@pytest.mark.parametrize("backend", [GQA, MLA])
-def test_graphs_are_declared_for_mixed_batches(backend):
-    assert backend.get_builder_cls().get_cudagraph_support(None, None) == AttentionCGSupport.ALWAYS
+@pytest.mark.parametrize(
+    ("backend", "has_images", "support"),
+    [
+        *((backend, False, AttentionCGSupport.ALWAYS) for backend in (GQA, MLA, SPARSE)),
+        (GQA, True, AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE),
+    ],
+)
+def test_graphs_are_declared_for_mixed_batches_without_images(backend, has_images, support):
+    config = SimpleNamespace(model_config=SimpleNamespace(is_mm_prefix_lm=has_images))
+    assert backend.get_builder_cls().get_cudagraph_support(config, None) == support
 
 
 @pytest.mark.parametrize(
     "ours",
-    [PREFILL, *(x for b in (GQA, MLA) for x in (b, b.get_impl_cls(), b.get_builder_cls()))],
+    [PREFILL, *(x for b in (GQA, MLA, SPARSE) for x in (b, b.get_impl_cls(), b.get_builder_cls()))],
     ids=lambda cls: cls.__name__,
 )
 def test_no_signature_has_moved(ours):

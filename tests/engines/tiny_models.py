@@ -1,6 +1,9 @@
 """Small models of real architectures, with seeded weights under which attention matters."""
 
+import copy
+
 VOCABULARY = 256
+IMAGE = 1  # Gemma 4's placeholder. No prompt has it by chance.
 
 _COMMON = {
     "vocab_size": VOCABULARY,
@@ -70,28 +73,145 @@ MODELS = {
 LLAMA_4_SCALING = {"beta": 0.5, "original_max_position_embeddings": 16}
 
 
+_MLA = MODELS["deepseek"][1]
+_PLAIN_ROPE = {"rope_type": "default", "rope_theta": 1e6, "partial_rotary_factor": 1.0}
+_INDEXER = {"index_topk": 32, "index_n_heads": 32}
+# The models that have no stock backend to compare with on a CPU.
+FAMILIES = {
+    "gemma-4": (
+        "gemma4_text",
+        {
+            "num_hidden_layers": 6,
+            "num_kv_shared_layers": 2,
+            "num_attention_heads": 4,
+            "num_key_value_heads": 2,
+            "sliding_window": 96,
+            "layer_types": _ALTERNATING["layer_types"] * 3,
+            "use_bidirectional_attention": "vision",
+            "hidden_size_per_layer_input": 0,
+            "tie_word_embeddings": True,
+        },
+    ),
+    "deepseek-v3.2": ("deepseek_v32", _MLA | _INDEXER),
+    # Its second layer reads the keys that its first chose.
+    "glm-5": (
+        "glm_moe_dsa",
+        _MLA
+        | _INDEXER
+        | {"index_topk_pattern": "FS", "indexer_rope_interleave": True}
+        | {"qk_nope_head_dim": 192, "v_head_dim": 256},
+    ),
+    "mistral-small-4": ("deepseek_v3", _MLA | {"kv_lora_rank": 256, "qk_nope_head_dim": 64}),
+    "mimo": (
+        "mimo_v2_flash",
+        {
+            "num_attention_heads": 4,
+            "num_key_value_heads": 1,
+            "mlp_layer_types": ["dense"] * 2,
+            **_ALTERNATING,
+            "rope_parameters": dict.fromkeys(_ALTERNATING["layer_types"], _PLAIN_ROPE),
+            # vLLM reads these under the names of the first checkpoints.
+            "hybrid_layer_pattern": [1, 0],
+            "moe_layer_freq": [0, 0],
+            "sliding_window_size": 24,
+            "swa_num_attention_heads": 4,
+            "swa_num_key_value_heads": 2,
+            "swa_head_dim": 192,
+            "swa_v_head_dim": 128,
+            "add_swa_attention_sink_bias": True,
+            "layernorm_epsilon": 1e-5,
+        },
+    ),
+}
+
+
 def save(name, folder):
     import torch
     import transformers
 
-    model_type, settings = MODELS[name]
+    model_type, settings = copy.deepcopy((MODELS | FAMILIES)[name])
     config = transformers.AutoConfig.for_model(model_type, **_COMMON | settings)
+    if name == "gemma-4":
+        config = _with_vision(config, folder)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
     for parameter_name, parameter in model.named_parameters():
         if parameter_name.endswith("sinks"):
             torch.nn.init.normal_(parameter, mean=3)
+        elif name == "gemma-4" and parameter_name.endswith("q_norm.weight"):
+            torch.nn.init.constant_(parameter, 0.1)  # Its scores have no other scale.
     model.to(torch.bfloat16).save_pretrained(folder)
 
 
-def prompt_rounds():
+def _with_vision(text_config, folder):
+    """Gemma 4's whole config. Saves a processor, which vLLM needs in order to take images."""
+    import tokenizers
+    import transformers as hf
+
+    names = [
+        "<pad>",
+        "<image>",
+        "<eos>",
+        "<boi>",
+        "<eoi>",
+        "<|video|>",
+        "<audio>",
+        "<boa>",
+        "<eoa>",
+    ]
+    words = names + [f"w{token}" for token in range(len(names), VOCABULARY)]
+    vocabulary = tokenizers.models.WordLevel({x: i for i, x in enumerate(words)}, "<pad>")
+    special = {f"{x[1:-1]}_token": x for x in names[1:] if x not in ("<eos>", "<|video|>")}
+    tokenizer = hf.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(vocabulary),
+        pad_token="<pad>",
+        eos_token="<eos>",
+        extra_special_tokens=special,
+    )
+    patches = {"patch_size": 4, "pooling_kernel_size": 2}
+    hf.Gemma4Processor(
+        feature_extractor=hf.Gemma4AudioFeatureExtractor(),
+        image_processor=hf.Gemma4ImageProcessor(max_soft_tokens=70, **patches),
+        tokenizer=tokenizer,
+        video_processor=hf.Gemma4VideoProcessor(),
+    ).save_pretrained(folder)
+    vision = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 1, "num_key_value_heads": 1, "position_embedding_size": 80}
+    ids = {"image": IMAGE, "boi": 3, "eoi": 4, "video": 5, "audio": 6, "boa": 7}
+    return hf.Gemma4Config(
+        text_config=text_config,
+        vision_config=vision | patches | {"default_output_length": 70, "initializer_range": 0.12},
+        initializer_range=0.12,
+        **{f"{name}_token_id": token for name, token in ids.items()},
+    )
+
+
+def image(seed):
+    import numpy as np
+    from PIL import Image
+
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (32, 32, 3), np.uint8))
+
+
+def scaled_to_e4m3(x):
+    """Each row as an indexer stores it, and its scale, which is a power of two."""
+    import torch
+
+    scales = (x.float().abs().amax(-1, keepdim=True).clamp(min=1e-4) / 448).log2().ceil().exp2()
+    return (x / scales).to(torch.float8_e4m3fn), scales
+
+
+def prompt_rounds(images=False):
     """Two batches of token ids. The second shares prefixes with the first."""
     import random
 
     generator = random.Random(0)
 
     def tokens(count):
-        return [generator.randrange(3, VOCABULARY) for _ in range(count)]
+        return [generator.randrange(9 if images else 3, VOCABULARY) for _ in range(count)]
 
+    if images:
+        first = [[*tokens(5), IMAGE, *tokens(2)], [*tokens(70), IMAGE, IMAGE], tokens(33)]
+        return [first, [[*first[1][:71], *tokens(9)], [IMAGE]]]
     first = [tokens(length) for length in (5, 150, 33, 70)]
     return [first, [first[1][:140] + tokens(9), first[3] + tokens(20), tokens(1)]]

@@ -3,7 +3,11 @@
 from contextlib import ExitStack
 from unittest import mock
 
+import vllm_stand_ins
+
 import quire
+
+vllm_stand_ins.install()  # vLLM imports this module just before it builds the model.
 
 
 def _strides(tensor):
@@ -11,7 +15,7 @@ def _strides(tensor):
 
 
 class Probe:
-    def quire_start_recording(self, as_captured):
+    def quire_start_recording(self, as_captured, records):
         """With `as_captured`, every step gets the metadata that a graph is captured with."""
         from vllm.v1.worker.utils import AttentionGroup
 
@@ -24,14 +28,16 @@ class Probe:
             self._quire_patches.enter_context(
                 mock.patch.object(AttentionGroup, "build_metadata", _build_as_captured)
             )
-        for kind in GqaLayer, LatentLayer:
+        for kind in (GqaLayer, LatentLayer) if records else ():
             for name, record in ("write", _record_write), ("attend", _record_attend):
                 recording = self._quire_recording(getattr(kind, name), record)
                 self._quire_patches.enter_context(mock.patch.object(kind, name, recording))
 
     def quire_report(self):
         self._quire_patches.close()
+        groups = [group for groups in self.model_runner.attn_groups for group in groups]
         return {
+            "backends": sorted({group.backend.get_name() for group in groups}),
             "calls": quire.call_count() - self._quire_calls_before,
             "held_bytes": _held_bytes(self.vllm_config),
             "mla_prefill": str(self.vllm_config.attention_config.mla_prefill_backend),

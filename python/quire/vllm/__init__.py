@@ -1,4 +1,4 @@
-"""Quire as vLLM's attention backend: `--attention-backend QUIRE`, or QUIRE_MLA for an MLA model.
+"""Quire as vLLM's attention backend: `--attention-backend QUIRE`, QUIRE_MLA or QUIRE_MLA_SPARSE.
 
 vLLM finds this plugin by itself once the package is installed. Its CPU platform ignores the choice
 of backend, so there set QUIRE_VLLM_CPU=1 instead. docs/engines.md has the details.
@@ -14,6 +14,7 @@ __all__ = ["register"]
 
 _GQA = "quire.vllm._gqa.QuireBackend"
 _MLA = "quire.vllm._mla.QuireMlaBackend"
+_MLA_SPARSE = "quire.vllm._sparse.QuireSparseBackend"
 _MLA_PREFILL = "quire.vllm._mla.QuireMlaPrefillBackend"
 _UNEQUAL_DIMS = "quire.vllm._unequal_dims.Backend"
 _TESTED = "0.32", "0.33"
@@ -57,6 +58,7 @@ def _register() -> None:
     register_prefill = prefill_registry.register_mla_prefill_backend
     _add_member(backends, register_backend, "QUIRE", _GQA)
     _add_member(backends, register_backend, "QUIRE_MLA", _MLA)
+    _add_member(backends, register_backend, "QUIRE_MLA_SPARSE", _MLA_SPARSE)
     _add_member(prefills, register_prefill, "QUIRE", _MLA_PREFILL)
     if not backends.FLASH_ATTN_DIFFKV.is_overridden():
         register_backend(backends.FLASH_ATTN_DIFFKV, _UNEQUAL_DIMS)

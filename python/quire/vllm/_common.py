@@ -5,10 +5,16 @@ from typing import Any, ClassVar
 import torch
 from vllm.distributed import get_dcp_group
 from vllm.platforms import current_platform
-from vllm.v1.attention.backend import AttentionBackend, AttentionCGSupport, AttentionType
+from vllm.v1.attention.backend import (
+    AttentionBackend,
+    AttentionCGSupport,
+    AttentionType,
+    CommonAttentionMetadata,
+)
 
 from quire._config import Shard
 from quire._engine_step import KeptPlans
+from quire.vllm._layers import Step
 from quire.vllm._memory import release_workspaces
 
 DTYPES = [torch.float16, torch.bfloat16] + ([torch.float32] if current_platform.is_cpu() else [])
@@ -40,19 +46,27 @@ class Capabilities(AttentionBackend):
         use_mm_prefix: bool,
         device_capability: Any,
     ) -> str | None:
-        if use_mla == cls.is_mla():
+        if (use_mla, use_sparse) == (cls.is_mla(), cls.is_sparse()):
             return None
-        return f"use --attention-backend {'QUIRE_MLA' if use_mla else 'QUIRE'} for this model"
+        name = "QUIRE_MLA_SPARSE" if use_sparse else "QUIRE_MLA" if use_mla else "QUIRE"
+        return f"use --attention-backend {name} for this model"
 
 
-def check_layer(attn_type: str, kv_cache_dtype: str) -> None:
+def check_layer(attn_type: str, kv_cache_dtype: str, known: list[str] = KV_CACHE_DTYPES) -> None:
     """vLLM's CPU platform builds layers without asking what the backend supports."""
     if attn_type != AttentionType.DECODER:
         raise NotImplementedError(f"attn_type is {attn_type}, but Quire's plugin serves decoders")
-    if kv_cache_dtype not in KV_CACHE_DTYPES:
+    if kv_cache_dtype not in known:
         raise NotImplementedError(
-            f"kv_cache_dtype is {kv_cache_dtype}; with Quire use {', '.join(KV_CACHE_DTYPES)}"
+            f"kv_cache_dtype is {kv_cache_dtype}; with Quire use {', '.join(known)}"
         )
+
+
+def check_latent_layer(settings: dict[str, Any], known: list[str] = KV_CACHE_DTYPES) -> None:
+    check_layer(settings["attn_type"], settings["kv_cache_dtype"], known)
+    for name in "alibi_slopes", "sliding_window", "logits_soft_cap":
+        if settings[name]:
+            raise NotImplementedError(f"{name} is set, but Quire's MLA backends have none")
 
 
 def cache_dtype(kv_cache_dtype: str, dtype: torch.dtype) -> torch.dtype:
@@ -63,6 +77,7 @@ class Building:
     """Comes before vLLM's class among a metadata builder's bases."""
 
     _cudagraph_support: ClassVar[AttentionCGSupport] = AttentionCGSupport.ALWAYS
+    kv_cache_spec: Any
 
     def _start(self, vllm_config: Any) -> None:
         release_workspaces(vllm_config)
@@ -70,6 +85,20 @@ class Building:
         self._shard = _shard_of_this_rank(vllm_config)
         # vLLM does not advance a rank's own lengths between all drafts.
         self.supports_draft_decode_metadata_update = self._shard is None
+
+    def _step(self, common: CommonAttentionMetadata) -> Step:
+        return Step(
+            query_start_loc=common.query_start_loc,
+            seq_lens=common.seq_lens,
+            block_table=common.block_table_tensor,
+            block_size=self.kv_cache_spec.block_size,
+            num_tokens=common.num_actual_tokens,
+            max_query_len=common.max_query_len,
+            causal=common.causal,
+            shard=self._shard,
+            local_seq_lens=common.dcp_local_seq_lens,
+            kept=self._plans,
+        )
 
     def update_draft_decode_metadata(self, metadata: Any) -> None:
         """Every forward pass schedules itself anew, from the lengths that vLLM has advanced."""

@@ -9,6 +9,7 @@ from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.distributed import get_dcp_group
 from vllm.v1.attention.backend import (
+    AttentionCGSupport,
     AttentionImpl,
     AttentionMetadata,
     AttentionMetadataBuilder,
@@ -18,6 +19,7 @@ from vllm.v1.attention.backend import (
 
 from quire._config import Config, why_unsupported
 from quire.vllm._common import Building, Capabilities, cache_dtype, check_layer
+from quire.vllm._images import ImageSteps, keys_ahead
 from quire.vllm._layers import GqaLayer, Ranks, Step
 from quire.vllm._memory import HoldsWorkspace
 
@@ -58,6 +60,10 @@ class QuireBackend(Capabilities):
     def supports_per_head_quant_scales(cls) -> bool:
         return True
 
+    @classmethod
+    def supports_mm_prefix(cls) -> bool:
+        return True
+
     # MiMo asks these two of the backend for its values, which are narrower than its keys.
 
     @classmethod
@@ -74,6 +80,8 @@ class QuireMetadata(AttentionMetadata):
     step: Step
     num_actual_tokens: int
     slot_mapping: Tensor
+    # Gemma 4 clears this, by name, for the layers in which its images are causal.
+    mm_prefix_range: ImageSteps | None = None
 
 
 class QuireBuilder(Building, AttentionMetadataBuilder[QuireMetadata]):
@@ -82,6 +90,17 @@ class QuireBuilder(Building, AttentionMetadataBuilder[QuireMetadata]):
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self._start(vllm_config)
+        if self._shard is not None and vllm_config.model_config.is_mm_prefix_lm:
+            raise NotImplementedError(
+                "Quire has no mask for bidirectional images under decode context parallelism; "
+                "leave that out, or pass --language-model-only"
+            )
+
+    @classmethod
+    def get_cudagraph_support(cls, vllm_config: Any, kv_cache_spec: Any) -> AttentionCGSupport:
+        if vllm_config.model_config.is_mm_prefix_lm:  # Only a step with images has key ranges.
+            return AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
+        return cls._cudagraph_support
 
     def build(
         self,
@@ -92,21 +111,15 @@ class QuireBuilder(Building, AttentionMetadataBuilder[QuireMetadata]):
         common = common_attn_metadata
         if isinstance(common.causal, Tensor):
             raise NotImplementedError("causal is a tensor, but Quire masks a whole batch alike")
-        if common.rswa_prefix_lens is not None or any((common.mm_req_doc_ranges or {}).values()):
-            raise NotImplementedError("Quire has no mask for R-SWA or for bidirectional images")
-        step = Step(
-            query_start_loc=common.query_start_loc,
-            seq_lens=common.seq_lens,
-            block_table=common.block_table_tensor,
-            block_size=self.kv_cache_spec.block_size,
-            num_tokens=common.num_actual_tokens,
-            max_query_len=common.max_query_len,
-            causal=common.causal,
-            shard=self._shard,
-            local_seq_lens=common.dcp_local_seq_lens,
-            kept=self._plans,
-        )
-        return QuireMetadata(step, common.num_actual_tokens, common.slot_mapping)
+        if common.rswa_prefix_lens is not None:
+            raise NotImplementedError("Quire has no mask for R-SWA; use another backend")
+        metadata = QuireMetadata(self._step(common), common.num_actual_tokens, common.slot_mapping)
+        spans = common.mm_req_doc_ranges or {}
+        if common.causal and common.max_query_len > 1 and any(spans.values()):
+            lens = common.seq_lens_cpu_upper_bound.tolist()
+            if (ahead := keys_ahead(spans, common.query_start_loc_cpu.tolist(), lens)) is not None:
+                metadata.mm_prefix_range = ImageSteps(metadata.step, ahead)
+        return metadata
 
 
 class QuireImpl(HoldsWorkspace, AttentionImpl[QuireMetadata]):
@@ -184,7 +197,9 @@ class QuireImpl(HoldsWorkspace, AttentionImpl[QuireMetadata]):
         if attn_metadata is None:  # vLLM is measuring its memory.
             return output.zero_()
         scales = layer._k_scale, layer._v_scale
-        self._layer.attend(attn_metadata.step, query, kv_cache, output, scales)
+        images = attn_metadata.mm_prefix_range
+        step = attn_metadata.step if images is None else images.within(self._layer.sliding_window)
+        self._layer.attend(step, query, kv_cache, output, scales)
         return output
 
 

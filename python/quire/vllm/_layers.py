@@ -10,6 +10,7 @@ from torch import Tensor
 from quire._config import Config, Limits, Shard
 from quire._engine_step import EngineStep, KeptPlans, holds_fp8
 from quire._operations import write_kv
+from quire._sparse import KvFormat, Selection
 
 # An FP8 cache's key and value scales. vLLM has them for every cache, and others ignore them.
 Scales = tuple[Tensor, Tensor]
@@ -152,6 +153,8 @@ class LatentLayer:
     scale: float
     latent_dim: int
     batch_invariant: bool = False
+    kv_format: KvFormat | None = None
+    sinks: Tensor | None = None
     _configs: dict[int, Config] = field(default_factory=dict, init=False)
 
     def write(
@@ -165,23 +168,34 @@ class LatentLayer:
             None,
             slots,
             k_rope=rotary,
-            k_scale=k_scale if holds_fp8(cache) else None,
+            k_scale=self._scale_of(cache, k_scale),
+            kv_format=self.kv_format,
         )
 
     def attend(
-        self, step: Step, query: Tensor | tuple[Tensor, Tensor], cache: Tensor, k_scale: Tensor
+        self,
+        step: Step,
+        query: Tensor | tuple[Tensor, Tensor],
+        cache: Tensor,
+        k_scale: Tensor,
+        positions: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Returns the output and the LSE. `query` may come as its latent and rotary parts."""
+        """Returns the output and the LSE. `query` may come as its latent and rotary parts.
+
+        In a sparse layer, `positions` lists each token's keys.
+        """
         first, rotary = query if isinstance(query, tuple) else (query, None)
         if step.block_size not in self._configs:
             self._configs[step.block_size] = Config(
                 query_heads=first.shape[1],
                 kv_heads=1,
-                key_dim=cache.shape[-1],
+                key_dim=first.shape[2] + (0 if rotary is None else rotary.shape[2]),
                 value_dim=self.latent_dim,
                 latent=True,
                 dtype=first.dtype,
                 kv_dtype=torch.float8_e4m3fn if holds_fp8(cache) else cache.dtype,
+                kv_format=self.kv_format,
+                max_entries=0 if positions is None else positions.shape[1],
                 page_size=step.block_size,
                 causal=True,
                 batch_invariant=self.batch_invariant,
@@ -191,9 +205,47 @@ class LatentLayer:
             cache,
             q_rope=rotary,
             scale=self.scale,
-            k_scale=k_scale if holds_fp8(cache) else None,
+            k_scale=self._scale_of(cache, k_scale),
+            sinks=None if self.sinks is None else self.sinks.detach().float(),
+            selection=None if positions is None else Selection(positions),
             return_lse=True,
         )
+
+    def _scale_of(self, cache: Tensor, k_scale: Tensor) -> Tensor | None:
+        return k_scale if holds_fp8(cache) and self.kv_format is None else None
+
+
+@dataclass(kw_only=True, eq=False)
+class IndexLayer:
+    """An indexer, whose cache is [blocks, block_size, 132] bytes. Tensors may have spare rows."""
+
+    heads: int
+    k: int
+    dtype: torch.dtype  # Of new keys.
+    _configs: dict[int, Config] = field(default_factory=dict, init=False)
+
+    def config(self, block_size: int) -> Config:
+        if block_size not in self._configs:
+            self._configs[block_size] = Config(
+                query_heads=self.heads,
+                kv_heads=1,
+                key_dim=128,
+                dtype=self.dtype,
+                kv_format="index132",
+                max_entries=self.k,
+                page_size=block_size,
+                causal=True,
+            )
+        return self._configs[block_size]
+
+    def write(self, keys: Tensor, cache: Tensor, slots: Tensor) -> None:
+        write_kv(keys[: len(slots), None], None, cache, None, slots, kv_format="index132")
+
+    def choose(self, step: Step, q: Tensor, weights: Tensor, cache: Tensor, out: Tensor) -> None:
+        """Writes the positions of each token's k best keys."""
+        rows = step.batch["num_tokens"]
+        plan = step.plan_for(self, self.config(step.block_size), q.device)
+        plan.top_keys(q[:rows], weights[:rows].float(), cache, out=out[:rows, : self.k])
 
 
 def _split_cache(cache: Tensor, key_dim: int) -> tuple[Tensor, ...]:

@@ -16,6 +16,7 @@ class HoldsWorkspace:
     _vllm_config: Any
     held: torch.Tensor | None = None
     is_profiled = False
+    indexer_config: Config | None = None  # If Quire also chooses this layer's keys.
 
     def largest_config(self, layer: Any) -> Config:
         raise NotImplementedError
@@ -31,7 +32,11 @@ class HoldsWorkspace:
         # vLLM cuts each kind of layer into groups the size of the rarest, and each has a plan.
         groups = -(-kinds[config] // min(kinds.values()))
         size = groups * Plan.workspace_bytes(config, self._largest_batch(), device)
-        self.held = torch.empty(-(-size // kinds[config]), dtype=torch.uint8, device=device)
+        share = -(-size // kinds[config])
+        if (indexer := self.indexer_config) is not None:  # All indexers have one plan.
+            size = Plan.workspace_bytes(indexer, self._largest_batch(), device)
+            share += -(-size // sum(holder.indexer_config is not None for holder in layers))
+        self.held = torch.empty(share, dtype=torch.uint8, device=device)
 
     def _largest_batch(self) -> Limits:
         scheduler = self._vllm_config.scheduler_config

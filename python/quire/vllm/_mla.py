@@ -21,7 +21,7 @@ from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnu
 
 from quire._attention import attention
 from quire._config import Config
-from quire.vllm._common import DTYPES, Building, Capabilities, cache_dtype, check_layer
+from quire.vllm._common import DTYPES, Building, Capabilities, cache_dtype, check_latent_layer
 from quire.vllm._layers import LatentLayer, Step
 from quire.vllm._memory import HoldsWorkspace
 
@@ -45,7 +45,7 @@ class QuireMlaBackend(Capabilities, MLACommonBackend):
 
     @classmethod
     def get_supported_head_sizes(cls) -> list[int]:
-        return [576]
+        return [320, 576]
 
 
 @dataclass
@@ -111,10 +111,7 @@ class QuireMlaImpl(HoldsWorkspace, MLACommonImpl[MLACommonMetadata]):
     supports_pcp = False
 
     def __init__(self, **settings: Any) -> None:
-        check_layer(settings["attn_type"], settings["kv_cache_dtype"])
-        for name in "alibi_slopes", "sliding_window", "logits_soft_cap":
-            if settings[name]:
-                raise NotImplementedError(f"{name} is set, but vLLM's MLA prefill would ignore it")
+        check_latent_layer(settings)
         super().__init__(**settings)
         self.supports_quant_query_input = False
         self._layer = LatentLayer(

@@ -5,11 +5,12 @@ from unittest import mock
 
 import pytest
 import torch
-from plain_attention import assert_close, attend_each, integers, normal, offsets
+from plain_attention import assert_close, attend, attend_each, integers, normal, offsets
 
 import quire
 from quire._engine_step import KeptPlans
-from quire.vllm._layers import GqaLayer, LatentLayer, Ranks, Step
+from quire.vllm._images import ImageSteps, keys_ahead
+from quire.vllm._layers import GqaLayer, IndexLayer, LatentLayer, Ranks, Step
 
 BLOCK = 16
 # The first sequence is too short for the second rank to hold any of it.
@@ -67,6 +68,61 @@ def test_a_window_counts_the_query_itself(window, mean, device):
     output = poisoned(1, 2, 64, device=device)
     layer.attend(step, torch.zeros_like(output), cache, output, unit_scales(device))
     assert output.unique().tolist() == [mean]
+
+
+@pytest.mark.parametrize(
+    ("window", "means"),
+    [(None, [9.5, 2.5, 2.5, 2.5, 3, 4, 4]), (2, [18.5, 3.5, 4, 4.5, 5.5, 7, 7.5])],
+)
+def test_an_image_sees_ahead_to_its_end_but_no_further_back(window, means, device):
+    """The first sequence is past its image. The step cuts both images of the second."""
+    q_lens, kv_lens, spans = [1, 6], [20, 9], {0: [(2, 9)], 1: [(1, 5), (7, 12)]}
+    step, slots, blocks = rank_batch(None, device, q_lens, kv_lens)
+    cache = poisoned(blocks, 1, BLOCK, 2 * 512, device=device)
+    values = torch.cat(list(map(torch.arange, kv_lens))).to(cache)[:, None, None].repeat(1, 1, 512)
+    layer, output = GqaLayer(scale=1, sliding_window=window), poisoned(7, 2, 512, device=device)
+    layer.write(values, values, cache, slots, unit_scales(device))
+    step = ImageSteps(step, keys_ahead(spans, [0, 1, 7], kv_lens)).within(window)
+    layer.attend(step, torch.zeros_like(output), cache, output, unit_scales(device))
+    assert output[:, 0, 0].tolist() == means
+    assert keys_ahead(spans, [0, 1, 2], kv_lens) is None
+
+
+@pytest.mark.parametrize("kv_format", [None, "latent656"])
+def test_a_sparse_layer_reads_the_keys_that_its_indexer_chose(kv_format, device):
+    step, slots, blocks = rank_batch(None, device)
+    # Each key scores its own number, which e4m3 holds exactly. Ties go to the earlier key.
+    scores = torch.randint(1, 16, (sum(KV_LENS),))
+    index_cache = torch.full((blocks, BLOCK, 132), 255, dtype=torch.uint8, device=device)
+    indexer = IndexLayer(heads=32, k=16, dtype=torch.bfloat16)
+    indexer.write(scores[:, None].repeat(1, 128).to(device, torch.bfloat16), index_cache, slots)
+    rows = sum(Q_LENS) + 3  # vLLM's buffers are longer than a step.
+    ones = torch.ones(rows, 32, 128, device=device)
+    positions = torch.empty(rows, 16, dtype=torch.int32, device=device)
+    indexer.choose(step, ones.to(torch.float8_e4m3fn), ones[..., 0].clone(), index_cache, positions)
+
+    query, sinks = normal(sum(Q_LENS), 8, 576, device=device), normal(8, device=device)
+    keys = normal(sum(KV_LENS), 1, 576).to(torch.float8_e4m3fn).to(query)  # Exact in either cache.
+    cache = poisoned(blocks, BLOCK, 576, device=device)
+    if kv_format:
+        cache = index_cache.new_full((blocks, BLOCK, 656), 255)
+    layer = LatentLayer(scale=0.07, latent_dim=512, kv_format=kv_format, sinks=sinks)
+    k_scale = unit_scales(device)[0]
+    layer.write(keys[:, 0, :512], keys[..., 512:], cache, slots, k_scale)
+    output, _ = layer.attend(step, query.split(512, 2), cache, k_scale, positions[:-3])
+
+    sequences = (
+        output.split(Q_LENS),
+        query.split(Q_LENS),
+        keys.split(KV_LENS),
+        scores.split(KV_LENS),
+    )
+    for out, q, k, own_scores in zip(*sequences, strict=True):
+        for row in range(len(q)):
+            visible = own_scores[: len(k) - len(q) + row + 1]
+            best = k[visible.argsort(descending=True, stable=True)[:16]]
+            expected, _ = attend(q[row, None], best, best[..., :512], scale=0.07, sinks=sinks)
+            assert_close(out[row, None], expected)
 
 
 def mean_of_values(layer, step, slots, blocks, values, device):

@@ -143,7 +143,7 @@ def _engine_arguments(settings: Settings) -> Json:
     model = ModelConfig(settings.model, skip_tokenizer_init=True, trust_remote_code=trusted)
     backend = settings.backend
     if backend == "QUIRE" and model.use_mla:
-        backend = "QUIRE_MLA"
+        backend = "QUIRE_MLA_SPARSE" if hasattr(model.hf_text_config, "index_topk") else "QUIRE_MLA"
     arguments: Json = {
         "model": settings.model,
         "load_format": extension.SEEDED if settings.seeded else "auto",
