@@ -41,9 +41,10 @@ absl::Status PageCopier::Submit(TierBatch batch, Stream compute) {
     if (!batch.loads.empty()) loads_.push_back({batch.number, nullptr});
   }
   if (!batch.saves.empty()) {
+    unsent_saves_.push_back(std::move(batch.saves));
     QUIRE_RETURN_IF_ERROR(Follow(compute, save_stream_->get()));
-    QUIRE_RETURN_IF_ERROR(SendSaves(batch.saves));
   }
+  if (batch.is_urgent) QUIRE_RETURN_IF_ERROR(SendSaves());
   if (batch.loads.empty()) return absl::OkStatus();
   Loads& loads = unsent_.emplace_back();
   loads.pages = std::move(batch.loads);
@@ -54,16 +55,19 @@ absl::Status PageCopier::Submit(TierBatch batch, Stream compute) {
   return Follow(compute, load_stream_->get());
 }
 
-absl::Status PageCopier::SendSaves(const std::vector<TierCopy>& pages) {
-  transfers_.clear();
-  for (const auto& [group, device, host] : pages) {
-    for (const int32_t layer : memory_.LayersOf(group)) {
-      transfers_.push_back({memory_.HostPiece(layer, host), memory_.DevicePiece(layer, device),
-                            memory_.PieceBytes(layer)});
+absl::Status PageCopier::SendSaves() {
+  for (; !unsent_saves_.empty(); unsent_saves_.pop_front()) {
+    transfers_.clear();
+    for (const auto& [group, device, host] : unsent_saves_.front()) {
+      for (const int32_t layer : memory_.LayersOf(group)) {
+        transfers_.push_back({memory_.HostPiece(layer, host), memory_.DevicePiece(layer, device),
+                              memory_.PieceBytes(layer)});
+      }
     }
+    QUIRE_RETURN_IF_ERROR(device_.CopyMany(transfers_, save_stream_->get()));
+    QUIRE_RETURN_IF_ERROR(MarkEnd(saves_, save_stream_->get()));
   }
-  QUIRE_RETURN_IF_ERROR(device_.CopyMany(transfers_, save_stream_->get()));
-  return MarkEnd(saves_, save_stream_->get());
+  return absl::OkStatus();
 }
 
 absl::Status PageCopier::SendLayer(int32_t layer) {
@@ -113,6 +117,7 @@ absl::StatusOr<Stream> PageCopier::SideStream(Stream compute) {
 }
 
 absl::Status PageCopier::Synchronize() {
+  QUIRE_RETURN_IF_ERROR(SendSaves());
   QUIRE_RETURN_IF_ERROR(SendAllLayers());
   QUIRE_RETURN_IF_ERROR(device_.Synchronize(load_stream_->get()));
   return device_.Synchronize(save_stream_->get());

@@ -17,8 +17,9 @@
 namespace quire {
 
 // Saves run on one stream of its own, and loads on another. Both follow the work that the computing
-// stream had when they were submitted. Saves are enqueued at once. Loads are enqueued a layer at a
-// time, so that the first layer's attention is launched before the last layer's copies are.
+// stream had when they were submitted. Enqueueing many copies takes the host long, so it is done
+// while the device is busy: loads a layer at a time, and saves, unless they are urgent, after a
+// step's last layer.
 //
 // Only Progress is thread-safe.
 class PageCopier {
@@ -32,6 +33,8 @@ class PageCopier {
 
   absl::Status Submit(TierBatch batch, Stream compute);
 
+  // Enqueues the submitted saves.
+  absl::Status SendSaves();
   // Enqueues the submitted loads of one layer, which need not exist, or of all.
   absl::Status SendLayer(int32_t layer);
   absl::Status SendAllLayers();
@@ -60,7 +63,6 @@ class PageCopier {
   PageCopier(Device& device, const PageMemory& memory) : device_(device), memory_(memory) {}
 
   absl::Status Follow(Stream leader, Stream follower);
-  absl::Status SendSaves(const std::vector<TierCopy>& pages);
   // Marks the end of the oldest of `batches` that has none.
   absl::Status MarkEnd(std::deque<Unfinished>& batches, Stream stream);
   uint64_t LastFinished(std::deque<Unfinished>& batches) const;
@@ -71,6 +73,7 @@ class PageCopier {
   std::unique_ptr<OwnedStream> load_stream_;
   std::unique_ptr<Event> handover_;
   std::vector<std::unique_ptr<Event>> loaded_;  // By layer: the end of its latest loads.
+  std::deque<std::vector<TierCopy>> unsent_saves_;
   std::deque<Loads> unsent_;
   std::vector<Device::Transfer> transfers_;  // Scratch.
 

@@ -282,7 +282,8 @@ absl::Status PageStore::Attend(const StoredStep& step, int32_t layer, AttendArgs
   cache.value_scales = args.cache.value_scales;
   args.cache = cache;
   QUIRE_RETURN_IF_ERROR(groups_[memory_.GroupOf(layer)].plan->Attend(args, stream_));
-  return copier_->SendLayer(memory_.FirstLayerFrom(layer + 1));
+  const int32_t next = memory_.FirstLayerFrom(layer + 1);
+  return next < memory_.num_layers() ? copier_->SendLayer(next) : copier_->SendSaves();
 }
 
 absl::Status PageStore::Synchronize() {

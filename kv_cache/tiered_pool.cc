@@ -113,6 +113,8 @@ void TieredPool::FillBatch(TierBatch& batch) {
     const PageId page = just_published_.back();
     if (CanSave() && device_.IsPublished(page)) Save(page, batch);
   }
+  constexpr int64_t kMargin = 3;
+  batch.is_urgent |= kMargin * std::ssize(saves_) > std::min(lead_, device_.available());
 }
 
 void TieredPool::NoteProgress(const TierProgress& progress) {

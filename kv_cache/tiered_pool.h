@@ -23,6 +23,8 @@ struct TierBatch {
   uint64_t number = 0;
   std::vector<TierCopy> saves;  // To the host.
   std::vector<TierCopy> loads;  // To the device.
+  // Few pages would be evicted before the unfinished saves' own, so those cannot wait for a step.
+  bool is_urgent = false;
 };
 
 // The batches up to these numbers have finished their saves, and their loads.
