@@ -17,6 +17,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
+#include "absl/strings/strip.h"
 #include "absl/strings/str_format.h"
 #include "quire/device.h"
 
@@ -100,7 +101,7 @@ class HostDevice final : public Device {
     // MemAvailable counts the page cache that the kernel would give up, and sysconf does not.
     const std::string field = ReadField("/proc/meminfo", "MemAvailable").value_or("");
     size_t kibibytes = 0;
-    const size_t available = absl::SimpleAtoi(field.substr(0, field.find(' ')), &kibibytes)
+    const size_t available = absl::SimpleAtoi(absl::StripSuffix(field, " kB"), &kibibytes)
                                  ? kibibytes * 1024
                                  : PagesToBytes(sysconf(_SC_AVPHYS_PAGES));
     return std::min(available, info_.memory_bytes);
