@@ -1,10 +1,12 @@
 #include "backend/cuda/arguments.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <initializer_list>
 #include <numbers>
 
+#include "absl/strings/str_cat.h"
 #include "backend/cuda/shape.h"
 #include "backend/kv_format.h"
 #include "util/errors.h"
@@ -124,6 +126,12 @@ absl::Status TranslateCacheTensor(const AttentionConfig& config, const KvCache& 
     tensor.page_stride = 1;
   }
   const int64_t page_size = cache.paging.page_size.value();
+  if (format.splits_tokens()) {
+    tensor.row_bytes -= format.key.scales.bytes;
+    tensor.token_stride = tensor.row_bytes;
+    // Pages that lie end to end are then less aligned than their rows.
+    cache.half_aligned = pointers && page_size * format.key.bytes() % kAlignment != 0;
+  }
   const Stride page = {"page_stride", tensor.page_stride,
                        !pointers && !ragged && source.num_pages > 1};
   const Stride token = {"token_stride", tensor.token_stride,
@@ -133,8 +141,9 @@ absl::Status TranslateCacheTensor(const AttentionConfig& config, const KvCache& 
   for (const Stride& stride : {page, token, head}) offsets |= stride.is_used ? stride.bytes : 0;
   cache.half_aligned |= offsets % kAlignment != 0;
   const char* name = is_keys ? "cache.keys" : "cache.values";
+  const int least = IsIndex(config) ? kAlignment / 4 : kAlignment / 2;
   return CheckAlignment(pointers ? "cache.pointer_offset" : name, tensor.data,
-                        size == 1 ? kAlignment / 2 : kAlignment, {page, token, head});
+                        size == 1 ? least : kAlignment, {page, token, head});
 }
 
 // Leaves the entries unset.
@@ -170,8 +179,6 @@ cuda::Scoring ScoringOf(const AttentionConfig& config, const Batch& batch, const
           .tree_right = ReachOf(config.window.right),
           .sinks = args.sinks};
 }
-
-}  // namespace
 
 cuda::Mask MaskOf(const AttentionConfig& config, const Batch& batch) {
   // A draft may be as far from its row as the tree is long.
@@ -234,6 +241,47 @@ cuda::BatchView ViewOf(const AttentionConfig& config, const BatchLimits& limits,
   return view;
 }
 
+cuda::KeyList ListOf(const cuda::Cache& cache, const Selection& selection, int32_t entries,
+                     int32_t span, bool slots) {
+  const uint64_t capacity = cache.paging.entry_count * cache.paging.page_size.value();
+  return {
+      .cache = cache,
+      .entries = TensorOf(selection.entries, DType::kFloat32),
+      .counts = TensorOf(selection.counts, DType::kFloat32),
+      .span = cuda::Divisor(span),
+      .length = entries * span,
+      .slots = slots ? static_cast<int32_t>(std::min<uint64_t>(capacity, INT32_MAX)) : cuda::kNone};
+}
+
+}  // namespace
+
+void TranslateBatch(const AttentionConfig& config, const BatchLimits& limits, const Batch& batch,
+                    cuda::PlannerParams& planner, cuda::AttendParams& params) {
+  planner.batch = ViewOf(config, limits, batch);
+  planner.mask = MaskOf(config, batch);
+  planner.bounds.first = IndicesOf(batch.key_ranges.first);
+  planner.bounds.last = IndicesOf(batch.key_ranges.last);
+  if (batch.key_ranges) {
+    planner.batch.window_left = cuda::kUnbounded;
+    planner.mask = {.ranges = planner.bounds.copy};
+  }
+  params.batch = planner.batch;
+  params.mask = planner.mask;
+}
+
+cuda::Packing PackingOf(const AttentionConfig& config) {
+  const KvFormat format = FormatOf(config);
+  if (!format.packed()) return {};
+  const GroupScales& scales = format.key.scales;
+  return {.fp8_elements = format.key.segments[0].elements,
+          .group = scales.group,
+          .tail_offset = static_cast<int32_t>(format.key.tail_offset()),
+          .scale_bytes = scales.bytes,
+          .least_scale = std::ldexp(1.0F, scales.least_exponent),
+          .exponents = scales.exponents,
+          .after_rows = format.splits_tokens()};
+}
+
 absl::Status TranslateAttend(const AttentionConfig& config, const Batch& batch,
                              const AttendArgs& args, cuda::AttendParams& params) {
   const DType type = config.query_type;
@@ -258,10 +306,44 @@ absl::Status TranslateAttend(const AttentionConfig& config, const Batch& batch,
                         extents, params.append);
 }
 
+absl::Status TranslateLists(const AttentionConfig& config, const AttendArgs& args,
+                            const cuda::AttendParams& params, cuda::SparseParams& sparse) {
+  const SelectionShape& shape = config.selection;
+  sparse.max_scores = TensorOf(args.max_scores, DType::kFloat32);
+  sparse.lse_omits_sinks = args.lse_omits_sinks;
+  sparse.lists[0] =
+      ListOf(params.cache, args.selection, shape.max_entries, shape.span, shape.slots);
+  if (shape.max_extra_entries == 0) return absl::OkStatus();
+  AttentionConfig extra = config;
+  extra.page_size = args.extra.page_size;
+  if (config.table_form != PageTableForm::kRagged) extra.table_form = PageTableForm::kTable;
+  cuda::Cache cache;
+  const absl::Status status =
+      TranslateCache(extra, args.extra.cache, PagingOf(extra, false), cache);
+  if (!status.ok()) return {status.code(), absl::StrCat("extra.", status.message())};
+  sparse.lists[1] = ListOf(cache, args.extra.selection, shape.max_extra_entries, 1, true);
+  return absl::OkStatus();
+}
+
+absl::Status TranslateTopKeys(const AttentionConfig& config, const TopKeysArgs& args,
+                              cuda::AttendParams& params, cuda::IndexerParams& indexer) {
+  const cuda::BatchView& view = params.batch;
+  QUIRE_RETURN_IF_ERROR(TranslateRows("query", args.query, DType::kFloat8E4M3,
+                                      {view.sequences, view.tokens, config.query_heads},
+                                      params.query));
+  QUIRE_RETURN_IF_ERROR(TranslateCache(config, args.cache, view.paging, params.cache));
+  params.cache.keys.entries = view.key_entries;
+  params.output = TensorOf(args.entries, DType::kFloat32);
+  indexer.weights = TensorOf(args.weights, DType::kFloat32);
+  return absl::OkStatus();
+}
+
 absl::StatusOr<cuda::WriteParams> Translate(const WriteKvArgs& args) {
   const AttentionConfig& config = args.config;
-  cuda::WriteParams params = {
-      .shape = ShapeOf(config), .slots = IndicesOf(args.slots), .tokens = args.num_tokens};
+  cuda::WriteParams params = {.shape = ShapeOf(config),
+                              .slots = IndicesOf(args.slots),
+                              .tokens = args.num_tokens,
+                              .packing = PackingOf(config)};
   QUIRE_RETURN_IF_ERROR(TranslateCache(config, args.cache, PagingOf(config, false), params.cache));
   QUIRE_RETURN_IF_ERROR(TranslateNewKv({"source.keys", "source.values", "source.key_rope"},
                                        args.source, config, {1, args.num_tokens, config.kv_heads},
@@ -273,7 +355,8 @@ absl::StatusOr<cuda::CopyParams> Translate(const CopyPagesArgs& args) {
   cuda::CopyParams params = {.shape = ShapeOf(args.config),
                              .sources = IndicesOf(args.sources),
                              .destinations = IndicesOf(args.destinations),
-                             .count = args.count};
+                             .count = args.count,
+                             .packing = PackingOf(args.config)};
   QUIRE_RETURN_IF_ERROR(
       TranslateCache(args.config, args.cache, PagingOf(args.config, false), params.cache));
   return params;

@@ -7,10 +7,11 @@
 
 #include "absl/strings/str_format.h"
 #include "backend/cuda/arguments.h"
-#include "backend/cuda/cuda_plan.h"
+#include "backend/cuda/dense_plan.h"
 #include "backend/cuda/selection.h"
 #include "backend/cuda/shape.h"
 #include "backend/cuda/support.h"
+#include "backend/cuda/token_plan.h"
 #include "backend/cuda/workspace.h"
 #include "backend/cuda_device/runtime.h"
 #include "kernels/cuda/kernels.h"
@@ -28,7 +29,9 @@ class CudaBackend final : public AttentionBackend {
   Device& device() const override { return *device_; }
 
   FeatureSet Features() const override {
-    return kDefaultFeatures + FeatureSet{Feature::kTreeDepths, Feature::kKeysBeyondLimit};
+    return kDefaultFeatures + FeatureSet{Feature::kTreeDepths,    Feature::kKeysBeyondLimit,
+                                         Feature::kKeyRanges,     Feature::kSelection,
+                                         Feature::kPackedFormats, Feature::kTopKeys};
   }
 
   absl::Status Supports(const AttentionConfig& config) const override {
@@ -37,6 +40,10 @@ class CudaBackend final : public AttentionBackend {
 
   absl::StatusOr<size_t> WorkspaceBytes(const AttentionConfig& config,
                                         const BatchLimits& limits) const override {
+    if (RoleOf(config) != cuda::Role::kNarrow) {
+      QUIRE_ASSIGN_OR_RETURN(const auto plan, MakeTokenPlan(target_, config, limits, nullptr));
+      return plan->workspace_bytes();
+    }
     QUIRE_ASSIGN_OR_RETURN(const KernelSelection selection,
                            SelectKernels(config, limits, target_.gpu));
     QUIRE_ASSIGN_OR_RETURN(const WorkspaceLayout layout,
@@ -49,7 +56,12 @@ class CudaBackend final : public AttentionBackend {
                                                 const BatchLimits& limits, Workspace workspace,
                                                 Stream /*stream*/) override {
     QUIRE_RETURN_IF_ERROR(target_.faults->Take());
-    return PrepareCudaPlan(target_, config, limits, workspace.data);
+    if (RoleOf(config) == cuda::Role::kNarrow) {
+      return PrepareDensePlan(target_, config, limits, workspace.data);
+    }
+    QUIRE_ASSIGN_OR_RETURN(auto plan, MakeTokenPlan(target_, config, limits, workspace.data));
+    QUIRE_RETURN_IF_ERROR(plan->LoadKernels());
+    return plan;
   }
 
   absl::Status WriteKv(const WriteKvArgs& args, Stream stream) override {

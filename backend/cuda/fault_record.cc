@@ -93,6 +93,11 @@ std::string Explain(const cuda::Fault& fault) {
     case Field::kValuePages:
       return absl::StrFormat("pages.%s is null for a page of sequence %d that a query sees",
                              field == Field::kKeyPages ? "key_pages" : "value_pages", index);
+    case Field::kFirstKeys:
+    case Field::kLastKeys:
+      return absl::StrFormat(
+          "key_ranges.%s[%d] is %d, after %d; a bound must not decrease along a sequence",
+          field == Field::kFirstKeys ? "first" : "last", index, value, bound);
   }
   return {};
 }

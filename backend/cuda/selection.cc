@@ -13,6 +13,7 @@
 #include "kernels/cuda/catalog.h"
 #include "kernels/cuda/planner/block.h"
 #include "util/errors.h"
+#include "util/status_macros.h"
 
 namespace quire {
 namespace {
@@ -26,23 +27,12 @@ constexpr int kFewSequences = 32;
 // With fewer, a shared prefix saves less than looking for it costs.
 constexpr int kMinSharingSequences = 4;
 
-ChosenKernel FirstThatFits(cuda::Role role, const cuda::Shape& shape, const cuda::Gpu& gpu) {
-  for (const cuda::KernelSpec* spec : cuda::kCatalog) {
-    if (spec->role != role || !gpu.Has(spec->needs) || !spec->Takes(shape)) continue;
-    const cuda::Tile tile = spec->tile(shape, gpu);
-    if (tile.shared_bytes <= gpu.shared_bytes) return {spec, tile};
-  }
-  return {};
-}
-
 cuda::WideModel WideModelOf(const cuda::Shape& shape, const cuda::Tile& tile,
                             const cuda::Gpu& gpu) {
   const int step_flops = 2 * tile.rows * tile.keys * (tile.key_dim + tile.value_dim);
   const int key_bytes = 2 * (tile.key_dim + (shape.latent ? 0 : tile.value_dim));
   const auto part_bytes = static_cast<float>(tile.rows * tile.value_dim) * sizeof(float);
-  constexpr int kReservedBytes = 1024;  // Of shared memory, for each block.
-  const int per_sm = std::min(
-      tile.most_blocks, (gpu.shared_bytes + kReservedBytes) / (tile.shared_bytes + kReservedBytes));
+  const int per_sm = BlocksPerSm(tile, gpu);
   return {
       .blocks = gpu.sms * per_sm,
       .tile_rows = cuda::Divisor(tile.rows),
@@ -119,17 +109,35 @@ Roles RolesOf(const AttentionConfig& config, const BatchLimits& limits, int narr
 
 }  // namespace
 
+ChosenKernel FirstThatFits(cuda::Role role, const cuda::Shape& shape, const cuda::Gpu& gpu) {
+  for (const cuda::KernelSpec* spec : cuda::kCatalog) {
+    if (spec->role != role || !gpu.Has(spec->needs) || !spec->Takes(shape)) continue;
+    const cuda::Tile tile = spec->tile(shape, gpu);
+    if (tile.shared_bytes <= gpu.shared_bytes) return {spec, tile};
+  }
+  return {};
+}
+
+absl::StatusOr<ChosenKernel> MainKernel(const AttentionConfig& config, const cuda::Gpu& gpu) {
+  if (const ChosenKernel kernel = FirstThatFits(RoleOf(config), ShapeOf(config), gpu))
+    return kernel;
+  return Unimplemented(
+      "no kernel for key_dim %d and value_dim %d fits %d bytes of shared memory per block; raise "
+      "max_shared_bytes, or use another device",
+      config.key_dim, config.value_dim, gpu.shared_bytes);
+}
+
+int BlocksPerSm(const cuda::Tile& tile, const cuda::Gpu& gpu) {
+  constexpr int kReservedBytes = 1024;  // Of shared memory, for each block.
+  return std::min(tile.most_blocks,
+                  (gpu.shared_bytes + kReservedBytes) / (tile.shared_bytes + kReservedBytes));
+}
+
 absl::StatusOr<KernelSelection> SelectKernels(const AttentionConfig& config,
                                               const BatchLimits& limits, const cuda::Gpu& gpu) {
   const cuda::Shape shape = ShapeOf(config);
-  ChosenKernel narrow = FirstThatFits(cuda::Role::kNarrow, shape, gpu);
+  QUIRE_ASSIGN_OR_RETURN(ChosenKernel narrow, MainKernel(config, gpu));
   const ChosenKernel wide = FirstThatFits(cuda::Role::kWide, shape, gpu);
-  if (!narrow) {
-    return Unimplemented(
-        "no kernel for key_dim %d and value_dim %d fits %d bytes of shared memory per block; raise "
-        "max_shared_bytes, or use another device",
-        config.key_dim, config.value_dim, gpu.shared_bytes);
-  }
   // Teams add a row's keys in another order.
   if (config.batch_invariant) narrow.tile.rows = narrow.tile.warp_rows;
   const bool has_wgmma = wide && (wide.spec->needs & cuda::kWgmma) != 0;
@@ -145,6 +153,9 @@ absl::StatusOr<KernelSelection> SelectKernels(const AttentionConfig& config,
   if (roles.narrow) {
     selection.narrow = narrow;
     selection.narrow_model = NarrowModelOf(shape, narrow.tile, gpu);
+    const int64_t queries = roles.shares_prefixes ? narrow.tile.rows : limits.max_query_len;
+    selection.can_be_lean =
+        std::min<int64_t>(queries * shape.group.value(), narrow.tile.rows) <= narrow.tile.lean_rows;
   }
   if (roles.wide) {
     selection.wide = wide;

@@ -19,6 +19,16 @@ struct ChosenKernel {
   explicit operator bool() const { return spec != nullptr; }
 };
 
+// Has no spec if no kernel in that role takes the shape and fits the card.
+ChosenKernel FirstThatFits(cuda::Role role, const cuda::Shape& shape, const cuda::Gpu& gpu);
+
+// The kernel that can take any batch of `config` alone. Unimplemented if the card has too little
+// shared memory for one. REQUIRES: the cuda backend supports `config`.
+absl::StatusOr<ChosenKernel> MainKernel(const AttentionConfig& config, const cuda::Gpu& gpu);
+
+int BlocksPerSm(const cuda::Tile& tile, const cuda::Gpu& gpu);
+
+// For dense attention over a plain cache.
 struct KernelSelection {
   ChosenKernel narrow;
   cuda::NarrowModel narrow_model = {};
@@ -26,6 +36,7 @@ struct KernelSelection {
   cuda::WideModel wide_model = {};  // The workspace's layout fills in its capacities.
 
   bool shares_prefixes = false;
+  bool can_be_lean = false;       // See Tile::is_lean.
   bool has_merge_kernel = false;  // Otherwise the last attention kernel does that work.
   cuda::Segments segments = {};
   int planner_shared_bytes = 0;  // That the card has for the planner's tables.
@@ -33,8 +44,7 @@ struct KernelSelection {
   std::string Describe() const;
 };
 
-// Unimplemented if the card has too little shared memory for any kernel.
-// REQUIRES: the cuda backend supports `config`.
+// Fails as MainKernel does. REQUIRES: that kernel is narrow.
 absl::StatusOr<KernelSelection> SelectKernels(const AttentionConfig& config,
                                               const BatchLimits& limits, const cuda::Gpu& gpu);
 

@@ -2,7 +2,9 @@
 
 #pragma once
 
+#include "backend/kv_format.h"
 #include "kernels/cuda/params.h"
+#include "kernels/cuda/spec.h"
 #include "quire/types.h"
 
 namespace quire {
@@ -27,8 +29,15 @@ constexpr cuda::Shape ShapeOf(const AttentionConfig& config) {
           .key_dim = config.key_dim,
           .value_dim = config.value_dim,
           .query_type = ElementOf(config.query_type),
-          .kv_type = ElementOf(config.kv_type),
+          .kv_type = FormatOf(config).packed() ? cuda::Element::kPacked : ElementOf(config.kv_type),
           .latent = config.latent};
+}
+
+// Of the kernel that can take any batch of `config` alone.
+constexpr cuda::Role RoleOf(const AttentionConfig& config) {
+  if (IsIndex(config)) return cuda::Role::kIndexer;
+  const bool is_sparse = config.selection.max_entries > 0 || FormatOf(config).packed();
+  return is_sparse ? cuda::Role::kSparse : cuda::Role::kNarrow;
 }
 
 }  // namespace quire

@@ -15,29 +15,37 @@ namespace quire {
 namespace {
 
 std::string Words(const cuda::DimRange& range) {
-  return absl::StrFormat("%s%d", range.least < range.most ? "up to " : "", range.most);
+  if (range.least == range.most) return absl::StrFormat("%d", range.most);
+  return absl::StrFormat("%d to %d", range.least, range.most);
 }
 
 // Every card must be able to run whatever the backend accepts, whatever the batch.
-bool ServesEveryCard(const cuda::KernelSpec& spec) {
-  return spec.role == cuda::Role::kNarrow && spec.needs == 0;
+bool ServesEveryCard(const cuda::KernelSpec& spec, cuda::Role role) {
+  return spec.role == role && spec.needs == 0;
 }
 
-absl::Status RefuseDims(const cuda::Shape& shape) {
+absl::Status RefuseDims(const cuda::Shape& shape, cuda::Role role) {
   std::vector<std::string> offers;
   for (const cuda::KernelSpec* spec : cuda::kCatalog) {
-    if (!ServesEveryCard(*spec) || spec->latent != shape.latent) continue;
+    if (!ServesEveryCard(*spec, role) || spec->latent != shape.latent) continue;
     offers.push_back(absl::StrFormat("key_dim %s and value_dim %s", Words(spec->key_dims),
                                      Words(spec->value_dims)));
   }
-  return Unimplemented("cuda takes %s%s, not %d and %d", shape.latent ? "a latent cache of " : "",
-                       absl::StrJoin(offers, ", or "), shape.key_dim, shape.value_dim);
+  return Unimplemented("cuda takes %s%s%s, not %d and %d",
+                       role == cuda::Role::kSparse ? "a selection over " : "",
+                       shape.latent ? "a latent cache of " : "", absl::StrJoin(offers, ", or "),
+                       shape.key_dim, shape.value_dim);
 }
 
 absl::Status RefuseTypes(const AttentionConfig& config, const cuda::KernelSpec& spec) {
+  if (FormatOf(config).packed()) {
+    return Unimplemented("cuda cannot attend with query_type %s over kv_format %s; use bf16",
+                         DTypeName(config.query_type), CacheFormatName(config.kv_format));
+  }
   std::vector<std::string> offers;
   for (const cuda::Types& types : spec.types) {
-    if (types.query == ElementOf(config.query_type)) offers.emplace_back(InfoOf(types.kv).name);
+    if (types.query != ElementOf(config.query_type) || types.kv == cuda::Element::kPacked) continue;
+    offers.emplace_back(InfoOf(types.kv).name);
   }
   return Unimplemented(
       "cuda cannot attend with query_type %s over %s of kv_type %s; use %s",
@@ -46,17 +54,32 @@ absl::Status RefuseTypes(const AttentionConfig& config, const cuda::KernelSpec& 
       offers.empty() ? "16-bit queries" : "kv_type " + absl::StrJoin(offers, " or "));
 }
 
+absl::Status CheckLists(const AttentionConfig& config) {
+  const SelectionShape& lists = config.selection;
+  if (IsIndex(config) &&
+      (config.query_heads > cuda::kIndexColumns || lists.max_entries > cuda::kMaxTopKeys)) {
+    return Unimplemented(
+        "query_heads is %d and selection.max_entries %d; cuda's TopKeys takes at most %d and %d",
+        config.query_heads, lists.max_entries, cuda::kIndexColumns, cuda::kMaxTopKeys);
+  }
+  constexpr int64_t kMostKeys = cuda::kUnbounded / 2;
+  const int64_t keys = (int64_t{lists.max_entries} * lists.span) + lists.max_extra_entries;
+  if (keys <= kMostKeys) return absl::OkStatus();
+  return Unimplemented("a selection lists %d keys; cuda takes at most %d", keys, kMostKeys);
+}
+
 }  // namespace
 
 absl::Status CudaSupports(const AttentionConfig& config) {
   const cuda::Shape shape = ShapeOf(config);
+  const cuda::Role role = RoleOf(config);
   const cuda::KernelSpec* nearest = nullptr;
   for (const cuda::KernelSpec* spec : cuda::kCatalog) {
-    if (!ServesEveryCard(*spec) || !spec->TakesDims(shape)) continue;
-    if (spec->Takes(shape)) return absl::OkStatus();
+    if (!ServesEveryCard(*spec, role) || !spec->TakesDims(shape)) continue;
+    if (spec->Takes(shape)) return CheckLists(config);
     nearest = spec;
   }
-  return nearest == nullptr ? RefuseDims(shape) : RefuseTypes(config, *nearest);
+  return nearest == nullptr ? RefuseDims(shape, role) : RefuseTypes(config, *nearest);
 }
 
 std::vector<CardSupport> CudaCards() {

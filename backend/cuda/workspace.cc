@@ -7,36 +7,10 @@
 #include "backend/cuda/shape.h"
 #include "kernels/cuda/planner/tables.h"
 #include "util/errors.h"
+#include "util/status_macros.h"
 
 namespace quire {
 namespace {
-
-// Keeps every count of rows and pieces, and sums of a few of them, within 32 bits.
-constexpr int64_t kMaxRows = int64_t{1} << 27;
-
-class Carver {
- public:
-  // The caller's memory is aligned only to kWorkspaceAlignment.
-  explicit Carver(void* base)
-      : base_(static_cast<char*>(base)),
-        skipped_(-reinterpret_cast<uintptr_t>(base) % kCacheLine) {}
-
-  template <typename T>
-  void Take(T*& array, int64_t count) {
-    bytes_ = cuda::RoundUp(bytes_, kCacheLine);
-    array = base_ == nullptr ? nullptr : reinterpret_cast<T*>(base_ + skipped_ + bytes_);
-    bytes_ += count * sizeof(T);
-  }
-
-  size_t bytes() const { return bytes_ + kCacheLine; }
-
- private:
-  static constexpr size_t kCacheLine = 128;
-
-  char* base_;
-  size_t skipped_;
-  size_t bytes_ = 0;
-};
 
 // The most rows, of all its heads, that a narrow piece can have.
 int SlotRows(const cuda::NarrowModel& narrow, int64_t job_rows) {
@@ -64,9 +38,9 @@ int64_t PrefixRows(const AttentionConfig& config, const BatchLimits& limits, int
 
 }  // namespace
 
-absl::StatusOr<WorkspaceLayout> LayOutWorkspace(const AttentionConfig& config,
-                                                const BatchLimits& limits,
-                                                const KernelSelection& selection, void* base) {
+absl::Status CheckRowCounts(const AttentionConfig& config, const BatchLimits& limits) {
+  // Keeps every count of rows and pieces, and sums of a few of them, within 32 bits.
+  constexpr int64_t kMaxRows = int64_t{1} << 27;
   const int64_t rows = int64_t{limits.max_tokens} * config.query_heads;
   const int64_t sequence_heads = int64_t{limits.max_sequences} * config.kv_heads;
   if (rows > kMaxRows || sequence_heads > kMaxRows) {
@@ -75,6 +49,23 @@ absl::StatusOr<WorkspaceLayout> LayOutWorkspace(const AttentionConfig& config,
         "of each, so split the batch",
         rows, sequence_heads, kMaxRows);
   }
+  return absl::OkStatus();
+}
+
+void TakeForChecks(Carver& carver, const BatchLimits& limits, cuda::PlannerParams& planner) {
+  carver.Take(planner.work.counts, 1);
+  carver.Take(planner.work.sequences, limits.max_sequences);
+  carver.Take(planner.work.faults, limits.max_sequences);
+  carver.Take(planner.findings, limits.max_sequences);
+  carver.Take(planner.bounds.copy, limits.max_tokens);
+}
+
+absl::StatusOr<WorkspaceLayout> LayOutWorkspace(const AttentionConfig& config,
+                                                const BatchLimits& limits,
+                                                const KernelSelection& selection, void* base) {
+  QUIRE_RETURN_IF_ERROR(CheckRowCounts(config, limits));
+  const int64_t rows = int64_t{limits.max_tokens} * config.query_heads;
+  const int64_t sequence_heads = int64_t{limits.max_sequences} * config.kv_heads;
   cuda::PlannerParams planner = {.shape = ShapeOf(config),
                                  .narrow = selection.narrow_model,
                                  .wide = selection.wide_model,
@@ -125,17 +116,14 @@ absl::StatusOr<WorkspaceLayout> LayOutWorkspace(const AttentionConfig& config,
   const bool tables_are_shared = std::cmp_less_equal(table_bytes, selection.planner_shared_bytes);
 
   Carver carver(base);
-  carver.Take(work.counts, 1);
+  TakeForChecks(carver, limits, planner);
   carver.Take(work.counters, 1);
   carver.Take(work.arrivals, narrow.spans);
   carver.Take(work.spans, narrow.spans);
   carver.Take(work.narrow_pieces, selection.narrow ? uncut_pieces(narrow.tile_rows) : 0);
   carver.Take(work.wide_pieces, wide.max_pieces);
   carver.Take(work.merge_tasks, merge_tasks);
-  carver.Take(work.sequences, limits.max_sequences);
-  carver.Take(work.faults, limits.max_sequences);
   carver.Take(work.shared_queries, prefix_rows / config.query_heads);
-  carver.Take(planner.findings, limits.max_sequences);
   if (!tables_are_shared) carver.Take(planner.tables, static_cast<int64_t>(table_bytes));
   carver.Take(work.folds, fold_floats);
   carver.Take(work.partial_totals, partial_rows);

@@ -22,6 +22,8 @@ enum class Field : int32_t {
   kEntries,
   kKeyPages,
   kValuePages,
+  kFirstKeys,  // Key ranges that decrease. The bound is the one before.
+  kLastKeys,
 };
 
 // Unless its field says otherwise, the value should have been from 0 to `bound`. It is written in

@@ -40,11 +40,13 @@ cudaError_t Enqueue(const Launch& launch, std::initializer_list<const void*> arg
 // PlannerParams, on blocks of kPlannerThreads.
 Kernel SurveyKernel();                         // One block for each sequence.
 Kernel PlannerKernel(bool tables_are_shared);  // One block.
+Kernel TokensKernel();                         // A thread for each token.
 
 // The rest take any number of blocks of this size.
 inline constexpr int kSimpleThreads = 256;
 Kernel MergePartsKernel();    // AttendParams.
-Kernel AppendKernel();        // AttendParams.
+Kernel MergeSparseKernel();   // AttendParams and SparseParams; see sparse/params.h for its blocks.
+Kernel AppendKernel();        // AttendParams and a Packing.
 Kernel DirectAppendKernel();  // AttendParams; one block for each sequence.
 Kernel WriteKernel();         // WriteParams.
 Kernel CopyPagesKernel();     // CopyParams.

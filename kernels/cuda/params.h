@@ -11,7 +11,8 @@
 
 namespace quire::cuda {
 
-enum class Element : uint8_t { kHalf, kBFloat16, kFloat, kFp8 };
+// kPacked is FP8 in a format that a Packing describes.
+enum class Element : uint8_t { kHalf, kBFloat16, kFloat, kFp8, kPacked };
 
 struct ElementInfo {
   int bytes;
@@ -28,6 +29,8 @@ QUIRE_PORTABLE constexpr ElementInfo InfoOf(Element type) {
       return {4, "fp32"};
     case Element::kFp8:
       return {1, "fp8"};
+    case Element::kPacked:
+      return {1, "packed fp8"};
   }
   return {};
 }
@@ -80,6 +83,7 @@ struct Mask {
   Divisor run;
   Divisor period;
   int32_t offset = 0;
+  const KeyRange* ranges = nullptr;  // For each token, if the batch has them.
 };
 
 // [tokens, heads, ...], or [sequences, tokens, heads, ...] if sequence_stride is not 0.
@@ -142,7 +146,20 @@ struct Cache {
   PagedTensor keys;
   PagedTensor values;     // The keys again, if latent.
   uint32_t pool_entries;  // The most that a Sequence may need.
-  bool half_aligned;      // Rows are aligned to 8 bytes and not 16, which only FP8 may be.
+  // Rows are not aligned to 16 bytes, but to 8, which only FP8 may be, or an indexer's to 4.
+  bool half_aligned;
+};
+
+// A row that holds its own scales: FP8 elements, and then any others in bf16. All 0 for a plain
+// one.
+struct Packing {
+  int32_t fp8_elements;
+  int32_t group;        // Elements to a scale.
+  int32_t tail_offset;  // Of the bf16 elements.
+  int32_t scale_bytes;
+  float least_scale;
+  bool exponents;   // A scale is the exponent byte of a float, and not a whole one.
+  bool after_rows;  // A page's scales follow all its rows. Otherwise they follow the FP8 elements.
 };
 
 struct NewTokens {
@@ -234,6 +251,7 @@ struct WriteParams {
   NewTokens source;
   Indices slots;
   int32_t tokens;
+  Packing packing;
 };
 
 struct CopyParams {
@@ -242,6 +260,7 @@ struct CopyParams {
   Indices sources;
   Indices destinations;
   int32_t count;
+  Packing packing;
 };
 
 struct MergePairParams {

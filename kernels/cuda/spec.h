@@ -24,6 +24,9 @@ using Kernel = const void*;
 enum class Role : uint8_t {
   kNarrow,  // Takes AttendParams. Each block has a fixed span of pieces; see narrow/span.cuh.
   kWide,    // Takes AttendParams and TensorMaps. Blocks take pieces from wide/queue.cuh.
+  // Takes AttendParams and SparseParams, for a selection or a packed cache; see sparse/pieces.h.
+  kSparse,
+  kIndexer,  // Takes AttendParams and IndexerParams.
 };
 
 struct Types {
@@ -65,17 +68,19 @@ struct Tile {
   int warp_rows = 0;
   int best_rows = 0;  // With more, a kernel that has wgmma is quicker.
   int readers = 1;    // How many tiles a block reads side by side, of one KV head or several.
-  bool merges =
-      false;  // Outside a cluster too, the last block to finish a piece adds up its parts.
-  // The call is planned, and no piece has more than `lean_rows`. Its kernel then leaves out the
-  // code for the rest, since jumping over that costs a small call a microsecond of instruction
-  // misses.
+  // Outside a cluster too, the last block to finish a piece adds up its parts.
+  bool merges = false;
+  // The call is planned, has no options, and no piece has more than `lean_rows`. Its kernel then
+  // leaves out the code for the rest, since jumping over that costs instruction misses.
   bool is_lean = false;
   int lean_rows = 0;
   StepCosts step_costs = {};
 
   // Wide kernels.
   bool runs_direct = false;  // It can do without a planner.
+
+  // Sparse kernels.
+  bool is_persistent = false;  // A block takes many pieces, and loads one under another.
 };
 
 struct KernelSpec {

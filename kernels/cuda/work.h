@@ -19,6 +19,21 @@ inline constexpr int32_t kNone = -1;
 // More than any pool has.
 inline constexpr uint32_t kFaulty = UINT32_MAX;
 
+struct alignas(8) KeyRange {
+  int32_t begin;
+  int32_t end;
+
+  QUIRE_PORTABLE bool Contains(int32_t key) const { return key >= begin && key < end; }
+
+  // How many tiles of `keys` keys, aligned to multiples of that, hold the range.
+  QUIRE_PORTABLE int32_t Tiles(int32_t keys) const {
+    return end > begin ? ((end - 1) / keys) - (begin / keys) + 1 : 0;
+  }
+  QUIRE_PORTABLE int32_t Tiles(const Divisor& keys) const {
+    return end > begin ? keys.Divide(end - 1) - keys.Divide(begin) + 1 : 0;
+  }
+};
+
 struct Sequence {
   int64_t table;        // Its first entry in the page table, or its first token if ragged.
   int32_t index;        // In the batch.
@@ -27,10 +42,16 @@ struct Sequence {
   int32_t kv_len;
   int32_t position;   // Of its first query.
   int32_t first_key;  // No query sees a key below it, so those pages may not exist.
+  int32_t end_key;    // Nor one from here on. It is kv_len, unless key ranges end sooner.
   // One more than the largest table entry that it needs, since only Attend learns the pool's size.
   // kFaulty if it is wrong in any pool.
   uint32_t pool_entries;
-  int32_t unused;
+};
+
+// All the plan that a kernel needs if it takes query tokens one at a time.
+struct alignas(16) Token {
+  Sequence sequence;  // Without queries, if the token is padding or its sequence is kFaulty.
+  KeyRange keys;      // That its mask allows.
 };
 
 struct Query {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "kernels/cuda/cache/packed_rows.cuh"
 #include "kernels/cuda/common/store_token.cuh"
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/planner/lanes.cuh"
@@ -31,15 +32,15 @@ __global__ void __launch_bounds__(kSimpleThreads)
     if (slot < 0) return;
     const int64_t page = slot / paging.page_size.value();
     const auto in_page = static_cast<int32_t>(slot - (page * paging.page_size.value()));
-    StoreElements(
-        params.shape, params.cache, params.source, {{.token = static_cast<int32_t>(token)}, head},
-        store,
+    StoreInAnyFormat(
+        params.shape, params.cache, params.packing, params.source,
+        {{.token = static_cast<int32_t>(token)}, head}, store, in_page,
         [&](const PagedTensor& tensor) { return RowInPage(paging, tensor, page, in_page, head); });
   });
 }
 
 __global__ void __launch_bounds__(kSimpleThreads)
-    Append(const __grid_constant__ AttendParams params) {
+    Append(const __grid_constant__ AttendParams params, const __grid_constant__ Packing packing) {
   WaitForPreviousKernel();
   LetNextKernelStart();
   const Sequence* sequences = params.work.sequences;
@@ -49,10 +50,14 @@ __global__ void __launch_bounds__(kSimpleThreads)
     const int index = static_cast<int>(token) - sequence.first_token;
     const int key = sequence.kv_len - sequence.q_len + index;
     if (index < 0 || index >= sequence.q_len || key < 0 || !IsSound(params, sequence)) return;
-    StoreElements(params.shape, params.cache, params.append, {QueryOf(sequence, index), head},
-                  store, [&](const PagedTensor& tensor) {
-                    return FindRow(params.cache.paging, tensor, sequence.table, key, head);
-                  });
+    // Key ranges may leave out a new token, and so its page may not have been checked.
+    const bool is_checked = KeysOf(sequence).Contains(key) || params.mask.ranges == nullptr;
+    if (!is_checked && !ArePagesSound<1>(params, sequence, {key, key + 1}, 0, 1)) return;
+    StoreInAnyFormat(params.shape, params.cache, packing, params.append,
+                     {QueryOf(sequence, index), head}, store,
+                     params.cache.paging.page_size.Remainder(key), [&](const PagedTensor& tensor) {
+                       return FindRow(params.cache.paging, tensor, sequence.table, key, head);
+                     });
   });
 }
 
@@ -89,7 +94,10 @@ __global__ void __launch_bounds__(kSimpleThreads)
         char* to = row(params.destinations);
         if (from == nullptr || to == nullptr) return;
         const int index = store < key_stores ? store : store - key_stores;
-        if (BytesOf(params.shape.kv_type) == 1) {
+        if (params.shape.kv_type == Element::kPacked) {
+          CopyPacked(cache, params.packing, from, to, store,
+                     static_cast<int32_t>(token % page_size));
+        } else if (BytesOf(params.shape.kv_type) == 1) {
           reinterpret_cast<uint2*>(to)[index] = reinterpret_cast<const uint2*>(from)[index];
         } else {
           reinterpret_cast<uint4*>(to)[index] = reinterpret_cast<const uint4*>(from)[index];

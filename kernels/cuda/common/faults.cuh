@@ -36,14 +36,19 @@ QUIRE_DEVICE void ReportFault(const AttendParams& params, const Sequence& sequen
       : "memory");
 }
 
+// How many of a faulty sequence's rows exist. A tensor with a stride for sequences has none beyond
+// the plan's limit.
+QUIRE_DEVICE int TokensToPoison(const AttendParams& params, const Sequence& sequence) {
+  const bool is_padded = (params.output.sequence_stride | params.lse.sequence_stride) != 0;
+  return is_padded ? Min(sequence.q_len, params.batch.max_query_len) : sequence.q_len;
+}
+
 // For a sequence that has no pieces to do it. A word of all ones is NaN in every type.
 QUIRE_DEVICE void PoisonRows(const AttendParams& params, const Sequence& sequence, int thread,
                              int threads) {
   const int heads = params.shape.kv_heads * params.shape.group.value();
   const int words = params.shape.value_dim * BytesOf(params.shape.query_type) / sizeof(uint4);
-  // A tensor with a stride for sequences has no rows beyond the plan's limit.
-  const bool is_padded = (params.output.sequence_stride | params.lse.sequence_stride) != 0;
-  const int tokens = is_padded ? Min(sequence.q_len, params.batch.max_query_len) : sequence.q_len;
+  const int tokens = TokensToPoison(params, sequence);
 #pragma unroll 1
   for (int i = thread; i < tokens * heads; i += threads) {
     const QueryRow row = {QueryOf(sequence, i / heads), i % heads};
@@ -55,9 +60,10 @@ QUIRE_DEVICE void PoisonRows(const AttendParams& params, const Sequence& sequenc
 }
 
 // For a planned batch, by `threads` threads of every block of one kernel. `pool_entries` is that of
-// the WorkCounts.
-QUIRE_DEVICE void HandleFaults(const AttendParams& params, uint32_t pool_entries, int thread,
-                               int threads) {
+// the WorkCounts. Each sequence that is not sound is reported, and passed to poison().
+template <typename Poison>
+QUIRE_DEVICE void ForEachFault(const AttendParams& params, uint32_t pool_entries, int thread,
+                               Poison poison) {
   if (pool_entries <= params.cache.pool_entries) [[likely]] {
     return;
   }
@@ -66,8 +72,15 @@ QUIRE_DEVICE void HandleFaults(const AttendParams& params, uint32_t pool_entries
     const Sequence sequence = params.work.sequences[s];
     if (IsSound(params, sequence)) continue;
     if (thread == 0) ReportFault(params, sequence, params.work.faults[s]);
-    if (sequence.pool_entries == kFaulty) PoisonRows(params, sequence, thread, threads);
+    poison(sequence);
   }
+}
+
+QUIRE_DEVICE void HandleFaults(const AttendParams& params, uint32_t pool_entries, int thread,
+                               int threads) {
+  ForEachFault(params, pool_entries, thread, [&](const Sequence& sequence) {
+    if (sequence.pool_entries == kFaulty) PoisonRows(params, sequence, thread, threads);
+  });
 }
 
 }  // namespace quire::cuda

@@ -9,21 +9,6 @@
 
 namespace quire::cuda {
 
-struct KeyRange {
-  int32_t begin;
-  int32_t end;
-
-  QUIRE_PORTABLE bool Contains(int32_t key) const { return key >= begin && key < end; }
-
-  // How many tiles of `keys` keys, aligned to multiples of that, hold the range.
-  QUIRE_PORTABLE int32_t Tiles(int32_t keys) const {
-    return end > begin ? ((end - 1) / keys) - (begin / keys) + 1 : 0;
-  }
-  QUIRE_PORTABLE int32_t Tiles(const Divisor& keys) const {
-    return end > begin ? keys.Divide(end - 1) - keys.Divide(begin) + 1 : 0;
-  }
-};
-
 QUIRE_PORTABLE KeyRange Intersect(KeyRange a, KeyRange b) {
   return {Max(a.begin, b.begin), Min(a.end, b.end)};
 }
@@ -49,12 +34,21 @@ QUIRE_PORTABLE KeyRange VisibleKeys(const Mask& mask, int32_t first_position, in
                             KeysBelow(mask, last_position + mask.right + 1)});
 }
 
-// The same for some rows of a sequence. Never reversed.
+// The same for some of a sequence's queries.
+QUIRE_PORTABLE KeyRange VisibleKeys(const Mask& mask, const Sequence& sequence, int32_t first,
+                                    int32_t last, KeyRange within) {
+  if (mask.ranges != nullptr) {
+    const KeyRange* ranges = mask.ranges + sequence.first_token;
+    within = Intersect(within, {ranges[first].begin, ranges[last].end});
+  }
+  return VisibleKeys(mask, sequence.position + first, sequence.position + last, within);
+}
+
+// The same for some of its rows. Never reversed.
 QUIRE_PORTABLE KeyRange VisibleKeys(const Mask& mask, const Shape& shape, const Sequence& sequence,
                                     int32_t first_row, int32_t rows, KeyRange within) {
-  const KeyRange keys =
-      VisibleKeys(mask, sequence.position + shape.group.Divide(first_row),
-                  sequence.position + shape.group.Divide(first_row + rows - 1), within);
+  const KeyRange keys = VisibleKeys(mask, sequence, shape.group.Divide(first_row),
+                                    shape.group.Divide(first_row + rows - 1), within);
   return {Min(keys.begin, keys.end), keys.end};
 }
 

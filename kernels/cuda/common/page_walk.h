@@ -59,6 +59,13 @@ QUIRE_PORTABLE char* FindRow(const Paging& paging, const PagedTensor& tensor, in
   return FollowEntry(paging, tensor, entry, key, head);
 }
 
+// From the packed row of a page's `token`-th token to its scales.
+QUIRE_PORTABLE int64_t ScalesOffset(const Cache& cache, const Packing& packing, int32_t token) {
+  if (!packing.after_rows) return packing.fp8_elements;
+  return Times(cache.paging.page_size.value() - token, cache.keys.token_stride) +
+         Times(token, packing.scale_bytes);
+}
+
 QUIRE_PORTABLE float ScaleOf(const PagedTensor& tensor, int32_t head) {
   return tensor.scales == nullptr ? 1 : tensor.scales[Times(head, tensor.scale_stride)];
 }

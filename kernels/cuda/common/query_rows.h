@@ -43,12 +43,11 @@ QUIRE_PORTABLE QueryRow WideRowOf(const AttendParams& params, const Piece& piece
   return RowOf(params, piece, piece.kv_head, row);
 }
 
-// For `row`, counted as in RowOf. Every query of a group sees what the piece's `position` does, so
-// this reads no memory.
+// For `row`, counted as in RowOf. Every query of a group sees what the piece's `position` does.
 QUIRE_PORTABLE KeyRange VisibleKeys(const AttendParams& params, const Piece& piece, int32_t row) {
   const int32_t index = params.shape.group.Divide(piece.first_row + Min(row, piece.rows - 1));
-  const int32_t position = piece.sequence.position + Clamp(index, 0, piece.sequence.q_len - 1);
-  return VisibleKeys(params.mask, position, position, KeysOf(piece));
+  const int32_t query = Clamp(index, 0, piece.sequence.q_len - 1);
+  return VisibleKeys(params.mask, piece.sequence, query, query, KeysOf(piece));
 }
 
 QUIRE_PORTABLE char* AddressOf(const RowTensor& tensor, const QueryRow& row) {

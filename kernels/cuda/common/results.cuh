@@ -88,6 +88,12 @@ QUIRE_DEVICE void AddParts(const AttendParams& params, const PartList& parts, in
   }
 }
 
+QUIRE_DEVICE void StoreLse(const AttendParams& params, const QueryRow& row, RowTotal total) {
+  if (params.lse.data == nullptr) return;
+  *reinterpret_cast<float*>(AddressOf(params.lse, row)) =
+      total.sum == 0 ? params.empty_lse : kLn2 * (total.max + __log2f(total.sum));
+}
+
 // Adds the sink, stores the LSE if asked, and returns the factor that finishes the row's output.
 QUIRE_DEVICE float FinishRow(const AttendParams& params, const QueryRow& row, int kv_head,
                              RowTotal total, bool stores_lse) {
@@ -97,18 +103,13 @@ QUIRE_DEVICE float FinishRow(const AttendParams& params, const QueryRow& row, in
     factor *= Rebase(total, fmaxf(total.max, sink));
     total.sum += Exp2(sink - Baseline(total.max));
   }
-  if (stores_lse && params.lse.data != nullptr) {
-    *reinterpret_cast<float*>(AddressOf(params.lse, row)) =
-        total.sum == 0 ? params.empty_lse : kLn2 * (total.max + __log2f(total.sum));
-  }
+  if (stores_lse) StoreLse(params, row, total);
   return total.sum == 0 ? 0 : factor * Reciprocal(total.sum);
 }
 
-QUIRE_DEVICE void StoreOutput(const AttendParams& params, const QueryRow& row, int kv_head,
-                              int column, const Partial& result) {
-  const float factor = FinishRow(params, row, kv_head, result.total, column == 0);
-  const float4 values = {result.output.x * factor, result.output.y * factor,
-                         result.output.z * factor, result.output.w * factor};
+QUIRE_DEVICE void StoreColumns(const AttendParams& params, const QueryRow& row, int column,
+                               float4 sums, float factor) {
+  const float4 values = {sums.x * factor, sums.y * factor, sums.z * factor, sums.w * factor};
   char* output = AddressOf(params.output, row);
   const Element type = params.shape.query_type;
   if (type == Element::kFloat) {
@@ -117,6 +118,12 @@ QUIRE_DEVICE void StoreOutput(const AttendParams& params, const QueryRow& row, i
     reinterpret_cast<uint2*>(output)[column / 4] = {Pack(type, values.x, values.y),
                                                     Pack(type, values.z, values.w)};
   }
+}
+
+QUIRE_DEVICE void StoreOutput(const AttendParams& params, const QueryRow& row, int kv_head,
+                              int column, const Partial& result) {
+  StoreColumns(params, row, column, result.output,
+               FinishRow(params, row, kv_head, result.total, column == 0));
 }
 
 // For `row` of KV head `head`, both counted from a narrow piece's first.

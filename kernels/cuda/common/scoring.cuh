@@ -107,6 +107,12 @@ struct Headroom {
   }
 };
 
+// For a kernel that reports a row's largest score.
+struct NoHeadroom {
+  static QUIRE_DEVICE bool Passes(float score, float max) { return score > max; }
+  static QUIRE_DEVICE float NextMax(float max, float score) { return fmaxf(max, score); }
+};
+
 // What to subtract from scores. While a row has seen nothing, -inf - -inf would be NaN.
 QUIRE_DEVICE float Baseline(float max) { return max == -kInfinity ? 0 : max; }
 

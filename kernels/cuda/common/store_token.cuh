@@ -32,22 +32,27 @@ QUIRE_DEVICE void ConvertElements(const Shape& shape, const char* from, float sc
   }
 }
 
+// Where a new token's `element` comes from. Its head is a KV head.
+QUIRE_DEVICE const char* SourceOf(const Shape& shape, const NewTokens& source,
+                                  const QueryRow& token, int element) {
+  const int first_dim = shape.latent ? shape.value_dim : shape.key_dim;
+  const bool in_second = element >= first_dim;
+  return AddressOf(in_second ? source.values : source.keys, token) +
+         ((in_second ? element - first_dim : element) * BytesOf(shape.query_type));
+}
+
 // Does store number `index` of `token`, whose head is a KV head. find_row(tensor) is the token's
 // row in the keys or the values, or null to skip it.
 template <typename FindRow>
 QUIRE_DEVICE void StoreElements(const Shape& shape, const Cache& cache, const NewTokens& source,
                                 const QueryRow& token, int index, FindRow find_row) {
   const int element = index * kStoreWidth;
-  const int first_dim = shape.latent ? shape.value_dim : shape.key_dim;
-  const bool in_second = element >= first_dim;
-  const bool is_value = in_second && !shape.latent;
+  const bool is_value = element >= shape.key_dim;
   const PagedTensor& tensor = is_value ? cache.values : cache.keys;
   char* row = find_row(tensor);
   if (row == nullptr) return;
-  const char* from = AddressOf(in_second ? source.values : source.keys, token) +
-                     ((in_second ? element - first_dim : element) * BytesOf(shape.query_type));
-  ConvertElements(shape, from, ScaleOf(tensor, token.head),
-                  row + ((is_value ? element - first_dim : element) * BytesOf(shape.kv_type)));
+  ConvertElements(shape, SourceOf(shape, source, token, element), ScaleOf(tensor, token.head),
+                  row + ((is_value ? element - shape.key_dim : element) * BytesOf(shape.kv_type)));
 }
 
 // The block appends those of a sequence's new tokens that become `keys`, for some of its heads.

@@ -19,8 +19,9 @@
 namespace quire::cuda {
 namespace {
 
-template <Element kKv, int kHeadDim, bool kFloatQuery = false>
+template <Element kKv, int kHeadDim, bool kLean, bool kFloatQuery = false>
 struct GqaDecodeConfig {
+  static constexpr bool kIsLean = kLean;
   static constexpr Element kKvType = kKv;
   static constexpr int kDim = kHeadDim;
   static constexpr int kSteps = kDim / 16;
@@ -39,8 +40,8 @@ struct GqaDecodeConfig {
 
 // A warp's number is head + heads * (member + members * team).
 struct Team {
-  QUIRE_DEVICE Team(const NarrowPiece& piece, int warp)
-      : members(1 << piece.team_shift),
+  QUIRE_DEVICE Team(const NarrowPiece& piece, int warp, bool is_lean)
+      : members(is_lean ? 1 : 1 << piece.team_shift),
         member((warp >> piece.head_shift) & (members - 1)),
         barrier(1 + warp - (member << piece.head_shift)) {}
 
@@ -131,7 +132,8 @@ class GqaBlock {
         results_(*reinterpret_cast<WarpResults*>(memory + (warps_ * Config::kRingBytes))) {}
 
   QUIRE_DEVICE void Run() {
-    const OwnSpan span(params_);
+    const OwnSpan span(params_, !kIsLean && params_.direct);
+    const bool ends_in_merge = !kIsLean && span.ends_in_merge();
     WarpRing<Config> ring(params_, span, SharedAddress(memory_), warp_, warps_);
     // Each warp keeps the piece in shared memory, which leaves the loop twenty registers.
     NarrowPiece& piece = reinterpret_cast<NarrowPiece*>(reinterpret_cast<char*>(&results_) +
@@ -139,15 +141,15 @@ class GqaBlock {
     if (Lane() == 0) piece = span.front();
     __syncwarp();
     span.WaitForInputs(params_);
-    if (span.empty() && !span.ends_in_merge()) return;
+    if (span.empty() && !ends_in_merge) return;
     ring.Start();
     if (span.front().parts > 1 && Thread() == 0) Arrivals(params_, span.front()).Open();
-    if (span.ends_in_merge()) Meeting(params_, results_).Enter();
+    if (ends_in_merge) Meeting(params_, results_).Enter();
 #pragma unroll 1
     for (int next = 1; piece.rows > 0; ++next) {
       // Half the rows take half the products, and so get a body of their own. It leaves out the
       // options, whose code it would have to jump over.
-      if (Config::kWarpRows > kRowsPerMma &&
+      if (!kIsLean && Config::kWarpRows > kRowsPerMma &&
           (piece.rows > kRowsPerMma || params_.scoring.has_options)) {
         Attend<Config::kWarpRows>(piece, ring);
       } else {
@@ -159,27 +161,29 @@ class GqaBlock {
       if (Lane() == 0) piece = span[next];
       __syncwarp();
     }
-    if (span.ends_in_merge()) Meeting(params_, results_).Merge();
+    if (ends_in_merge) Meeting(params_, results_).Merge();
   }
 
  private:
   static constexpr int kDim = Config::kDim;
   static constexpr int kWarpRows = Config::kWarpRows;
 
-  QUIRE_DEVICE bool is_in_cluster() const { return params_.direct.cluster_shift > 0; }
+  static constexpr bool kIsLean = Config::kIsLean;
+
+  QUIRE_DEVICE bool is_in_cluster() const { return !kIsLean && params_.direct.cluster_shift > 0; }
 
   // Ends with the warp's rows handed in.
   template <int kRows>
   QUIRE_DEVICE void Attend(const NarrowPiece& piece, WarpRing<Config>& ring) {
     using Math = typename Config::template Math<kRows>;
-    const Team team(piece, warp_);
+    const Team team(piece, warp_, kIsLean);
     TileCursor<Config::kKeys> tile(piece, warp_, warps_);
     const WarpRows own = {piece, tile.head, team.member * kWarpRows};
     const DecodeQuery<Math, Config::kSteps> query(
         params_, own, params_.shape.key_dim, [&](const QueryRow& row, int step) {
           return AddressOf(params_.query, row) + (step * 16 * (Math::kFloatQuery ? 4 : 2));
         });
-    DecodeRows<Math, Config::kSteps, kRows == kWarpRows> rows(params_, own);
+    DecodeRows<Math, Config::kSteps, !kIsLean && kRows == kWarpRows> rows(params_, own);
     const int turns = own.first_row < piece.rows ? team.members : 0;
 #pragma unroll 1
     for (; !tile.done(); tile.Advance()) {
@@ -255,11 +259,14 @@ __global__ void __launch_bounds__(kMaxNarrowWarps* kWarpSize, 1)
 Kernel GqaDecodeEntry(const Shape& shape, const Tile& tile) {
   return InstanceFor<64, 128, 256>(tile.key_dim, [&]<int kDim>() {
     if (shape.query_type == Element::kFloat) {
-      return AsKernel(GqaDecode<GqaDecodeConfig<Element::kHalf, kDim, true>>);
+      return AsKernel(GqaDecode<GqaDecodeConfig<Element::kHalf, kDim, false, true>>);
     }
     return InstanceFor<Element::kHalf, Element::kBFloat16, Element::kFp8>(
-        shape.kv_type,
-        [&]<Element kKvType>() { return AsKernel(GqaDecode<GqaDecodeConfig<kKvType, kDim>>); });
+        shape.kv_type, [&]<Element kKvType>() {
+          return tile.is_lean
+                     ? AsKernel(GqaDecode<GqaDecodeConfig<kKvType, kDim, kDim == kLeanDim>>)
+                     : AsKernel(GqaDecode<GqaDecodeConfig<kKvType, kDim, false>>);
+        });
   });
 }
 

@@ -11,6 +11,8 @@ namespace quire::cuda {
 
 // Each warp is a reader, with two stages of its own. A third measures slower.
 inline constexpr int kGqaStages = 2;
+// Most models have it, and every instance lengthens the build.
+inline constexpr int kLeanDim = 128;
 
 // A stage has 8 KB, or 16 KB at dim 256.
 QUIRE_PORTABLE constexpr int GqaTileKeys(int dim, Element kv_type) {
@@ -48,7 +50,7 @@ constexpr Tile GqaDecodeTile(const Shape& shape, const Gpu& gpu) {
           .best_rows = is_fp8 ? kMaxWarpRows : 2 * warp_rows,
           .readers = warps,
           .merges = true,
-          .lean_rows = kRowsPerMma,
+          .lean_rows = dim == kLeanDim ? kRowsPerMma : 0,
           .step_costs = is_fp8 ? StepCosts{1.0F, 2.5F, 4.5F} : StepCosts{1.0F, 1.25F, 2.0F}};
 }
 

@@ -3,6 +3,8 @@
 // The output fills half the register file, so each of two consumer warpgroups keeps half its
 // columns. They score alternate tiles and pass each other the weights. Consumer c scores the tiles
 // in stage c, which is refilled in two parts: the columns that c itself weighs, and the rest.
+//
+// Under GQA a stage has two uses for each tile: its values replace its keys once those are scored.
 
 #include <cstdint>
 
@@ -19,93 +21,111 @@
 namespace quire::cuda {
 namespace {
 
-constexpr int kRows = kSm90LatentTile.rows;
-constexpr int kKeys = kSm90LatentTile.keys;
+constexpr int kRows = Sm90LatentTile(0).rows;
+constexpr int kKeys = Sm90LatentTile(0).keys;
 constexpr int kPanelStride = kKeys * kPanelBytes;
-constexpr int kHalfColumns = kLatentValueDim / 2;
-constexpr int kHalfPanels = kHalfColumns / 64;
-// No value lies in it, so once a tile is scored this panel carries the tile's weights.
-constexpr int kRotaryPanel = 2 * kHalfPanels;
-constexpr int kThreads = kSm90LatentTile.threads;
+constexpr int kThreads = Sm90LatentTile(0).threads;
 constexpr int kConsumerWarps = 8;
 constexpr int kLoaderRegisters = 40;
 constexpr int kConsumerRegisters = 232;
 
 enum Part : uint8_t { kOwn, kRest };
+enum GqaUse : uint8_t { kKeysUse, kValuesUse };
 
 // Named barriers. The first is followed by the second consumer's.
 enum NamedBarrier : uint8_t { kScored = 1, kFirstHasStarted = 3, kQueriesReady };
 
-struct Shared {
-  char queries[kRows * kLatentKeyDim * 2];
-  char tiles[2][kKeys * kLatentKeyDim * 2];
-  float maxima[2][kRows];
-  float sums[2][2][kRows];  // [parity of the piece][consumer]
-  PieceChannel<false> pieces;
-  Barrier weights_ready[2];
-  Barrier sums_ready;
-  Barrier landed[kLoaderWarps];
-  Handoff query_handoff;
-  Handoff handoffs[2][2];  // [stage][part]
+template <Element kKvType, int kValueDim, bool kLatent>
+struct Sm90LatentConfig {
+  static constexpr bool kFp8 = kKvType == Element::kFp8;
+  static constexpr Element kType = kFp8 ? Element::kHalf : kKvType;  // Of the products.
+  static constexpr bool kIsLatent = kLatent;
+  static constexpr int kHalfColumns = kValueDim / 2;
+  static constexpr int kHalfPanels = kHalfColumns / kPanelDims;
+  // No value lies in it, so once a tile is scored this panel carries the tile's weights.
+  static constexpr int kRotaryPanel = 2 * kHalfPanels;
+
+  struct Shared {
+    char queries[(kRotaryPanel + 1) * kPanelStride];
+    char tiles[2][(kRotaryPanel + 1) * kPanelStride];
+    float maxima[2][kRows];
+    float sums[2][2][kRows];  // [parity of the piece][consumer]
+    PieceChannel<false> pieces;
+    Barrier weights_ready[2];
+    Barrier sums_ready;
+    Barrier landed[kLoaderWarps];
+    Handoff query_handoff;
+    Handoff handoffs[2][2];  // [stage][part]
+  };
+  static_assert(sizeof(Shared) <= Sm90LatentTile(kValueDim).shared_bytes);
 };
-static_assert(sizeof(Shared) <= kSm90LatentTile.shared_bytes);
 
 // For 16 rows. The second half includes the rotary panel.
-QUIRE_DEVICE void GatherHalfOfQueries(const AttendParams& params, Shared& shared,
+template <typename Config>
+QUIRE_DEVICE void GatherHalfOfQueries(const AttendParams& params, typename Config::Shared& shared,
                                       const Piece& piece, int warp, int half) {
   const uint32_t queries = SharedAddress(shared.queries);
   RowTensor columns = params.query;
-  columns.data += half * kHalfColumns * 2;
-  GatherQueries<kRows, kHalfPanels>(params, columns, kHalfColumns, piece, 16 * warp,
-                                    queries + (half * kHalfPanels * kPanelStride));
-  if (half == 0) return;
-  GatherQueries<kRows, 1>(params, params.query_rope, kPanelDims, piece, 16 * warp,
-                          queries + (kRotaryPanel * kPanelStride));
+  columns.data += half * Config::kHalfColumns * 2;
+  GatherQueries<kRows, Config::kHalfPanels>(params, columns, Config::kHalfColumns, piece, 16 * warp,
+                                            queries + (half * Config::kHalfPanels * kPanelStride));
+  if (half == 0 || !Config::kIsLatent) return;
+  GatherQueries<kRows, 1>(params, params.query_rope, params.shape.key_dim - params.shape.value_dim,
+                          piece, 16 * warp, queries + (Config::kRotaryPanel * kPanelStride));
 }
 
 // Each loader warp keeps one part of one stage full, and brings a quarter of Q for every piece but
 // the first.
-template <Element kKvType>
-QUIRE_DEVICE void Load(const AttendParams& params, const TensorMaps& maps, Shared& shared,
-                       int warp) {
+template <typename Config>
+QUIRE_DEVICE void Load(const AttendParams& params, const TensorMaps& maps,
+                       typename Config::Shared& shared, int warp) {
   const int stage = warp / 2;
   const int part = warp % 2;
-  const TileBuffer buffer = {.tensor = params.cache.keys,
-                             .map = maps.keys,
-                             .tile = SharedAddress(shared.tiles[stage]),
-                             .handoff = shared.handoffs[stage][part],
-                             .landed = shared.landed[warp],
-                             .has_values = true,
-                             .first_panel = (stage ^ part) * kHalfPanels,
-                             .extra_panel = part == kRest ? kRotaryPanel : kNone};
-  TileLoader<kKvType == Element::kFp8, false, kKeys, kHalfPanels> loader(params, maps.box_tokens,
-                                                                         buffer);
+  LoadCounts counts;
+  const auto load = [&](const Piece& piece, int first_key, bool loads_values) {
+    const TileBuffer buffer = {
+        .tensor = loads_values ? params.cache.values : params.cache.keys,
+        .map = loads_values ? maps.values : maps.keys,
+        .tile = SharedAddress(shared.tiles[stage]),
+        .handoff = shared.handoffs[stage][part],
+        .landed = shared.landed[warp],
+        .has_values = Config::kIsLatent || loads_values,
+        .first_panel = (stage ^ part) * Config::kHalfPanels,
+        .extra_panel = Config::kIsLatent && part == kRest ? Config::kRotaryPanel : kNone};
+    TileLoader<Config::kFp8, false, kKeys, Config::kHalfPanels>(params, maps.box_tokens, buffer,
+                                                                counts)
+        .Load(piece, first_key);
+  };
 #pragma unroll 1
   for (int number = 0;; ++number) {
-    if (warp == 0) shared.pieces.Fetch<kKeys>(params, number);
+    if (warp == 0) shared.pieces.template Fetch<kKeys>(params, number);
     const WidePiece* piece = shared.pieces.Acquire(number);
     if (piece == nullptr) break;
 
     shared.query_handoff.WaitUntilEmpty(number);
 #pragma unroll 1
     for (int half = 0; half < 2 && number > 0; ++half) {
-      GatherHalfOfQueries(params, shared, *piece, warp, half);
+      GatherHalfOfQueries<Config>(params, shared, *piece, warp, half);
     }
     shared.query_handoff.full.ArriveAfterCopies();
 
     const int tiles = Uniform(KeysOf(*piece).Tiles(kKeys));
 #pragma unroll 1
-    for (int tile = stage; tile < tiles; tile += 2) {
-      loader.Load(*piece, LastTileKey<kKeys>(*piece) - (tile * kKeys));
+    for (int tile = stage; tile < tiles;) {
+      const bool loads_values = !Config::kIsLatent && counts.uses % 2 == kValuesUse;
+      load(*piece, LastTileKey<kKeys>(*piece) - (tile * kKeys), loads_values);
+      if (Config::kIsLatent || loads_values) tile += 2;
     }
     shared.pieces.Release(number);
   }
 }
 
 // One consumer's work on one piece.
-template <Element kKvType, int kSelf>
+template <typename Config, int kSelf>
 class Consumer {
  public:
+  using Shared = typename Config::Shared;
+
   // Bit s of `phases` is the parity of the number of tiles that stage s has held.
   QUIRE_DEVICE Consumer(const AttendParams& params, Shared& shared, const WidePiece& piece,
                         int warp, uint32_t& phases)
@@ -137,8 +157,12 @@ class Consumer {
 
  private:
   static constexpr int kOther = 1 - kSelf;
-  static constexpr bool kFp8 = kKvType == Element::kFp8;
-  static constexpr Element kType = kFp8 ? Element::kHalf : kKvType;  // Of the products.
+  static constexpr bool kFp8 = Config::kFp8;
+  static constexpr Element kType = Config::kType;
+  static constexpr bool kIsLatent = Config::kIsLatent;
+  static constexpr int kHalfColumns = Config::kHalfColumns;
+  static constexpr int kHalfPanels = Config::kHalfPanels;
+  static constexpr int kRotaryPanel = Config::kRotaryPanel;
 
   template <bool kIsPlain>
   QUIRE_DEVICE void AddTiles(int tiles) {
@@ -149,7 +173,7 @@ class Consumer {
       for (; tiles > 0; tiles -= 2) {
         StartScores();
         if (tiles > 1) ArriveAt(kFirstHasStarted, 2 * kWarpgroupSize);
-        WaitForWgmmas<0>();
+        FinishScores();
         Weigh<kIsPlain>(tiles <= 2);
         AddOwnTile();
         if (tiles == 1) break;
@@ -161,10 +185,18 @@ class Consumer {
       for (; tiles > 1; tiles -= 2) {
         SyncAt(kFirstHasStarted, 2 * kWarpgroupSize);
         StartScores();
-        StartOtherTile();
-        WaitForWgmmas<1>();
-        Weigh<kIsPlain>(tiles <= 3);
-        FinishOtherTile();
+        if constexpr (kIsLatent) {
+          StartOtherTile();
+          WaitForWgmmas<1>();
+          Weigh<kIsPlain>(tiles <= 3);
+          FinishOtherTile();
+        } else {
+          // Loading is then what takes longest, so each buffer is freed as soon as it can be.
+          FinishScores();
+          StartOtherTile();
+          FinishOtherTile();
+          Weigh<kIsPlain>(tiles <= 3);
+        }
         AddOwnTile();
       }
       if (tiles == 1) {
@@ -176,11 +208,12 @@ class Consumer {
 
   // Both consumers read every row, and then each converts half the columns.
   QUIRE_DEVICE void ConvertQueries() {
+    constexpr int kQueryPanels = kRotaryPanel + (kIsLatent ? 1 : 0);
     const HalfQueries<kRows> queries(SharedAddress(shared_.queries) + (16 * warp_ * kPanelBytes),
-                                     kRotaryPanel + 1);
+                                     kQueryPanels);
     rows_.SetUnits(queries.unit(0), queries.unit(1));
     SyncAt(kQueriesReady, 2 * kWarpgroupSize);
-    queries.Convert(kSelf * kHalfPanels, kSelf == 0 ? kHalfPanels : kRotaryPanel + 1);
+    queries.Convert(kSelf * kHalfPanels, kSelf == 0 ? kHalfPanels : kQueryPanels);
     FenceAsyncProxy();
     SyncAt(kQueriesReady, 2 * kWarpgroupSize);
   }
@@ -202,16 +235,25 @@ class Consumer {
   }
 
   QUIRE_DEVICE void StartScores() {
-    shared_.handoffs[kSelf][kOwn].WaitUntilFull(phases_ >> kSelf);
+    const int use = kIsLatent ? phases_ >> kSelf : kKeysUse;
+    shared_.handoffs[kSelf][kOwn].WaitUntilFull(use);
     BeginWgmmas();
     ScorePanels<kSelf * kHalfPanels, kHalfPanels, false>();
     CommitWgmmas();
-    shared_.handoffs[kSelf][kRest].WaitUntilFull(phases_ >> kSelf);
+    shared_.handoffs[kSelf][kRest].WaitUntilFull(use);
     phases_ ^= 1 << kSelf;
     BeginWgmmas();
-    ScorePanels<kRotaryPanel, 1, true>();
+    if constexpr (kIsLatent) ScorePanels<kRotaryPanel, 1, true>();
     ScorePanels<kOther * kHalfPanels, kHalfPanels, true>();
     CommitWgmmas();
+  }
+
+  QUIRE_DEVICE void FinishScores() {
+    WaitForWgmmas<0>();
+    if constexpr (!kIsLatent) {
+      Pin(scores_);
+      for (Handoff& handoff : shared_.handoffs[kSelf]) handoff.Release();
+    }
   }
 
   // Turns the scores into weights, and hands those and the new maxima to the other consumer.
@@ -233,6 +275,8 @@ class Consumer {
       for (int r = 0; r < 2; ++r) shared_.maxima[kSelf][rows_.row(r)] = rows_.total(r).max;
     }
     FenceAsyncProxy();
+    // For the other consumer. This one cannot skip a use, or it would mistake the next for it.
+    if constexpr (!kIsLatent) shared_.handoffs[kSelf][kRest].WaitUntilFull(kValuesUse);
     shared_.weights_ready[kSelf].Arrive();
   }
 
@@ -241,6 +285,7 @@ class Consumer {
     if (rows_.needs_rescale()) [[unlikely]] {
       rows_.Rescale(output_);
     }
+    if constexpr (!kIsLatent) shared_.handoffs[kSelf][kOwn].WaitUntilFull(kValuesUse);
     Pin(weights_);
     Pin(output_);
     BeginWgmmas();
@@ -258,7 +303,7 @@ class Consumer {
   QUIRE_DEVICE void StartOtherTile() {
     const SharedOperand<kRows> weights(Panel(kOther, kRotaryPanel));
     const SharedOperand<kKeys> values(Panel(kOther, kSelf * kHalfPanels));
-    shared_.handoffs[kOther][kRest].WaitUntilFull(phases_ >> kOther);
+    if constexpr (kIsLatent) shared_.handoffs[kOther][kRest].WaitUntilFull(phases_ >> kOther);
     shared_.weights_ready[kOther].Wait(phases_ >> kOther);
     phases_ ^= 1 << kOther;
     rows_.Raise(shared_.maxima[kOther][rows_.row(0)], shared_.maxima[kOther][rows_.row(1)]);
@@ -308,8 +353,8 @@ class Consumer {
   float output_[kHalfColumns / 2] = {};
 };
 
-template <Element kKvType, int kSelf>
-QUIRE_DEVICE void Consume(const AttendParams& params, Shared& shared, int warp) {
+template <typename Config, int kSelf>
+QUIRE_DEVICE void Consume(const AttendParams& params, typename Config::Shared& shared, int warp) {
   uint32_t phases = 0;
 #pragma unroll 1
   for (int number = 0;; ++number) {
@@ -317,20 +362,20 @@ QUIRE_DEVICE void Consume(const AttendParams& params, Shared& shared, int warp) 
     if (piece == nullptr) return;
     // The first queries are the most urgent load, and these warps have nothing else to do.
     if (number == 0) {
-      GatherHalfOfQueries(params, shared, *piece, warp, kSelf);
+      GatherHalfOfQueries<Config>(params, shared, *piece, warp, kSelf);
       FinishOwnQueries(kQueriesReady, 2 * kWarpgroupSize);
     }
-    Consumer<kKvType, kSelf>(params, shared, *piece, warp, phases).Run(number);
+    Consumer<Config, kSelf>(params, shared, *piece, warp, phases).Run(number);
     shared.pieces.Release(number);
   }
 }
 
-template <Element kKvType>
+template <typename Config>
 __global__ void __launch_bounds__(kThreads, 1)
     Sm90Latent(const __grid_constant__ AttendParams params,
                const __grid_constant__ TensorMaps maps) {
   extern __shared__ __align__(kTileAlignment) char memory[];
-  auto& shared = *reinterpret_cast<Shared*>(memory);
+  auto& shared = *reinterpret_cast<typename Config::Shared*>(memory);
   if (IsIdle(params)) return;
   BeginPipeline(params, maps, shared.pieces, [&] {
     constexpr int kWarps = kWarpgroupSize / kWarpSize;
@@ -345,14 +390,14 @@ __global__ void __launch_bounds__(kThreads, 1)
   });
   if (WarpHere() < kLoaderWarps) {
     LowerRegisterLimit<kLoaderRegisters>();
-    Load<kKvType>(params, maps, shared, WarpHere());
+    Load<Config>(params, maps, shared, WarpHere());
   } else {
     RaiseRegisterLimit<kConsumerRegisters>();
     const int warp = WarpHere();
     if (warp < 2 * kLoaderWarps) {
-      Consume<kKvType, 0>(params, shared, warp % 4);
+      Consume<Config, 0>(params, shared, warp % 4);
     } else {
-      Consume<kKvType, 1>(params, shared, warp % 4);
+      Consume<Config, 1>(params, shared, warp % 4);
     }
     EndWideKernel<kConsumerWarps>(params, shared.pieces.counts(), WarpHere() - kLoaderWarps,
                                   shared.pieces.taken());
@@ -361,9 +406,14 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 }  // namespace
 
-Kernel Sm90LatentEntry(const Shape& shape, const Tile& /*tile*/) {
+Kernel Sm90LatentEntry(const Shape& shape, const Tile& tile) {
   return InstanceFor<Element::kHalf, Element::kBFloat16, Element::kFp8>(
-      shape.kv_type, [&]<Element kKvType>() { return AsKernel(Sm90Latent<kKvType>); });
+      shape.kv_type, [&]<Element kKvType>() {
+        if (!shape.latent) return AsKernel(Sm90Latent<Sm90LatentConfig<kKvType, 512, false>>);
+        return InstanceFor<256, 512>(tile.value_dim, [&]<int kDim>() {
+          return AsKernel(Sm90Latent<Sm90LatentConfig<kKvType, kDim, true>>);
+        });
+      });
 }
 
 }  // namespace quire::cuda

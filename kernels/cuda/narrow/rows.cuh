@@ -13,7 +13,7 @@
 namespace quire::cuda {
 
 // Accumulates kSteps steps of 16 output dims.
-template <typename Math, int kSteps, bool kTakesOptions = true>
+template <typename Math, int kSteps, bool kTakesOptions, typename Room = Headroom<Math::kFp8>>
 class DecodeRows {
  public:
   using Scores = typename Math::Scores;
@@ -31,6 +31,11 @@ class DecodeRows {
       ApplyOptions(scores, first_key);
     }
     ApplyMask(scores, first_key);
+    AddMasked(scores, tile, first_chunk);
+  }
+
+  // The same for scores to which the options and the mask have been applied.
+  QUIRE_DEVICE void AddMasked(Scores& scores, uint32_t tile, int first_chunk) {
     RaiseMaxima(scores);
     typename Math::Operand weights[Math::kKeyBlocks];
     typename Math::Units units;
@@ -60,8 +65,6 @@ class DecodeRows {
   }
 
  private:
-  using Room = Headroom<Math::kFp8>;
-
   template <typename Visit>
   static QUIRE_DEVICE void ForEachRow(Visit visit) {
 #pragma unroll

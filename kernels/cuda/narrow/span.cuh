@@ -15,8 +15,9 @@ namespace quire::cuda {
 class OwnSpan {
  public:
   // By the whole block, as is WaitForInputs, which must follow.
-  QUIRE_DEVICE explicit OwnSpan(const AttendParams& params) : pieces_(params.work.narrow_pieces) {
-    if (params.direct) {
+  QUIRE_DEVICE OwnSpan(const AttendParams& params, bool is_direct)
+      : pieces_(params.work.narrow_pieces) {
+    if (is_direct) {
       PrefetchBatch(params.batch);
       PrefetchParams(params);
       WaitForPreviousKernel();
@@ -38,6 +39,7 @@ class OwnSpan {
   QUIRE_DEVICE bool empty() const { return span_.first.rows == 0; }
   QUIRE_DEVICE int size() const { return 1 + span_.more; }
   QUIRE_DEVICE const NarrowPiece& front() const { return span_.first; }
+  QUIRE_DEVICE const Span& record() const { return span_; }
 
   // REQUIRES: index > 0.
   QUIRE_DEVICE const NarrowPiece& operator[](int index) const {
@@ -51,13 +53,13 @@ class OwnSpan {
   QUIRE_DEVICE void Read(const AttendParams& params) {
     span_ = LoadRecord(params.work.spans + blockIdx.x);
     const WorkCounts counts = LoadRecord(params.work.counts);
-    PrefetchParams(params);
+    PrefetchParams<kPlannedParamBytes>(params);
     if (span_.first.rows == 0 && span_.more > 0) [[unlikely]] {
       span_ = {LoadRecord(pieces_ + span_.next), span_.next + 1, span_.more - 1};
     }
     ends_in_merge_ = params.narrow_merges && counts.merge_tasks > 0;
     pool_entries_ = counts.pool_entries;
-    PrefetchEntry(params.cache.paging, params.batch.key_entries, span_.first.sequence.table,
+    PrefetchEntry(params.cache.paging, params.cache.keys.entries, span_.first.sequence.table,
                   span_.first.key_begin);
   }
 

@@ -39,13 +39,21 @@ struct WideModel {
   float part_time;   // More, for a piece that leaves a partial result.
 };
 
-// What the survey found in one sequence's part of the page table.
-struct alignas(16) Finding {
-  int32_t least_entry;
-  int32_t most_entry;
+// What the survey found in one sequence's key ranges, and in its part of the page table.
+struct Finding {
+  int32_t least_entry = 0;
+  int32_t most_entry = kNone;
   // It has its first `common` keys on the same pages as an earlier sequence, `parent`.
-  int32_t parent;
-  int32_t common;
+  int32_t parent = kNone;
+  int32_t common = 0;
+  int32_t descent = INT32_MAX;  // The first token whose range lies before the previous one's.
+};
+
+// A batch's key ranges, if it has any, and where the survey copies them for Mask::ranges.
+struct KeyBounds {
+  Indices first;
+  Indices last;
+  KeyRange* copy;
 };
 
 struct PlannerParams {
@@ -53,6 +61,7 @@ struct PlannerParams {
   BatchView batch;
   Shape shape;
   Mask mask;
+  KeyBounds bounds;
   NarrowModel narrow;
   WideModel wide;
   Segments segments;
@@ -66,6 +75,9 @@ struct PlannerParams {
   int32_t prefix_rows;  // How many of them shared prefixes may take.
   Finding* findings;    // For each sequence.
   char* tables;         // The memory of planner/tables.h; null to use shared memory.
+  Token* tokens;        // For planner/tokens.h.
+
+  QUIRE_PORTABLE bool is_surveyed() const { return batch.key_entries || bounds.first; }
 };
 
 }  // namespace quire::cuda

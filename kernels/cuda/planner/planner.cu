@@ -4,24 +4,13 @@
 
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/planner/planner.h"
+#include "kernels/cuda/planner/tokens.h"
 #include "kernels/cuda/ptx/grid.cuh"
 
 namespace quire::cuda {
 namespace {
 
 constexpr int kWarps = kPlannerThreads / kWarpSize;
-
-// The sum of `value` over this lane and those below it, among the first kLanes.
-template <int kLanes, typename T>
-QUIRE_DEVICE T ScanLanes(T value) {
-#pragma unroll
-  for (int distance = 1; distance < kLanes; distance *= 2) {
-    const T below = ShuffleWords(
-        value, [distance](uint32_t word) { return __shfl_up_sync(kAllLanes, word, distance); });
-    if (Lane() >= distance) value = below + value;
-  }
-  return value;
-}
 
 // The value of the given lane, or zero for lane -1.
 template <typename T>
@@ -118,9 +107,20 @@ __global__ void __launch_bounds__(kPlannerThreads, 1)
   LetNextKernelStart();
 }
 
+__global__ void __launch_bounds__(kPlannerThreads, 2)
+    Tokens(const __grid_constant__ PlannerParams params) {
+  __shared__ WarpSums sums;
+  DeviceBlock block(sums);
+  PrefetchParams(params);
+  WaitForPreviousKernel();
+  LetNextKernelStart();
+  ListTokens(params, block, static_cast<int32_t>(blockIdx.x) * kPlannerThreads);
+}
+
 }  // namespace
 
 Kernel SurveyKernel() { return AsKernel(SurveyTables); }
+Kernel TokensKernel() { return AsKernel(Tokens); }
 
 Kernel PlannerKernel(bool tables_are_shared) {
   return tables_are_shared ? AsKernel(Planner<true>) : AsKernel(Planner<false>);

@@ -8,6 +8,7 @@
 #include "kernels/cuda/planner/prefixes.h"
 #include "kernels/cuda/planner/sequences.h"
 #include "kernels/cuda/planner/step.h"
+#include "kernels/cuda/planner/survey.h"
 #include "kernels/cuda/planner/wide_queue.h"
 
 namespace quire::cuda {
@@ -35,9 +36,8 @@ QUIRE_PORTABLE void ClearTotals(Block& block, Totals& totals) {
 template <typename Block>
 QUIRE_PORTABLE void AddSequence(const Step<Block>& step, int32_t s) {
   const PlannerParams& params = step.params;
-  const Finding finding = params.batch.key_entries ? params.findings[s] : Finding{0, kNone, kNone};
-  CheckedSequence sequence = ReadSequence(params.batch, params.mask, s);
-  CheckEntries(params.batch, {finding.least_entry, finding.most_entry}, sequence);
+  const Finding finding = FindingOf(params, s);
+  const CheckedSequence sequence = ReadSequence(params, s, finding);
   params.work.sequences[s] = step.tables.sequences[s] = sequence;
   params.work.faults[s] = sequence.fault;
   Block::Raise(&step.totals.counts.pool_entries, sequence.pool_entries);
@@ -57,7 +57,7 @@ QUIRE_PORTABLE void AddSequence(const Step<Block>& step, int32_t s) {
   if (finding.parent != kNone) Block::Raise(&step.totals.has_parents, 1);
 }
 
-// REQUIRES: ClearTotals and, for a batch with a page table, the survey have run.
+// REQUIRES: ClearTotals and, for a batch that is_surveyed(), the survey have run.
 template <typename Block>
 QUIRE_PORTABLE void PlanStep(const PlannerParams& params, Block& block, Totals& totals,
                              char* tables) {
@@ -66,10 +66,7 @@ QUIRE_PORTABLE void PlanStep(const PlannerParams& params, Block& block, Totals& 
                       sequences};
   block.ForEach(sequences, [&](int32_t s) { AddSequence(step, s); });
   if (totals.has_bad_offsets != 0) {
-    block.ForEach(sequences, [&](int32_t s) {
-      params.work.sequences[s] = FaultyShare(params.batch, s);
-      if (!IsInOffsets(params.work.faults[s])) params.work.faults[s] = {};
-    });
+    block.ForEach(sequences, [&](int32_t s) { ShareFault(params.batch, params.work, s); });
     step.jobs = 0;
   } else if (totals.has_parents != 0) {
     PrefixGroups<Block>(step).Form();

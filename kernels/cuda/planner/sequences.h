@@ -120,6 +120,7 @@ QUIRE_PORTABLE CheckedSequence ReadSequence(const BatchView& batch, const Mask& 
     it.kv_len = it.first_key = 0;
     it.pool_entries = kFaulty;
   }
+  it.end_key = it.kv_len;
   return it;
 }
 
@@ -137,9 +138,15 @@ QUIRE_PORTABLE Sequence FaultyShare(const BatchView& batch, int32_t s) {
           .pool_entries = kFaulty};
 }
 
+// Puts that share in the place of a sequence that has been listed.
+QUIRE_PORTABLE void ShareFault(const BatchView& batch, const Work& work, int32_t s) {
+  work.sequences[s] = FaultyShare(batch, s);
+  if (!IsInOffsets(work.faults[s])) work.faults[s] = {};
+}
+
 // The keys that some query sees.
 QUIRE_PORTABLE KeyRange KeysOf(const Sequence& sequence) {
-  return {sequence.first_key, sequence.q_len > 0 ? sequence.kv_len : sequence.first_key};
+  return {sequence.first_key, sequence.q_len > 0 ? sequence.end_key : sequence.first_key};
 }
 
 // The least and the most of some table entries. A null page pointer counts as a negative entry, and

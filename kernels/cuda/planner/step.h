@@ -31,7 +31,7 @@ struct Step {
                    .shared_queries = job.shared_queries};
     if (job.is_group()) {
       // Nothing else of the sequence that lends its table may touch the others.
-      piece.sequence.kv_len = job.keys.end;
+      piece.sequence.kv_len = piece.sequence.end_key = job.keys.end;
       piece.sequence.position = job.keys.end - 1;
       piece.sequence.q_len = 0;
       piece.sequence.pool_entries = 0;

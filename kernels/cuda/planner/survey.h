@@ -1,6 +1,6 @@
 // Reads the page tables for the planner, which has one block and would take too long. Here each
 // sequence has a block, which finds the range of its entries, and the earlier sequence with which
-// it has the most pages in common.
+// it has the most pages in common. It also checks and copies the sequence's key ranges.
 
 #pragma once
 
@@ -25,20 +25,53 @@ QUIRE_PORTABLE int32_t SharableKeys(const PlannerParams& params, const Sequence&
   return can_share ? Max(sequence.position, 0) : 0;
 }
 
+QUIRE_PORTABLE KeyRange RangeOf(const KeyBounds& bounds, int32_t token) {
+  return {ClampLength(bounds.first[token], kUnbounded),
+          ClampLength(Min<int64_t>(bounds.last[token], kUnbounded) + 1, kUnbounded)};
+}
+
+// A sequence, with only the keys that its ranges reach.
+QUIRE_PORTABLE CheckedSequence ReadSequence(const PlannerParams& params, int32_t s) {
+  CheckedSequence it = ReadSequence(params.batch, params.mask, s);
+  if (params.bounds.first && it.q_len > 0 && it.pool_entries != kFaulty) {
+    it.first_key = Clamp(RangeOf(params.bounds, it.first_token).begin, it.first_key, it.kv_len);
+    it.end_key =
+        Clamp(RangeOf(params.bounds, it.first_token + it.q_len - 1).end, it.first_key, it.kv_len);
+  }
+  return it;
+}
+
+QUIRE_PORTABLE Finding FindingOf(const PlannerParams& params, int32_t s) {
+  return params.is_surveyed() ? params.findings[s] : Finding{};
+}
+
+// The same, with the faults that the survey found.
+QUIRE_PORTABLE CheckedSequence ReadSequence(const PlannerParams& params, int32_t s,
+                                            const Finding& finding) {
+  CheckedSequence it = ReadSequence(params, s);
+  if (const int32_t token = finding.descent; token != INT32_MAX) {
+    const bool in_first = params.bounds.first[token] < params.bounds.first[token - 1];
+    const Indices& bounds = in_first ? params.bounds.first : params.bounds.last;
+    it.fault = {in_first ? Field::kFirstKeys : Field::kLastKeys, token, Saturate(bounds[token]),
+                Saturate(bounds[token - 1])};
+    it.pool_entries = kFaulty;
+  }
+  CheckEntries(params.batch, {finding.least_entry, finding.most_entry}, it);
+  return it;
+}
+
 template <typename Block>
 class Survey {
  public:
   QUIRE_PORTABLE Survey(const PlannerParams& params, Block& block, int32_t index)
-      : params_(params),
-        batch_(params.batch),
-        block_(block),
-        own_(ReadSequence(batch_, params.mask, index)) {}
+      : params_(params), batch_(params.batch), block_(block), own_(ReadSequence(params, index)) {}
 
   QUIRE_PORTABLE void Run() const {
     const EntryRange entries = block_.Sum(kPlannerThreads, [&](int32_t thread) {
       return ScanEntries<kBatch>(batch_, own_, KeysOf(own_), thread, kPlannerThreads);
     });
-    Finding finding = {.least_entry = entries.least, .most_entry = entries.most, .parent = kNone};
+    Finding finding = {.least_entry = entries.least, .most_entry = entries.most};
+    if (params_.bounds.first && own_.pool_entries != kFaulty) finding.descent = CopyRanges();
     const int32_t sharable = params_.shares_prefixes ? SharableKeys(params_, own_) : 0;
     // Each turn looks a little past what is known to be shared, and so follows one fork of the
     // tree.
@@ -59,6 +92,25 @@ class Survey {
  private:
   static constexpr int kBatch = 8;  // Loads that a thread has in flight.
   static constexpr int32_t kMaxForks = 2 * kPrefixLevels;
+
+  // Returns Finding::descent.
+  QUIRE_PORTABLE int32_t CopyRanges() const {
+    const KeyBounds& bounds = params_.bounds;
+    const auto copy = [&](int32_t thread) {
+      Least descent;
+      for (int32_t query = thread; query < own_.q_len; query += kPlannerThreads) {
+        const int32_t token = own_.first_token + query;
+        const int32_t before = token - Min(query, 1);
+        bounds.copy[token] = RangeOf(bounds, token);
+        if (bounds.first[token] < bounds.first[before] ||
+            bounds.last[token] < bounds.last[before]) {
+          descent = descent + Least{token};
+        }
+      }
+      return descent;
+    };
+    return block_.Sum(kPlannerThreads, copy).value;
+  }
 
   QUIRE_PORTABLE uint64_t Difference(const Indices& entries, const Sequence& other, int32_t key,
                                      bool is_wanted) const {

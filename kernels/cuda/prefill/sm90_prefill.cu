@@ -104,9 +104,10 @@ QUIRE_DEVICE void Load(const AttendParams& params, const TensorMaps& maps,
       .landed = shared.landed[warp],
       .has_values = !kLoadsKeys,
       .staging = SharedAddress(shared.staging[warp])};
+  LoadCounts counts;
   TileLoader<Config::kFp8, Config::kIsStaged, kKeys,
              kLoadsKeys ? Config::kKeyPanels : Config::kValuePanels>
-      loader(params, maps.box_tokens, buffer);
+      loader(params, maps.box_tokens, buffer, counts);
   int tile = stage;  // This warp's next, counted from the current piece's first.
 #pragma unroll 1
   for (int number = 0;; ++number) {

@@ -36,6 +36,15 @@ QUIRE_DEVICE void StoreShared(uint32_t address, uint4 value) {
                : "memory");
 }
 
+// Four words of global memory, or zeros, as one predicated load.
+QUIRE_DEVICE void LoadChunkIf(bool condition, const void* address, uint32_t* words) {
+  words[0] = words[1] = words[2] = words[3] = 0;
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.v4.b32 {%0, %1, %2, %3}, [%4]; }"
+               : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
+               : "l"(address), "r"(static_cast<int>(condition))
+               : "memory");
+}
+
 // Whether L2 should give up a line before any other. A stream of bytes that are read once would
 // otherwise push out the plan, the partial results and even the kernel's own code.
 enum class Reuse : uint8_t { kLikely, kNever };

@@ -83,6 +83,18 @@ QUIRE_DEVICE float SumOverLanes(float value) {
   return value;
 }
 
+// The sum of `value` over this lane and those below it, among the first kLanes.
+template <int kLanes, typename T>
+QUIRE_DEVICE T ScanLanes(T value) {
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2) {
+    const T below = ShuffleWords(
+        value, [distance](uint32_t word) { return __shfl_up_sync(kAllLanes, word, distance); });
+    if (Lane() >= distance) value = below + value;
+  }
+  return value;
+}
+
 // The grid's threads share the calls of visit(i) for each i < count.
 template <typename Visit>
 QUIRE_DEVICE void ForEachInGrid(int64_t count, Visit visit) {

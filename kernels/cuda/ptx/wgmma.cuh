@@ -149,4 +149,13 @@ QUIRE_DEVICE void Wgmma(const uint32_t* a, uint64_t b, float (&d)[kCount]) {
 #undef QUIRE_INPUTS
 }
 
+// 64 x 64 x 32 in FP8. A register of `a` has four elements, and `b` is SharedOperand::Columns.
+template <bool kAdds>
+QUIRE_DEVICE void WgmmaFp8(const uint32_t* a, uint64_t b, float (&d)[32]) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3 {" QUIRE_REGISTERS_32
+               "}, {%32, %33, %34, %35}, %36, %37, 1, 1;"
+               : QUIRE_BIND_32(0)
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kAdds}));
+}
+
 }  // namespace quire::cuda

@@ -18,7 +18,7 @@ QUIRE_DEVICE uint64_t ReadKeyEntry(const AttendParams& params, const PagedTensor
                                    const Piece& piece, int key) {
   const Sequence& sequence = piece.sequence;
   return ReadEntry(params.cache.paging, tensor.entries, sequence.table, key,
-                   KeyRange{sequence.first_key, sequence.kv_len}.Contains(key));
+                   KeyRange{sequence.first_key, sequence.end_key}.Contains(key));
 }
 
 template <int kTileRows, int kRows, int kPanels>

@@ -20,22 +20,6 @@ QUIRE_DEVICE T& SharedAs(char* memory) {
       __cvta_shared_to_generic(Uniform(static_cast<int>(SharedAddress(memory)))));
 }
 
-// Guards one buffer. Both sides count its uses from 0.
-struct Handoff {
-  Barrier full;
-  Barrier empty;
-
-  QUIRE_DEVICE void Initialize(int writers, int readers) {
-    full.Initialize(writers);
-    empty.Initialize(readers);
-  }
-  QUIRE_DEVICE void WaitUntilEmpty(int use) { empty.Wait(use - 1); }
-  QUIRE_DEVICE void WaitUntilFull(int use) { full.Wait(use); }
-
-  // By each reading warp.
-  QUIRE_DEVICE void Release() { empty.ArriveAsWarp(); }
-};
-
 // The block's pieces, segment by segment, which every warp reads in turn. With pieces of one tile,
 // the loaders are two ahead of the consumers and are fetching a third.
 // Every lane arrives for itself here: racecheck cannot follow one lane's arrival for a whole warp.

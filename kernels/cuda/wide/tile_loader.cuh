@@ -22,12 +22,23 @@ struct TileBuffer {
   int extra_panel = kNone;  // One more, anywhere in the tile.
 };
 
+// How often a warp has filled its buffer, and how often it has waited for its own copies.
+struct LoadCounts {
+  int uses = 0;
+  int landings = 0;
+};
+
 // Fills kPanels panels of kKeys keys. FP8 becomes fp16.
 template <bool kFp8, bool kIsStaged, int kKeys, int kPanels>
 class TileLoader {
  public:
-  QUIRE_DEVICE TileLoader(const AttendParams& params, int box_tokens, const TileBuffer& buffer)
-      : params_(params), box_tokens_(box_tokens), buffer_(buffer) {}
+  QUIRE_DEVICE TileLoader(const AttendParams& params, int box_tokens, const TileBuffer& buffer,
+                          LoadCounts& counts)
+      : params_(params),
+        box_tokens_(box_tokens),
+        buffer_(buffer),
+        use_(counts.uses),
+        landings_(counts.landings) {}
 
   // Each call is the buffer's next use.
   QUIRE_DEVICE void Load(const Piece& piece, int first_key) {
@@ -66,7 +77,7 @@ class TileLoader {
   // keys, but among values they must be cleared.
   QUIRE_DEVICE void CopyBoxes(const Piece& piece, int first_key) {
     const Paging& paging = params_.cache.paging;
-    const KeyRange own = {piece.sequence.first_key - first_key, piece.sequence.kv_len - first_key};
+    const KeyRange own = {piece.sequence.first_key - first_key, piece.sequence.end_key - first_key};
     const int row = LaneHere() * box_tokens_;
     const Indices entries = buffer_.tensor.entries;
     const bool is_wanted = row < Min(own.end, kKeys) && row + box_tokens_ > own.begin;
@@ -184,8 +195,8 @@ class TileLoader {
   const AttendParams& params_;
   int box_tokens_;
   const TileBuffer& buffer_;
-  int use_ = 0;
-  int landings_ = 0;
+  int& use_;
+  int& landings_;
 };
 
 }  // namespace quire::cuda

@@ -1,5 +1,4 @@
-// Stores a warp's 16 rows of a wide piece straight from registers. The four lanes of a row first
-// trade columns, so that each store writes 16 bytes.
+// Stores a warp's 16 rows of a wide piece: as output, as a part, or for the next segment.
 
 #pragma once
 
@@ -7,64 +6,32 @@
 
 #include "kernels/cuda/common/results.cuh"
 #include "kernels/cuda/wide/queue.cuh"
+#include "kernels/cuda/wide/row_stores.cuh"
 #include "kernels/cuda/wide/tile_rows.cuh"
 
 namespace quire::cuda {
 
-// Of two lanes that differ in bit kMask, the lower ends with both `first`s, and the other with both
-// `second`s.
-template <int kMask, typename T>
-QUIRE_DEVICE void Trade(int lane, T& first, T& second) {
-  const bool upper = (lane & kMask) != 0;
-  const T received = FromLaneXor(upper ? first : second, kMask);
-  first = upper ? received : first;
-  second = upper ? second : received;
-}
-
 template <typename Rows, int kCount>
 QUIRE_DEVICE void StorePartialRow(const AttendParams& params, const Piece& piece, Rows& rows, int r,
                                   const float (&output)[kCount], int first_column) {
-  const int lane = LaneHere();
   const int row = rows.row(r);
   const int columns = row < piece.rows ? params.shape.value_dim : 0;
-  const int column = first_column + (8 * (lane % 2)) + (2 * (lane & 2));
   const int partial_row = piece.partial_row + row;
-  if (column == 0 && columns > 0) params.work.partial_totals[partial_row] = rows.total(r);
-  float* to = PartialOutput(params, partial_row) + column;
-#pragma unroll
-  for (int i = 0; i < kCount; i += 8) {
-    const float* own = &output[i + (2 * r)];
-    float4 four = {own[0], own[1], own[4], own[5]};
-    Trade<1>(lane, four.x, four.z);
-    Trade<1>(lane, four.y, four.w);
-    if (column + (2 * i) < columns) *reinterpret_cast<float4*>(to + (2 * i)) = four;
+  if (first_column + (LaneHere() % 4) == 0 && columns > 0) {
+    params.work.partial_totals[partial_row] = rows.total(r);
   }
+  StoreFloatRow(PartialOutput(params, partial_row), first_column, columns, r, output);
 }
 
 template <Element kType, typename Rows, int kCount>
 QUIRE_DEVICE void StoreFinalRow(const AttendParams& params, const Piece& piece, Rows& rows, int r,
                                 const float (&output)[kCount], int first_column) {
-  const int lane = LaneHere();
   const int row = rows.row(r);
   const int columns = row < piece.rows ? params.shape.value_dim : 0;
-  const int column = first_column + (8 * (lane % 4));
   const QueryRow query = WideRowOf(params, piece, row);
-  const float factor =
-      FinishRow(params, query, piece.kv_head, rows.total(r), column == 0 && columns > 0);
-  char* to = AddressOf(params.output, query) + (2 * column);
-#pragma unroll
-  for (int i = 0; i < kCount; i += 16) {
-    const auto pair = [&](int j) {
-      const float* own = &output[i + (4 * j) + (2 * r)];
-      return Pack<kType>(own[0] * factor, own[1] * factor);
-    };
-    uint4 eight = {pair(0), pair(1), pair(2), pair(3)};
-    Trade<1>(lane, eight.x, eight.y);
-    Trade<1>(lane, eight.z, eight.w);
-    Trade<2>(lane, eight.x, eight.z);
-    Trade<2>(lane, eight.y, eight.w);
-    if (column + (2 * i) < columns) *reinterpret_cast<uint4*>(to + (4 * i)) = eight;
-  }
+  const float factor = FinishRow(params, query, piece.kv_head, rows.total(r),
+                                 first_column + (LaneHere() % 4) == 0 && columns > 0);
+  StoreScaledRow<kType>(AddressOf(params.output, query), first_column, columns, r, output, factor);
 }
 
 // A thread's result for the earlier segments of its block's piece. No other thread reads it.

@@ -108,11 +108,19 @@ HostPlan::HostPlan(const PlannedStep& step) : q_offsets_(step.q_lens.size() + 1)
                               .max_kv_len = std::max(std::ranges::max(step.kv_lens), 1)};
   const int32_t width = cuda::CeilDiv(limits.max_kv_len, config.page_size);
   table_ = TableOf(step, width);
+  for (size_t s = 0; s < step.q_lens.size() && step.chunk > 0; ++s) {
+    for (int32_t position = step.kv_lens[s] - step.q_lens[s]; position < step.kv_lens[s];
+         ++position) {
+      first_keys_.push_back(position - (position % step.chunk));
+      last_keys_.push_back(position);
+    }
+  }
   const Batch batch = {.num_sequences = limits.max_sequences,
                        .num_tokens = q_offsets_.back(),
                        .q_offsets = q_offsets_.data(),
                        .kv_lens = step.kv_lens.data(),
-                       .pages = {.entries = table_.data(), .row_stride = width, .width = width}};
+                       .pages = {.entries = table_.data(), .row_stride = width, .width = width},
+                       .key_ranges = {first_keys_.data(), last_keys_.data()}};
 
   const KernelSelection selection = SelectKernels(config, limits, step.gpu).value();
   const WorkspaceLayout sizes = LayOutWorkspace(config, limits, selection, nullptr).value();
@@ -120,18 +128,16 @@ HostPlan::HostPlan(const PlannedStep& step) : q_offsets_(step.q_lens.size() + 1)
   // The partial outputs come last, and nothing here touches them.
   workspace_.assign(sizes.bytes - (partial_rows() * config.value_dim * sizeof(float)), -1);
   planner_ = LayOutWorkspace(config, limits, selection, workspace_.data())->planner;
-  planner_.batch = ViewOf(config, limits, batch);
-  planner_.mask = MaskOf(config, batch);
   planner_.overlaps = step.gpu.Has(cuda::kEarlyLaunch);
   planner_.forced_parts = config.batch_invariant ? 0 : step.forced_parts;
   const DirectRun run =
       step.may_be_direct ? ChooseDirectRun(config, limits, selection, step.gpu) : DirectRun();
   params_ = {.work = planner_.work,
-             .batch = planner_.batch,
-             .direct = run.model,
              .shape = planner_.shape,
-             .mask = planner_.mask,
-             .segments = selection.segments};
+             .segments = selection.segments,
+             .direct = run.model};
+  TranslateBatch(config, limits, batch, planner_, params_);
+  planner_.shares_prefixes &= !batch.key_ranges;
   if (run) {
     Deal(run);
   } else {
@@ -157,7 +163,7 @@ void HostPlan::Plan(const KernelSelection& selection) {
     if (span.first.rows > 0) spans.back().insert(spans.back().begin(), span.first);
   }
   wide_pieces = Listed(work.wide_pieces, work.counts->wide_pieces, work.merge_tasks);
-  merge_tasks = Listed(work.merge_tasks, work.counts->merge_tasks, work.sequences);
+  merge_tasks = Listed(work.merge_tasks, work.counts->merge_tasks, work.shared_queries);
 }
 
 void HostPlan::Deal(const DirectRun& run) {

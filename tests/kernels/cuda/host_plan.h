@@ -32,6 +32,7 @@ struct PlannedStep {
   std::vector<PrefixLevel> prefixes = {};
   int32_t forced_parts = 0;
   bool may_be_direct = false;
+  int32_t chunk = 0;  // If above 0, key ranges keep each query within its chunk of so many keys.
 };
 
 class HostPlan {
@@ -54,6 +55,8 @@ class HostPlan {
 
   std::vector<int32_t> q_offsets_;
   std::vector<int32_t> table_;
+  std::vector<int32_t> first_keys_;
+  std::vector<int32_t> last_keys_;
   std::vector<char> workspace_;
   cuda::PlannerParams planner_;
   cuda::AttendParams params_;

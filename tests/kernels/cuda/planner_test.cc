@@ -118,6 +118,14 @@ TEST(Planner, SkipsTheKeysBehindAWindow) {
   EXPECT_EQ(KeysRead(HostPlan(step)), 8 * 4096);
 }
 
+TEST(Planner, SkipsTheKeysOutsideKeyRanges) {
+  PlannedStep decode = Uniform(8, 1, 20000);
+  PlannedStep mixed = {.q_lens = {1, 700, 3, 300}, .kv_lens = {9000, 8500, 8193, 300}};
+  decode.chunk = mixed.chunk = 8192;
+  EXPECT_EQ(KeysRead(HostPlan(decode)), 8 * (20000 % 8192));
+  Rehearsal(mixed).ExpectEveryKeyOnce();
+}
+
 // 64 sequences have 256 rows, which are two wide tiles.
 TEST(Prefixes, AreReadOnceForEachTileOfRows) {
   PlannedStep step = Uniform(64, 1, 8448);

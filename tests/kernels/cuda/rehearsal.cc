@@ -35,7 +35,8 @@ void Rehearsal::ExpectEveryKeyOnce() {
   for (size_t s = 0; s < step_.q_lens.size(); ++s) {
     const int32_t kv_len = step_.kv_lens[s];
     for (int32_t position = kv_len - step_.q_lens[s]; position < kv_len; ++position) {
-      const int32_t begin = config.window.left < 0 ? 0 : std::max(position - config.window.left, 0);
+      int32_t begin = config.window.left < 0 ? 0 : std::max(position - config.window.left, 0);
+      if (step_.chunk > 0) begin = position - (position % step_.chunk);
       const int32_t end = config.causal ? std::max(position + 1, 0) : kv_len;
       for (int32_t head = 0; head < config.query_heads; ++head, ++row) {
         ASSERT_EQ(outputs_[row].row, row) << "not written";

@@ -1,4 +1,4 @@
-#include "backend/cuda/cuda_plan.h"
+#include "backend/cuda/dense_plan.h"
 
 #include <algorithm>
 #include <string>
@@ -8,7 +8,6 @@
 #include "backend/cuda/direct.h"
 #include "backend/cuda/tensor_maps.h"
 #include "backend/cuda/workspace.h"
-#include "backend/cuda_device/runtime.h"
 #include "kernels/cuda/planner/block.h"
 #include "kernels/cuda/planner/tables.h"
 #include "util/status_macros.h"
@@ -16,43 +15,16 @@
 namespace quire {
 namespace {
 
-// Enqueues kernels until one fails.
-class Launcher {
- public:
-  Launcher(const CudaTarget& target, Stream stream)
-      : scope_(target.device),
-        starts_early_(target.gpu.Has(cuda::kEarlyLaunch)),
-        stream_(CudaStream(stream)) {}
-
-  // Does nothing for a launch without a kernel.
-  template <typename... Arguments>
-  void Run(cuda::Launch launch, const Arguments&... arguments) {
-    if (launch.kernel == nullptr || error_ != cudaSuccess) return;
-    launch.starts_early = starts_early_;
-    error_ = cuda::Enqueue(launch, {&arguments...}, stream_);
-  }
-
-  absl::Status status() const { return CudaStatus(error_, "launching a kernel"); }
-
- private:
-  ScopedDevice scope_;
-  bool starts_early_;
-  cudaStream_t stream_;
-  cudaError_t error_ = cudaSuccess;
-};
-
-cuda::Launch LaunchOf(const ChosenKernel& kernel, const cuda::Shape& shape, int blocks) {
-  if (!kernel) return {};
-  return {.kernel = kernel.spec->entry(shape, kernel.tile),
-          .blocks = blocks,
-          .threads = kernel.tile.threads,
-          .shared_bytes = kernel.tile.shared_bytes};
+cuda::Launch LeanLaunch(const KernelSelection& selection, const cuda::Shape& shape) {
+  ChosenKernel narrow = selection.narrow;
+  narrow.tile.is_lean = selection.can_be_lean;
+  return LaunchOf(narrow, shape, selection.narrow_model.spans);
 }
 
-class CudaPlan final : public Plan {
+class DensePlan final : public Plan {
  public:
-  CudaPlan(const CudaTarget& target, const AttentionConfig& config, const BatchLimits& limits,
-           const KernelSelection& selection, const WorkspaceLayout& layout)
+  DensePlan(const CudaTarget& target, const AttentionConfig& config, const BatchLimits& limits,
+            const KernelSelection& selection, const WorkspaceLayout& layout)
       : target_(target),
         config_(config),
         limits_(limits),
@@ -63,6 +35,7 @@ class CudaPlan final : public Plan {
                  .threads = cuda::kPlannerThreads,
                  .shared_bytes = layout.planner_shared_bytes},
         narrow_(LaunchOf(selection.narrow, layout.planner.shape, selection.narrow_model.spans)),
+        lean_(LeanLaunch(selection, layout.planner.shape)),
         wide_(LaunchOf(selection.wide, layout.planner.shape, selection.wide_model.blocks)),
         params_{.work = layout.planner.work,
                 .shape = layout.planner.shape,
@@ -76,25 +49,16 @@ class CudaPlan final : public Plan {
     planner_params_.forced_parts = config.batch_invariant ? 0 : target.kv_splits;
   }
 
-  // Loads every kernel, which may not be possible later, inside a graph's capture. Every plan sets
-  // a kernel's limit to the same value, so none can lower another's.
   absl::Status LoadKernels() const {
-    const ScopedDevice scope(target_.device);
     const int bytes = target_.device_shared_bytes;
-    for (const auto& [kernel, limit] :
-         {std::pair(planner_.kernel, bytes - cuda::kPlannerStaticBytes),
-          {narrow_.kernel, bytes},
-          {wide_.kernel, bytes},
-          {cuda::SurveyKernel(), 0},
-          {cuda::AppendKernel(), 0},
-          {cuda::MergePartsKernel(), 0},
-          {cuda::DirectAppendKernel(), 0}}) {
-      if (kernel == nullptr) continue;
-      QUIRE_RETURN_IF_ERROR(CudaStatus(
-          cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit),
-          "loading a kernel"));
-    }
-    return absl::OkStatus();
+    return target_.Load({{planner_.kernel, bytes - cuda::kPlannerStaticBytes},
+                         {narrow_.kernel, bytes},
+                         {lean_.kernel, bytes},
+                         {wide_.kernel, bytes},
+                         {cuda::SurveyKernel(), 0},
+                         {cuda::AppendKernel(), 0},
+                         {cuda::MergePartsKernel(), 0},
+                         {cuda::DirectAppendKernel(), 0}});
   }
 
   absl::Status Schedule(const Batch& batch, Stream stream) override {
@@ -118,7 +82,7 @@ class CudaPlan final : public Plan {
     const BatchLimits limits = {batch.num_sequences, batch.num_tokens,
                                 std::min(limits_.max_query_len, batch.num_tokens),
                                 limits_.max_kv_len};
-    const DirectRun direct = target_.kv_splits > 0
+    const DirectRun direct = target_.kv_splits > 0 || batch.key_ranges
                                  ? DirectRun()
                                  : ChooseDirectRun(config_, limits, selection_, target_.gpu);
     // Only the planner's list of sequences lets every SM share in appending whole prompts.
@@ -140,18 +104,15 @@ class CudaPlan final : public Plan {
     direct_ = direct;
     params_.direct = direct.model;
     params_.follows_narrow = !direct && selection_.narrow;
-    planner_params_.batch = params_.batch = ViewOf(config_, limits_, batch);
-    planner_params_.mask = params_.mask = MaskOf(config_, batch);
+    TranslateBatch(config_, limits_, batch, planner_params_, params_);
     planner_params_.shares_prefixes = selection_.shares_prefixes && batch.shard.world_size == 1 &&
+                                      !batch.key_ranges &&
                                       batch.num_sequences <= cuda::kMaxSharingSequences;
   }
 
   void EnqueuePlanner(Launcher& launcher) const {
     if (direct_) return;
-    if (params_.batch.key_entries) {
-      launcher.Run({cuda::SurveyKernel(), batch_.num_sequences, cuda::kPlannerThreads},
-                   planner_params_);
-    }
+    launcher.RunSurvey(planner_params_);
     launcher.Run(planner_, planner_params_);
   }
 
@@ -159,12 +120,12 @@ class CudaPlan final : public Plan {
   void EnqueueAppend(Launcher& launcher) {
     if (params_.append.keys.data == nullptr) return;
     if (direct_ && batch_.num_sequences == 1) return;
-    const int64_t stores =
-        int64_t{batch_.num_tokens} * config_.kv_heads * cuda::StoresPerHead(params_.shape);
-    launcher.Run(direct_ ? cuda::Launch{cuda::DirectAppendKernel(), batch_.num_sequences,
-                                        cuda::kSimpleThreads}
-                         : target_.SimpleLaunch(cuda::AppendKernel(), stores),
-                 params_);
+    if (direct_) {
+      launcher.Run({cuda::DirectAppendKernel(), batch_.num_sequences, cuda::kSimpleThreads},
+                   params_);
+    } else {
+      launcher.Run(target_.AppendLaunch(params_), params_, cuda::Packing{});
+    }
     params_.append = {};
   }
 
@@ -178,7 +139,8 @@ class CudaPlan final : public Plan {
 
   void EnqueueAttention(Launcher& launcher) {
     EnqueueAppend(launcher);
-    launcher.Run(LaunchFor(cuda::Role::kNarrow, narrow_), params_);
+    const bool is_plain = !direct_ && !params_.scoring.has_options;
+    launcher.Run(LaunchFor(cuda::Role::kNarrow, is_plain ? lean_ : narrow_), params_);
     if (selection_.has_merge_kernel && !direct_) {
       launcher.Run({cuda::MergePartsKernel(), target_.gpu.sms, cuda::kSimpleThreads}, params_);
     }
@@ -195,7 +157,8 @@ class CudaPlan final : public Plan {
   KernelSelection selection_;
   cuda::PlannerParams planner_params_;
   cuda::Launch planner_;
-  cuda::Launch narrow_;  // These two have no kernel if the plan lacks them.
+  cuda::Launch narrow_;  // These three have no kernel if the plan lacks them.
+  cuda::Launch lean_;
   cuda::Launch wide_;
   cuda::AttendParams params_;
   Batch batch_;
@@ -204,23 +167,14 @@ class CudaPlan final : public Plan {
 
 }  // namespace
 
-cuda::Launch CudaTarget::SimpleLaunch(cuda::Kernel kernel, int64_t threads) const {
-  constexpr int64_t kBlocksPerSm = 8;
-  const int64_t blocks = cuda::CeilDiv<int64_t>(threads, cuda::kSimpleThreads);
-  return {.kernel = kernel,
-          .blocks = static_cast<int>(std::min(blocks, kBlocksPerSm * gpu.sms)),
-          .threads = cuda::kSimpleThreads,
-          .starts_early = gpu.Has(cuda::kEarlyLaunch)};
-}
-
-absl::StatusOr<std::unique_ptr<Plan>> PrepareCudaPlan(const CudaTarget& target,
-                                                      const AttentionConfig& config,
-                                                      const BatchLimits& limits, void* workspace) {
+absl::StatusOr<std::unique_ptr<Plan>> PrepareDensePlan(const CudaTarget& target,
+                                                       const AttentionConfig& config,
+                                                       const BatchLimits& limits, void* workspace) {
   QUIRE_ASSIGN_OR_RETURN(const KernelSelection selection,
                          SelectKernels(config, limits, target.gpu));
   QUIRE_ASSIGN_OR_RETURN(const WorkspaceLayout layout,
                          LayOutWorkspace(config, limits, selection, workspace));
-  auto plan = std::make_unique<CudaPlan>(target, config, limits, selection, layout);
+  auto plan = std::make_unique<DensePlan>(target, config, limits, selection, layout);
   QUIRE_RETURN_IF_ERROR(plan->LoadKernels());
   return plan;
 }
