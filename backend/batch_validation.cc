@@ -112,17 +112,19 @@ absl::Status CheckBatchOfSlots(const Batch& batch) {
       "%s is set with selection.slots, which reads none; drop it, or list positions", unused);
 }
 
-// What key ranges, a selection and TopKeys each need or exclude.
+// What key ranges, a selection and a packed format each need or exclude.
 absl::Status CheckSparseOptions(const AttentionConfig& config, const Batch& batch) {
   const KeyRanges& ranges = batch.key_ranges;
-  if (!ranges && config.selection.max_entries == 0) return absl::OkStatus();
+  const char* option = FirstSet({{"key_ranges", bool{ranges}},
+                                 {"selection.max_entries", config.selection.max_entries > 0},
+                                 {"kv_format", config.kv_format != CacheFormat::kPlain}});
+  if (option == nullptr) return absl::OkStatus();
   if (ranges && !ranges.first) return Missing("key_ranges.first", "key_ranges.last");
   if (ranges && !ranges.last) return Missing("key_ranges.last", "key_ranges.first");
   const char* excluded =
       FirstSet({{"tree_mask", batch.tree_mask != nullptr}, {"shard", batch.shard.world_size > 1}});
   if (excluded == nullptr) return absl::OkStatus();
-  return InvalidArgument("%s is set with %s; use one or the other", excluded,
-                         ranges ? "key_ranges" : "selection.max_entries");
+  return InvalidArgument("%s is set with %s; use one or the other", excluded, option);
 }
 
 absl::Status CheckAscending(const char* name, IndexArray bounds, int32_t s,

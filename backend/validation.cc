@@ -210,6 +210,10 @@ absl::Status CheckSelectionOptions(const AttentionConfig& config, const AttendAr
     return InvalidArgument(
         "extra is set, but the config's selection.max_extra_entries is 0; give its lists' length");
   }
+  if (args.alibi_slopes != nullptr && (shape.max_entries > 0 || FormatOf(config).packed())) {
+    return InvalidArgument("alibi_slopes is set with a %s; use one or the other",
+                           shape.max_entries > 0 ? "selection" : "kv_format");
+  }
   if (shape.max_entries == 0) {
     const char* option = FirstSet({{"selection.entries", args.selection.entries.data != nullptr},
                                    {"selection.counts", args.selection.counts.data != nullptr},
@@ -219,9 +223,6 @@ absl::Status CheckSelectionOptions(const AttentionConfig& config, const AttendAr
     return InvalidArgument(
         "%s is set, but the config's selection.max_entries is 0; it needs a plan with a selection",
         option);
-  }
-  if (args.alibi_slopes != nullptr) {
-    return InvalidArgument("alibi_slopes is set with a selection; use one or the other");
   }
   return absl::OkStatus();
 }

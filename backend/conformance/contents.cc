@@ -80,7 +80,8 @@ Contents::Bank MakePackedBank(const AttentionConfig& config, bool free_scales) {
       format.key.Load(stored, row, scales);
     }
     for (int group = 0; free_scales && group < format.key.groups(); ++group) {
-      const float factor = 0.7F + (static_cast<float>(Hash(group, index) % 601) / 1000);
+      // With four bits, every product is still a bf16, to which a backend may round it.
+      const float factor = static_cast<float>(9 + (Hash(group, index) % 7)) / 16;
       groups.Store(groups.Load(scales, group) * factor, group, scales);
     }
     if (free_scales) format.key.Load(stored, row, scales);

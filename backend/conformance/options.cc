@@ -162,9 +162,9 @@ bool SuitsSlots(const Scenario& s) {
 
 bool IsAllowed(const Scenario& s) {
   const AttentionConfig& config = s.config;
-  const bool is_sparse = s.has_ranges() || config.selection.max_entries > 0;
-  if (is_sparse && (s.tree_mask || s.shard.world_size > 1)) return false;
-  if (config.selection.max_entries > 0 && s.alibi != Sharing::kNone) return false;
+  const bool is_sparse = config.selection.max_entries > 0 || FormatOf(config).packed();
+  if ((is_sparse || s.has_ranges()) && (s.tree_mask || s.shard.world_size > 1)) return false;
+  if (is_sparse && s.alibi != Sharing::kNone) return false;
   if (config.selection.slots && !SuitsSlots(s)) return false;
   if (s.free_scales && s.append) return false;
   if (!FormatOf(config).splits_tokens()) return true;

@@ -192,10 +192,11 @@ void AddWrites(CaseList& list, CacheFormat format) {
     return result;
   };
   add("Smoke", {config(kBf16, 16)});
-  add("PagesOf1", {.config = config(kFp16, 1), .seed = 2, .int64_indices = true});
+  add("Fp16", {config(kFp16, 16)});
+  add("PagesOf1", {.config = config(kBf16, 1), .seed = 2, .int64_indices = true});
   add("PagesOf2",
       {.config = config(kBf16, 2), .seed = 3, .cache_layout = CacheLayout::kInterleaved});
-  add("PagesOf48", {.config = config(kFp16, 48),
+  add("PagesOf48", {.config = config(kBf16, 48),
                     .seed = 4,
                     .cache_layout = CacheLayout::kHeadsOutermost,
                     .row_layout = RowLayout::kSliced,
@@ -220,7 +221,7 @@ void AddAttention(CaseList& list, CacheFormat format) {
   constexpr std::array kPageSizes = {64, 1, 2, 16, 48};
   int turn = 0;
   for (const int heads : {1, 8, 12, 16, 32, 48, 64, 96, 128}) {
-    AttentionConfig config = Packed(heads, format, turn % 3 == 1 ? kFp16 : kBf16);
+    AttentionConfig config = Packed(heads, format, turn == 7 ? kFp16 : kBf16);
     config.page_size = kPageSizes[turn % kPageSizes.size()];
     list.Add(absl::StrCat("Packed", bytes, "Heads", heads),
              {.config = config,
@@ -262,7 +263,7 @@ void AddPackedCases(CaseList& list) {
   std::erase_if(options, [](const Option& option) { return option.name.starts_with("Fp8"); });
   AddOptionsInTurn(list, "Packed",
                    {{"656Decode", {Packed(16, k656), Uniform(1, {400, 1, 65, 0, 256})}},
-                    {"584Mixed", {Packed(16, k584, kFp16), {{17, 150}, {1, 200}, {0, 9}, {3, 70}}}},
+                    {"584Mixed", {Packed(16, k584), {{17, 150}, {1, 200}, {0, 9}, {3, 70}}}},
                     {"656Draft", {Packed(64, k656), {{2, 230}, {1, 64}, {2, 129}}}}},
                    options);
 }

@@ -27,8 +27,8 @@ std::vector<Cache> LatentCaches(int heads) {
   return {{"Bf16", Latent(heads)},
           {"Fp16", Latent(heads, kFp16)},
           {"Fp8", WithFp8(Latent(heads, heads % 32 == 0 ? kBf16 : kFp16))},
-          {"Packed656", Packed(heads, k656, heads % 3 == 0 ? kFp16 : kBf16)},
-          {"Packed584", Packed(heads, k584, heads % 3 == 0 ? kFp16 : kBf16)},
+          {"Packed656", Packed(heads, k656, heads == 48 ? kFp16 : kBf16)},
+          {"Packed584", Packed(heads, k584, heads == 96 ? kFp16 : kBf16)},
           {"Dim512", Latent(heads, 512, 512)},
           {"Dim320", heads % 3 == 0 ? WithFp8(Latent(heads, 320, 256)) : Latent(heads, 320, 256)}};
 }

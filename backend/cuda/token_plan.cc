@@ -8,7 +8,6 @@
 #include "backend/cuda/token_shares.h"
 #include "backend/cuda/workspace.h"
 #include "kernels/cuda/planner/block.h"
-#include "util/errors.h"
 #include "util/status_macros.h"
 
 namespace quire {
@@ -77,8 +76,6 @@ class SparsePlan final : public ListingPlan {
   }
 
   absl::Status Schedule(const Batch& batch, Stream stream) override {
-    if (batch.tree_mask != nullptr) return Refuse("tree_mask");
-    if (batch.shard.world_size > 1) return Refuse("shard");
     QUIRE_RETURN_IF_ERROR(target_.faults->Take());
     if (batch.num_tokens != batch_.num_tokens) sparse_.split = shares_.Split(batch.num_tokens);
     batch_ = batch;
@@ -92,7 +89,6 @@ class SparsePlan final : public ListingPlan {
   }
 
   absl::Status Attend(const AttendArgs& args, Stream stream) override {
-    if (args.alibi_slopes != nullptr) return Refuse("alibi_slopes");
     QUIRE_RETURN_IF_ERROR(target_.faults->Take());
     QUIRE_RETURN_IF_ERROR(TranslateAttend(config_, batch_, args, params_));
     QUIRE_RETURN_IF_ERROR(TranslateLists(config_, args, params_, sparse_));
@@ -113,12 +109,6 @@ class SparsePlan final : public ListingPlan {
   }
 
  private:
-  // Validation has refused each of these together with a selection.
-  absl::Status Refuse(const char* option) const {
-    return Unimplemented("cuda does not compute %s over kv_format %s; use a plain cache", option,
-                         CacheFormatName(config_.kv_format));
-  }
-
   SparseShares shares_;
   cuda::SparseParams sparse_;
   Batch batch_;

@@ -233,7 +233,7 @@ struct AttendParams {
   BatchView batch;
 };
 
-inline constexpr int kPlannedParamBytes = offsetof(AttendParams, direct.layouts);
+inline constexpr int kPlannedParamBytes = offsetof(AttendParams, batch.even_tokens);
 
 // Descriptors for Hopper's tensor copies, over (dim, token in page, head, page).
 struct TensorMaps {

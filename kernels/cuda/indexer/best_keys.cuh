@@ -21,9 +21,10 @@ class BlockSums {
  public:
   // Of the values that the lower warps give. The block must meet again before the next call.
   QUIRE_DEVICE int BeforeWarp(int value) {
-    if (Lane() == kWarpSize - 1) sums_[Warp()] = value;
+    const int warp = Warp();
+    if (Lane() == kWarpSize - 1) sums_[warp] = value;
     __syncthreads();
-    return __reduce_add_sync(kAllLanes, Lane() < Warp() ? sums_[Lane()] : 0);
+    return __reduce_add_sync(kAllLanes, Lane() < warp ? sums_[Lane()] : 0);
   }
 
   // The same, of the lower threads.

@@ -21,15 +21,6 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
-  // With no branch, so that it can stand among wgmmas.
-  QUIRE_DEVICE void ArriveIf(bool condition) {
-    asm volatile(
-        "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
-            address()),
-        "r"(static_cast<int>(condition))
-        : "memory");
-  }
-
   // A whole warp arrives once.
   QUIRE_DEVICE void ArriveAsWarp() {
     __syncwarp();
@@ -72,17 +63,6 @@ class Barrier {
         : "memory");
   }
 
-  QUIRE_DEVICE bool HasEnded(int phase) {
-    int ended;
-    asm volatile(
-        "{ .reg .pred ended; mbarrier.test_wait.parity.shared::cta.b64 ended, [%1], %2;"
-        "  selp.b32 %0, 1, 0, ended; }"
-        : "=r"(ended)
-        : "r"(address()), "r"(phase & 1)
-        : "memory");
-    return ended != 0;
-  }
-
   QUIRE_DEVICE uint32_t address() const { return SharedAddress(&state_); }
 
  private:
@@ -107,11 +87,6 @@ struct Handoff {
 
 // Orders ordinary shared-memory writes before reads and writes by wgmma and tensor copies.
 QUIRE_DEVICE void FenceAsyncProxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
-// REQUIRES: both are multiples of 16.
-QUIRE_DEVICE void PrefetchBytes(const char* address, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes) : "memory");
-}
 
 QUIRE_DEVICE void PrefetchTensorMap(const TensorMaps::Map& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");

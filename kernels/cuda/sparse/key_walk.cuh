@@ -10,7 +10,8 @@
 
 namespace quire::cuda {
 
-template <int kKeys>
+// A step is kTiles tiles, and `row` counts through them.
+template <int kKeys, int kTiles = 1>
 class KeyWalk {
  public:
   // By a whole warp.
@@ -41,11 +42,11 @@ class KeyWalk {
 
   QUIRE_DEVICE int tiles() const { return tiles_; }
 
-  // For each tile in turn, and then as often as is convenient. kNone if the row has no key.
+  // For each step in turn, and then as often as is convenient. kNone if the row has no key.
   QUIRE_DEVICE int Next() {
     const int64_t key = (int64_t{entry_} * list_.span.value()) + list_.span.Remainder(place_);
     const bool exists = place_ < end_ && key >= keys_.begin && key < keys_.end;
-    place_ += kKeys;
+    place_ += kTiles * kKeys;
     LoadEntry();
     return exists ? static_cast<int>(key) : kNone;
   }

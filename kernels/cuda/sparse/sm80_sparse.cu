@@ -62,13 +62,13 @@ class ListLoader {
   QUIRE_DEVICE int tiles() const { return walk_.tiles(); }
 
   QUIRE_DEVICE void Start(typename Config::Shared& shared, int stage) {
-    rows_ = SharedAddress(shared.stages[stage]) + (warp_ * kWarpKeys * kPanelBytes);
+    const uint32_t rows = SharedAddress(shared.stages[stage]) + (warp_ * kWarpKeys * kPanelBytes);
     const Cache& cache = list_.cache;
     const uint32_t missing = __ballot_sync(kAllLanes, !IsInPool(cache.paging, key_.entry));
     if (Lane() == 0) reinterpret_cast<uint8_t*>(&shared.hidden[stage])[warp_] = missing;
-    Start(keys_, rows_, cache.keys, params_.cache.keys, key_);
+    Start(keys_, rows, cache.keys, params_.cache.keys, key_);
     if constexpr (!Config::kIsLatent) {
-      Start(values_, rows_ + Config::kValuesOffset, cache.values, params_.cache.values, value_);
+      Start(values_, rows + Config::kValuesOffset, cache.values, params_.cache.values, value_);
     }
     CommitCopies();
     FindNext();
@@ -78,11 +78,8 @@ class ListLoader {
     WaitForCopies<0>();
     if (!is_fp8()) return;
     WithWidening(params_, [&](auto way) {
-      keys_.Widen(keys_.LandingWithin(rows_), rows_, way);
-      if constexpr (!Config::kIsLatent) {
-        const uint32_t rows = rows_ + Config::kValuesOffset;
-        values_.Widen(values_.LandingWithin(rows), rows, way);
-      }
+      keys_.Widen(way);
+      if constexpr (!Config::kIsLatent) values_.Widen(way);
     });
   }
 
@@ -103,9 +100,8 @@ class ListLoader {
                           const PagedTensor& own, const PendingRow& pending) const {
     const char* row = pending.Follow(list_.cache, tensor, piece_.kv_head);
     if (is_fp8()) {
-      gather.StartBytes(gather.LandingWithin(rows), list_.cache, tensor, row, pending.in_page,
-                        RelativeScale(tensor, own, piece_.kv_head));
-      gather.StartTail(rows, list_.cache, row);
+      gather.StartFp8(rows, list_.cache, tensor, row, pending.in_page,
+                      RelativeScale(tensor, own, piece_.kv_head));
     } else {
       Gather::StartWide(rows, tensor, row);
     }
@@ -116,7 +112,6 @@ class ListLoader {
   const SparsePiece& piece_;
   const KeyList& list_;
   int warp_;
-  uint32_t rows_;  // The warp's, in the stage last started.
   KeyWalk<kKeys> walk_;
   PendingRow key_;
   PendingRow value_;

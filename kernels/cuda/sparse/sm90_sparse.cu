@@ -7,210 +7,58 @@
 #include <cstdint>
 
 #include "kernels/cuda/kernels.h"
-#include "kernels/cuda/ptx/barrier.cuh"
 #include "kernels/cuda/ptx/mma.cuh"
 #include "kernels/cuda/ptx/wgmma.cuh"
-#include "kernels/cuda/sparse/key_walk.cuh"
 #include "kernels/cuda/sparse/results.cuh"
-#include "kernels/cuda/sparse/row_gather.cuh"
-#include "kernels/cuda/sparse/spec.h"
-#include "kernels/cuda/wide/gather.cuh"
+#include "kernels/cuda/sparse/sm90_loader.cuh"
 #include "kernels/cuda/wide/row_stores.cuh"
 
 namespace quire::cuda {
+namespace sm90_sparse {
 namespace {
 
-constexpr int kRows = kSm90SparseTile.rows;
-constexpr int kKeys = kSm90SparseTile.keys;
-constexpr int kStages = kSm90SparseTile.stages;
-constexpr int kWarps = kWarpgroupSize / kWarpSize;
-constexpr int kPanelStride = kKeys * kPanelBytes;
-constexpr int kRotaryPanel = kSparseValueDim / kPanelDims;
-constexpr int kPanels = kRotaryPanel + 1;
-constexpr int kRegisterPanels = 5;  // Of the queries.
-constexpr int kHalfColumns = kSparseValueDim / 2;
-constexpr int kLoaderRegisters = 48;
-constexpr int kScorerRegisters = 144;
+// The scorer keeps the 128 that the block was launched with.
+constexpr int kLoaderRegisters = 64;
 constexpr int kWeigherRegisters = 160;
 constexpr int kScorerBarrier = 1;
-
-// Any but keys ends the piece before.
-enum class Content : int32_t { kKeys, kQueries, kNothing };
-
-struct Note {
-  // From the scorer: what to multiply the output by, and at the end of a piece where it goes.
-  float factors[kRows];
-  char* destinations[kRows];
-  // From the loader.
-  alignas(8) uint16_t hidden[kWarps];  // A bit for each row that has no key.
-  Content content;
-};
-
-struct Shared {
-  char stages[kStages][kPanels * kPanelStride];
-  char other_queries[(kPanels - kRegisterPanels) * kPanelStride];
-  char landing[CeilDiv(kPanels, 2) * kPanelStride];  // For FP8 bytes, while both stages are busy.
-  Note notes[kStages];
-  Handoff handoffs[kStages];
-  Barrier scored[kStages];
-};
-static_assert(sizeof(Shared) <= kSm90SparseTile.shared_bytes);
-
-class Turn {
- public:
-  QUIRE_DEVICE int stage() const { return number_ % kStages; }
-  QUIRE_DEVICE int use() const { return number_ / kStages; }
-  QUIRE_DEVICE int previous_stage() const { return (number_ - 1) % kStages; }
-  QUIRE_DEVICE void Advance() { ++number_; }
-
- private:
-  uint32_t number_ = 0;
-};
 
 // A warp's first row, a lane's two, and which of those has accumulator i.
 QUIRE_DEVICE int FirstRow() { return 16 * (ThreadHere() / kWarpSize % kWarps); }
 QUIRE_DEVICE int Row(int r) { return FirstRow() + (LaneHere() / 4) + (8 * r); }
 QUIRE_DEVICE constexpr int RowOf(int i) { return (i / 2) % 2; }
 
-// Each warp fills 16 rows of every stage.
-template <Element kType>
-class Loader {
- public:
-  QUIRE_DEVICE Loader(const AttendParams& params, const SparseParams& sparse, Shared& shared)
-      : params_(params), sparse_(sparse), shared_(shared) {}
-
-  QUIRE_DEVICE void Run() {
-#pragma unroll 1
-    for (int number = blockIdx.x; number < sparse_.split.pieces; number += gridDim.x) {
-      LoadQueries(SparsePieceAt(params_, sparse_, number));
-#pragma unroll 1
-      for (int list = 0; list < (sparse_.lists[1].length > 0 ? 2 : 1); ++list) {
-        LoadKeys(SparsePieceAt(params_, sparse_, number), list);
-      }
-    }
-    Open();
-    Close(Content::kNothing);
-  }
-
- private:
-  using Gather = RowGather<kType, kKeys, 16, kPanels>;
-
-  // Returns the stage's address.
-  QUIRE_DEVICE uint32_t Open() {
-    shared_.handoffs[turn_.stage()].WaitUntilEmpty(turn_.use());
-    return SharedAddress(shared_.stages[turn_.stage()]);
-  }
-
-  // A lane arrives twice: for what it has asked to be copied, and for what it has stored.
-  QUIRE_DEVICE void Close(Content content) {
-    if (ThreadHere() == 0) shared_.notes[turn_.stage()].content = content;
-    Barrier& full = shared_.handoffs[turn_.stage()].full;
-    full.ArriveAfterCopies();
-    full.Arrive();
-    turn_.Advance();
-  }
-
-  QUIRE_DEVICE void LoadQueries(const SparsePiece& piece) {
-    const uint32_t stage = Open();
-    GatherQueries<kRows, kRotaryPanel>(params_, params_.query, kSparseValueDim, piece, 16 * warp_,
-                                       stage);
-    GatherQueries<kRows, 1>(params_, params_.query_rope, params_.shape.key_dim - kSparseValueDim,
-                            piece, 16 * warp_, stage + (kRotaryPanel * kPanelStride));
-    Close(Content::kQueries);
-  }
-
-  // A tile's entries are read three tiles ahead and its table two, so that its rows can be on their
-  // way to L2 while the tile before is widened.
-  QUIRE_DEVICE void LoadKeys(const SparsePiece& piece, int list_number) {
-    const KeyList& list = sparse_.lists[list_number];
-    const Cache& cache = list.cache;
-    const bool is_fp8 = BytesOf(params_.shape.kv_type) == 1;
-    const float scale = RelativeScale(cache.keys, params_.cache.keys, piece.kv_head);
-    KeyWalk<kKeys> walk(params_, sparse_, piece, list_number, (16 * warp_) + (LaneHere() % 16));
-    const auto find_next = [&] {
-      return PendingRow(cache, cache.keys, TableOf(list, piece), walk.Next());
-    };
-    PendingRow next = find_next();
-    const char* row = next.Follow(cache, cache.keys, piece.kv_head);
-    int in_page = next.in_page;
-    next = find_next();
-#pragma unroll 1
-    for (int tiles = walk.tiles(); tiles > 0; --tiles) {
-      const uint32_t landing = SharedAddress(shared_.landing) + (16 * warp_ * kPanelBytes);
-      Gather gather(sparse_.packing);
-      if (is_fp8) gather.StartBytes(landing, cache, cache.keys, row, in_page, scale);
-      CommitCopies();
-      const char* next_row = next.Follow(cache, cache.keys, piece.kv_head);
-      if (next_row != nullptr && LaneHere() < 16 && !cache.half_aligned) {
-        PrefetchBytes(next_row, cache.keys.row_bytes);
-      }
-      __syncwarp();
-      in_page = next.in_page;
-      next = find_next();
-
-      const uint32_t rows = Open() + (16 * warp_ * kPanelBytes);
-      const uint32_t missing = __ballot_sync(kAllLanes, row == nullptr);
-      if (LaneHere() == 0) shared_.notes[turn_.stage()].hidden[warp_] = missing;
-      if (is_fp8) {
-        gather.StartTail(rows, cache, row);
-        CommitCopies();
-        WaitForCopies<1>();
-        gather.Widen(landing, rows, ByConversion());
-        FenceAsyncProxy();
-      } else {
-        Gather::StartWide(rows, cache.keys, row);
-      }
-      Close(Content::kKeys);
-      row = next_row;
-    }
-  }
-
-  const AttendParams& params_;
-  const SparseParams& sparse_;
-  Shared& shared_;
-  int warp_ = WarpHere();
-  Turn turn_;
-};
-
 template <Element kType>
 class Scorer {
  public:
   QUIRE_DEVICE Scorer(const AttendParams& params, const SparseParams& sparse, Shared& shared)
-      : params_(params), sparse_(sparse), shared_(shared) {}
+      : params_(params), sparse_(sparse), shared_(shared), turn_(shared) {}
 
   QUIRE_DEVICE void Run() {
-    shared_.handoffs[0].WaitUntilFull(0);
+    Await(kFront);
 #pragma unroll 1
     for (int number = blockIdx.x; number < sparse_.split.pieces; number += gridDim.x) {
       Begin(SparsePieceAt(params_, sparse_, number));
-      // The weighers get a tile's weights when the next tile is nearly scored, if that has landed.
-      // Their products then run under its softmax.
 #pragma unroll 1
-      for (bool has_weights = false;; has_weights = true) {
-        turn_.Advance();
-        Barrier& full = shared_.handoffs[turn_.stage()].full;
-        const bool delays =
-            has_weights && full.HasEnded(turn_.use()) && note().content == Content::kKeys;
-        if (!delays) HandOver(turn_.previous_stage());
-        __syncwarp();
-        full.Wait(turn_.use());
-        if (Uniform(static_cast<int>(note().content)) != static_cast<int>(Content::kKeys)) break;
-        AddTile(delays);
-      }
+      while (Next() == Content::kKeys) AddTile();
       End(SparsePieceAt(params_, sparse_, number));
     }
-    HandOver(turn_.stage());
+    turn_.scored().Arrive();
     HandleSparseFaults(params_, sparse_);
   }
 
  private:
-  static constexpr int kSteps = kRegisterPanels * kPanelDims / 16;
-  static constexpr int kOtherSteps = (kSparseKeyDim / 16) - kSteps;
-  static constexpr int kHandOverStep = kOtherSteps - 8;
+  static constexpr int kFrontSteps = kFrontPanels * kPanelDims / 16;
+  static constexpr int kBackSteps = (kSparseKeyDim / 16) - kFrontSteps;
 
-  QUIRE_DEVICE Note& note() const { return shared_.notes[turn_.stage()]; }
-  QUIRE_DEVICE uint32_t stage() const { return SharedAddress(shared_.stages[turn_.stage()]); }
-  QUIRE_DEVICE void HandOver(int stage) const { shared_.scored[stage].Arrive(); }
+  QUIRE_DEVICE Note& note() const { return turn_.note(); }
+  QUIRE_DEVICE void Await(Part part) const { turn_.handoff(part).WaitUntilFull(turn_.use()); }
+
+  QUIRE_DEVICE Content Next() {
+    turn_.scored().Arrive();
+    turn_.Advance();
+    Await(kFront);
+    return turn_.content();
+  }
 
   // Where the lane points ldmatrix and stmatrix for the warp's rows of a panel.
   static QUIRE_DEVICE uint32_t OwnBlock(uint32_t panel) {
@@ -220,54 +68,58 @@ class Scorer {
   QUIRE_DEVICE void Begin(const SparsePiece& piece) {
     factor_ = ScoreFactor(params_, piece.kv_head);
     totals_[0] = totals_[1] = {-kInfinity, EmptySum(params_, piece)};
-    const uint32_t from = OwnBlock(stage());
-    const uint32_t to = OwnBlock(SharedAddress(shared_.other_queries));
+    const uint32_t from = OwnBlock(turn_.Panel(0));
+    const uint32_t to = OwnBlock(SharedAddress(shared_.back_queries));
+    Await(kBack);
 #pragma unroll
-    for (int step = 0; step < kOtherSteps; ++step) {
+    for (int step = 0; step < kBackSteps; ++step) {
       uint32_t block[4];
-      LoadMatrices(ChunkAfter<kRows>(from, 0, 2 * (kSteps + step)), block);
+      LoadMatrices(ChunkAfter<kRows>(from, 0, 2 * (kFrontSteps + step)), block);
       StoreMatrices(ChunkAfter<kRows>(to, 0, 2 * step), block);
     }
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
+    for (int step = 0; step < kFrontSteps; ++step) {
       LoadMatrices(ChunkAfter<kRows>(from, 0, 2 * step), queries_[step]);
     }
     FenceAsyncProxy();
     SyncAt(kScorerBarrier, kWarpgroupSize);
   }
 
-  QUIRE_DEVICE void AddTile(bool hands_over) {
-    const SharedOperand<kKeys> keys(Uniform(static_cast<int>(stage())));
-    const SharedOperand<kRows> others(SharedAddress(shared_.other_queries));
+  QUIRE_DEVICE void AddTile() {
+    const SharedOperand<kKeys> keys(Uniform(static_cast<int>(turn_.Panel(0))));
+    const SharedOperand<kRows> back(SharedAddress(shared_.back_queries));
+    const uint2 hidden = LoadShared(SharedAddress(note().hidden));
     float scores[kKeys / 2];
     FenceAsyncProxy();
     BeginWgmmas();
     Wgmma<kType, SumOver::kColumns, false>(queries_[0], keys.Columns(0), scores);
 #pragma unroll
-    for (int step = 1; step < kSteps; ++step) {
+    for (int step = 1; step < kFrontSteps; ++step) {
       Wgmma<kType, SumOver::kColumns, true>(queries_[step], keys.Columns(step), scores);
     }
+    CommitWgmmas();
+    Await(kBack);
+    FenceAsyncProxy();
+    BeginWgmmas();
 #pragma unroll
-    for (int step = 0; step < kOtherSteps; ++step) {
-      if (step == kHandOverStep) shared_.scored[turn_.previous_stage()].ArriveIf(hands_over);
-      Wgmma<kType, SumOver::kColumns, true>(others.Columns(step), keys.Columns(kSteps + step),
+    for (int step = 0; step < kBackSteps; ++step) {
+      Wgmma<kType, SumOver::kColumns, true>(back.Columns(step), keys.Columns(kFrontSteps + step),
                                             scores);
     }
     CommitWgmmas();
     WaitForWgmmas<0>();
     Pin(scores);
-    Mask(scores);
+    Mask(scores, hidden);
     Weigh(scores);
   }
 
-  QUIRE_DEVICE void Mask(float (&scores)[kKeys / 2]) const {
+  QUIRE_DEVICE void Mask(float (&scores)[kKeys / 2], uint2 hidden) const {
 #pragma unroll
     for (float& score : scores) score = __fmul_rn(score, factor_);
     if (params_.scoring.cap > 0) [[unlikely]] {
 #pragma unroll
       for (float& score : scores) score = SoftCap(params_.scoring, score);
     }
-    const uint2 hidden = LoadShared(SharedAddress(note().hidden));
     if ((hidden.x | hidden.y) == 0) return;
     const uint32_t words[] = {hidden.x >> (2 * (LaneHere() % 4)),
                               hidden.y >> (2 * (LaneHere() % 4))};
@@ -290,7 +142,7 @@ class Scorer {
       if (LaneHere() % 4 == 0) note().factors[Row(r)] = factor;
     }
     SyncAt(kScorerBarrier, kWarpgroupSize);  // No warp still reads the rotary panel.
-    const uint32_t to = OwnBlock(stage() + (kRotaryPanel * kPanelStride));
+    const uint32_t to = OwnBlock(turn_.Panel(kRotaryPanel));
 #pragma unroll
     for (int step = 0; step < kKeys / 16; ++step) {
       uint32_t weights[4];
@@ -334,97 +186,100 @@ class Scorer {
   Turn turn_;
   float factor_;
   RowTotal totals_[2];  // The sums are over this lane's keys.
-  uint32_t queries_[kSteps][4];
+  uint32_t queries_[kFrontSteps][4];
 };
 
-// Keeps the output's columns from kHalfColumns * half on.
+// Keeps half the output's columns in each part of a stage.
 template <Element kType>
 class Weigher {
  public:
   QUIRE_DEVICE Weigher(const SparseParams& sparse, Shared& shared, int half)
-      : sparse_(sparse), shared_(shared), half_(half) {}
+      : sparse_(sparse), half_(half), turn_(shared) {}
 
   QUIRE_DEVICE void Run() {
     Content content = Next();
     Release();
 #pragma unroll 1
     while (content == Content::kQueries) {
-      Output left = {};
-      Output right = {};
+      Output front = {};
+      Output back = {};
 #pragma unroll 1
-      while ((content = Next()) == Content::kKeys) AddTile(left, right);
-      Store(left, right);
+      while ((content = Next()) == Content::kKeys) AddTile(front, back);
+      Store(front, back);
     }
   }
 
  private:
-  // One instruction cannot have as many accumulators as the block was launched with registers.
-  static constexpr int kColumns = kHalfColumns / 2;
+  static constexpr int kColumns = kSparseValueDim / 4;
+  static_assert(2 * kColumns == kFrontPanels * kPanelDims);
   using Output = float[kColumns / 2];
 
-  QUIRE_DEVICE const Note& note() const { return shared_.notes[turn_.stage()]; }
-
   QUIRE_DEVICE Content Next() {
-    shared_.scored[turn_.stage()].Wait(turn_.use());
-    return static_cast<Content>(Uniform(static_cast<int>(note().content)));
+    turn_.scored().Wait(turn_.use());
+    return turn_.content();
   }
 
-  QUIRE_DEVICE void Release() {
-    shared_.handoffs[turn_.stage()].empty.Arrive();
+  QUIRE_DEVICE void Release(bool front_too = true) {
+    if (front_too) turn_.handoff(kFront).empty.Arrive();
+    turn_.handoff(kBack).empty.Arrive();
     turn_.Advance();
   }
 
-  QUIRE_DEVICE void AddTile(Output& left, Output& right) {
-    const float factors[] = {note().factors[Row(0)], note().factors[Row(1)]};
+  QUIRE_DEVICE void AddTile(Output& front, Output& back) {
+    const float factors[] = {turn_.note().factors[Row(0)], turn_.note().factors[Row(1)]};
     if (AnyLane(factors[0] != 1 || factors[1] != 1)) {
 #pragma unroll
       for (int i = 0; i < kColumns / 2; ++i) {
-        left[i] *= factors[RowOf(i)];
-        right[i] *= factors[RowOf(i)];
+        front[i] *= factors[RowOf(i)];
+        back[i] *= factors[RowOf(i)];
       }
     }
-    constexpr int kStride = kColumns / kPanelDims * kPanelStride;
-    const uint32_t stage = Uniform(static_cast<int>(SharedAddress(shared_.stages[turn_.stage()])));
+    const uint32_t stage = Uniform(static_cast<int>(turn_.Panel(0)));
     const SharedOperand<kRows> weights(stage + (kRotaryPanel * kPanelStride));
-    const SharedOperand<kKeys> left_values(stage + (2 * half_ * kStride));
-    const SharedOperand<kKeys> right_values(stage + (((2 * half_) + 1) * kStride));
-    Pin(left);
-    Pin(right);
-    BeginWgmmas();
+    const auto start = [&](Part part, Output& output) {
+      const SharedOperand<kKeys> values(
+          stage + (((2 * part) + half_) * kColumns / kPanelDims * kPanelStride));
 #pragma unroll
-    for (int step = 0; step < kKeys / 16; ++step) {
-      Wgmma<kType, SumOver::kRows, true>(weights.Columns(step), left_values.Rows(step), left);
-      Wgmma<kType, SumOver::kRows, true>(weights.Columns(step), right_values.Rows(step), right);
-    }
-    CommitWgmmas();
+      for (int step = 0; step < kKeys / 16; ++step) {
+        Wgmma<kType, SumOver::kRows, true>(weights.Columns(step), values.Rows(step), output);
+      }
+      CommitWgmmas();
+    };
+    Pin(front);
+    Pin(back);
+    BeginWgmmas();
+    start(kFront, front);
+    start(kBack, back);
+    WaitForWgmmas<1>();
+    turn_.handoff(kFront).empty.Arrive();
     WaitForWgmmas<0>();
-    Pin(left);
-    Pin(right);
-    Release();
+    Pin(front);
+    Pin(back);
+    Release(false);
   }
 
-  QUIRE_DEVICE void Store(const Output& left, const Output& right) {
-    char* const destinations[] = {note().destinations[Row(0)], note().destinations[Row(1)]};
-    const float factors[] = {note().factors[Row(0)], note().factors[Row(1)]};
+  QUIRE_DEVICE void Store(const Output& front, const Output& back) {
+    const Note& note = turn_.note();
+    char* const destinations[] = {note.destinations[Row(0)], note.destinations[Row(1)]};
+    const float factors[] = {note.factors[Row(0)], note.factors[Row(1)]};
     Release();
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       if (!AnyLane(destinations[r] != nullptr)) continue;
-      const int columns = destinations[r] != nullptr ? kHalfColumns : 0;
+      const int columns = destinations[r] != nullptr ? kSparseValueDim : 0;
       if (sparse_.split.parts.value() > 1) {
-        float* to = reinterpret_cast<float*>(destinations[r]) + (half_ * kHalfColumns);
-        StoreFloatRow(to, 0, columns, r, left);
-        StoreFloatRow(to, kColumns, columns, r, right);
+        float* to = reinterpret_cast<float*>(destinations[r]) + (half_ * kColumns);
+        StoreFloatRow(to, 0, columns, r, front);
+        StoreFloatRow(to, 2 * kColumns, columns, r, back);
       } else {
-        char* to = destinations[r] + (2 * half_ * kHalfColumns);
-        StoreScaledRow<kType>(to, 0, columns, r, left, factors[r]);
-        StoreScaledRow<kType>(to, kColumns, columns, r, right, factors[r]);
+        char* to = destinations[r] + (2 * half_ * kColumns);
+        StoreScaledRow<kType>(to, 0, columns, r, front, factors[r]);
+        StoreScaledRow<kType>(to, 2 * kColumns, columns, r, back, factors[r]);
       }
     }
   }
 
   const SparseParams& sparse_;
-  Shared& shared_;
   int half_;
   Turn turn_;
 };
@@ -436,7 +291,9 @@ __global__ void __launch_bounds__(kSm90SparseTile.threads, 1)
   extern __shared__ __align__(kTileAlignment) char memory[];
   auto& shared = *reinterpret_cast<Shared*>(memory);
   if (Thread() < kStages) {
-    shared.handoffs[Thread()].Initialize(2 * kWarpgroupSize, 2 * kWarpgroupSize);
+    for (Handoff& handoff : shared.handoffs[Thread()]) {
+      handoff.Initialize(2 * kWarpgroupSize, 2 * kWarpgroupSize);
+    }
     shared.scored[Thread()].Initialize(kWarpgroupSize);
   }
   PrefetchParams<kPlannedParamBytes>(params);
@@ -449,7 +306,6 @@ __global__ void __launch_bounds__(kSm90SparseTile.threads, 1)
     LowerRegisterLimit<kLoaderRegisters>();
     Loader<kType>(params, sparse, shared).Run();
   } else if (warpgroup == 1) {
-    RaiseRegisterLimit<kScorerRegisters>();
     Scorer<kType>(params, sparse, shared).Run();
   } else {
     RaiseRegisterLimit<kWeigherRegisters>();
@@ -458,10 +314,11 @@ __global__ void __launch_bounds__(kSm90SparseTile.threads, 1)
 }
 
 }  // namespace
+}  // namespace sm90_sparse
 
 Kernel Sm90SparseEntry(const Shape& shape, const Tile& /*tile*/) {
   return InstanceFor<Element::kHalf, Element::kBFloat16>(
-      shape.query_type, [&]<Element kType>() { return AsKernel(Sm90Sparse<kType>); });
+      shape.query_type, [&]<Element kType>() { return AsKernel(sm90_sparse::Sm90Sparse<kType>); });
 }
 
 }  // namespace quire::cuda

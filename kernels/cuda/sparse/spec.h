@@ -60,7 +60,7 @@ inline constexpr KernelSpec kSm80SparseGqa = {
     .entry = QUIRE_ENTRY(Sm80SparseEntry),
 };
 
-// Two stages, four panels of queries, five of FP8 bytes, and what the warps tell each other.
+// Two stages, five panels of queries, five of FP8 bytes, and what the warps tell each other.
 inline constexpr Tile kSm90SparseTile = {
     .key_dim = kSparseKeyDim,
     .value_dim = kSparseValueDim,
@@ -68,7 +68,7 @@ inline constexpr Tile kSm90SparseTile = {
     .keys = 64,
     .threads = 4 * kWarpgroupSize,
     .stages = 2,
-    .shared_bytes = (2 * 64 * kSparseKeyDim * 2) + ((4 + 5) * 64 * 128) + 2048,
+    .shared_bytes = (2 * 64 * kSparseKeyDim * 2) + ((5 + 5) * 64 * 128) + 3072,
     .is_persistent = true};
 
 Kernel Sm90SparseEntry(const Shape& shape, const Tile& tile);
