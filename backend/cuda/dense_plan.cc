@@ -142,7 +142,7 @@ class DensePlan final : public Plan {
     const bool is_plain = !direct_ && !params_.scoring.has_options;
     launcher.Run(LaunchFor(cuda::Role::kNarrow, is_plain ? lean_ : narrow_), params_);
     if (selection_.has_merge_kernel && !direct_) {
-      launcher.Run({cuda::MergePartsKernel(), target_.gpu.sms, cuda::kSimpleThreads}, params_);
+      launcher.Run({cuda::MergePartsKernel(), target_.gpu.sms, cuda::kMergeThreads}, params_);
     }
     const cuda::Launch wide = LaunchFor(cuda::Role::kWide, wide_);
     if (wide.kernel == nullptr) return;

@@ -120,7 +120,7 @@ class IndexerPlan final : public ListingPlan {
               const ChosenKernel& kernel, void* workspace)
       : ListingPlan(target, config, limits, kernel, workspace),
         shares_(config, limits, kernel.tile, target.gpu),
-        indexer_{.tokens = planner_.tokens, .packing = PackingOf(config)} {
+        indexer_{.tokens = planner_.tokens} {
     carver_.Take(indexer_.scratch, shares_.scratch_words());
   }
 

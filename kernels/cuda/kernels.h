@@ -42,9 +42,13 @@ Kernel SurveyKernel();                         // One block for each sequence.
 Kernel PlannerKernel(bool tables_are_shared);  // One block.
 Kernel TokensKernel();                         // A thread for each token.
 
+// AttendParams, on a block for each SM. Two fit one, so all can be waiting on the SMs that a small
+// decode leaves idle.
+inline constexpr int kMergeThreads = 128;
+Kernel MergePartsKernel();
+
 // The rest take any number of blocks of this size.
 inline constexpr int kSimpleThreads = 256;
-Kernel MergePartsKernel();    // AttendParams.
 Kernel MergeSparseKernel();   // AttendParams and SparseParams; see sparse/params.h for its blocks.
 Kernel AppendKernel();        // AttendParams and a Packing.
 Kernel DirectAppendKernel();  // AttendParams; one block for each sequence.

@@ -11,6 +11,8 @@ GRAPHS = {"enforce_eager": False, "max_cudagraph_capture_size": 64}
 FULL = GRAPHS | {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL"}}
 DECODE = GRAPHS | {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
 V1 = {"environment": {"VLLM_USE_V2_MODEL_RUNNER": "0"}}
+# vLLM sets this itself, but only after a class override has imported the code that reads it.
+BROKEN_UP = {"environment": {"VLLM_USE_BREAKABLE_CUDAGRAPH": "1"}}
 UNBROKEN = {"environment": {"VLLM_USE_BREAKABLE_CUDAGRAPH": "0"}}
 # vLLM cuts an image if a chunk starts with it and has too little room. At this size none does.
 IMAGES = {"images": True, "max_num_batched_tokens": 256, "disable_chunked_mm_input": True}
@@ -38,7 +40,7 @@ if GPUS:
         "gemma-4-compiled": ("gemma-4", IMAGES | GRAPHS),
         "v3.2-graphs": ("deepseek-v3.2", GRAPHS),
         "v3.2-packed-graphs": ("deepseek-v3.2", PACKED | GRAPHS),
-        "v3.2-portable": ("deepseek-v3.2", PORTABLE | GRAPHS),
+        "v3.2-portable": ("deepseek-v3.2", PORTABLE | GRAPHS | BROKEN_UP),
         "v3.2-portable-compiled": ("deepseek-v3.2", PORTABLE | GRAPHS | UNBROKEN),
         "llama-compiled": ("llama", GRAPHS),
         "llama-full": ("llama", FULL),

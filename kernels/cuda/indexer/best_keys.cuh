@@ -1,7 +1,8 @@
 // A block finds the k highest of a token's ranks, in the order in which they lie.
 //
-// A radix selection finds the least rank that is taken, eleven bits at a time. Each warp then
-// counts the winners in its own run of the ranks, and so knows where to put them.
+// A radix selection finds the least rank that is taken, eleven bits at a time. A last pass marks
+// the winners, and each thread lists those of one short run. All of it is bound by the integer
+// unit, so a pass spends only a few instructions on each rank.
 
 #pragma once
 
@@ -19,18 +20,20 @@ inline constexpr int kIndexerWarps = kIndexerThreads / kWarpSize;
 // Lives in shared memory.
 class BlockSums {
  public:
-  // Of the values that the lower warps give. The block must meet again before the next call.
-  QUIRE_DEVICE int BeforeWarp(int value) {
-    const int warp = Warp();
-    if (Lane() == kWarpSize - 1) sums_[warp] = value;
-    __syncthreads();
-    return __reduce_add_sync(kAllLanes, Lane() < warp ? sums_[Lane()] : 0);
-  }
+  struct Sums {
+    int before;  // Over the lower threads.
+    int all;
+  };
 
-  // The same, of the lower threads.
-  QUIRE_DEVICE int BeforeThread(int value) {
+  // The block must meet again before the next call.
+  QUIRE_DEVICE Sums Scan(int value) {
+    const int warp = Warp();
     const int through = ScanLanes<kWarpSize>(value);
-    return BeforeWarp(through) + through - value;
+    if (Lane() == kWarpSize - 1) sums_[warp] = through;
+    __syncthreads();
+    const int sum = Lane() < kIndexerWarps ? sums_[Lane()] : 0;
+    return {__reduce_add_sync(kAllLanes, Lane() < warp ? sum : 0) + through - value,
+            __reduce_add_sync(kAllLanes, sum)};
   }
 
  private:
@@ -46,48 +49,43 @@ struct BestKeysMemory {
     int count;
   };
 
-  int4 histogram[(1 << kDigitBits) / 4];
+  int4 histogram[((1 << kDigitBits) / 4) + 1];
+  // A byte for each four ranks. Its low half says which are above the threshold, and its high half
+  // which equal it.
+  uint4 marks[kIndexerThreads];
   uint32_t ranks[kMaxTopKeys];
   int32_t positions[kMaxTopKeys];
-  BlockSums sums[2];
+  BlockSums sums;
   Digit digit;
 };
 
 class BestKeys {
  public:
-  // The candidates are the `earlier` best of previous stretches, whose positions are in `entries`,
-  // and then `keys`, which lie in one stretch.
+  // The candidates are `keys`, which lie in one stretch, and the `earlier` best of previous ones.
+  // Those have their positions in `entries`, and their ranks just before the stretch's.
   QUIRE_DEVICE BestKeys(const IndexerParams& indexer, BestKeysMemory& memory, int row,
                         int32_t* entries, int earlier, KeyRange keys)
       : memory_(memory),
-        row_(indexer.Row(row)),
+        stretch_(indexer.Row(row) + indexer.best_words),
         entries_(entries),
-        k_(indexer.k),
-        candidates_(earlier + keys.end - keys.begin),
-        earlier_fours_(CeilDiv(earlier, 4)),
-        fours_(earlier_fours_ + keys.Tiles(4)),
-        key_of_first_((keys.begin & -4) - (4 * earlier_fours_)) {
-    const int origin = keys.begin - indexer.stretch_keys.Remainder(keys.begin);
-    skipped_fours_ = (indexer.best_words + key_of_first_ - origin) / 4;
-    // Blanks out what shares a load with a candidate.
-    uint32_t* by_key = row_ + indexer.best_words - origin;
-    if (const int i = Thread(); i < 4) {
-      if (earlier + i < 4 * earlier_fours_) row_[earlier + i] = 0;
-      if (i < keys.begin % 4) by_key[keys.begin - 1 - i] = 0;
-      if (keys.end + i < RoundUp(keys.end, 4)) by_key[keys.end + i] = 0;
-    }
-  }
+        origin_(keys.begin - indexer.stretch_keys.Remainder(keys.begin)),
+        words_{keys.begin - origin_ - earlier, keys.end - origin_},
+        k_(Min(indexer.k, words_.end - words_.begin)) {}
 
-  // By the block. Leaves the winners' positions in `entries`, and their ranks as the row's best.
-  QUIRE_DEVICE void Run() {
+  // By the block. Leaves the winners as the earlier best, if `goes_on`, and always in `entries`.
+  QUIRE_DEVICE void Run(bool goes_on) {
+    // Blanks out what shares a load with a candidate.
+    if (const int i = Thread(); i < 4) {
+      if (i < (words_.begin & 3)) stretch_[words_.begin - 1 - i] = 0;
+      if (i < (-words_.end & 3)) stretch_[words_.end + i] = 0;
+    }
     __syncthreads();
-    if (candidates_ > k_) FindThreshold();
-    Collect();
-    __syncthreads();
+    if (k_ < words_.end - words_.begin) FindThreshold();
+    Collect(goes_on);
 #pragma unroll 1
-    for (int i = Thread(); i < Min(candidates_, k_); i += kIndexerThreads) {
+    for (int i = Thread(); i < k_; i += kIndexerThreads) {
       entries_[i] = memory_.positions[i];
-      row_[i] = memory_.ranks[i];
+      if (goes_on) stretch_[i - k_] = memory_.ranks[i];
     }
   }
 
@@ -95,131 +93,145 @@ class BestKeys {
   static constexpr int kDigitBits = BestKeysMemory::kDigitBits;
   static constexpr int kBins = 1 << kDigitBits;
   static_assert(kBins == 4 * kIndexerThreads);
+  static constexpr int kLoads = sizeof(uint4);  // That a thread has in flight.
+  static constexpr int kStepWords = 4 * kIndexerThreads;
 
-  // Calls visit(number, ranks) for the lane's fours, with kBatch loads in flight. The whole warp
-  // makes every call, with zeros past the end of its run.
-  template <int kBatch, typename Visit>
-  QUIRE_DEVICE void ForEachFour(Visit visit) const {
-    const int each = RoundUp(CeilDiv(fours_, kIndexerWarps), kWarpSize);
-    const int end = Min((Warp() + 1) * each, fours_);
+  // Calls visit(load, ranks) for the thread's fours of the batch that starts at word `first`. The
+  // last step is filled up with zeros.
+  template <typename Visit>
+  QUIRE_DEVICE void ForEachFour(int first, Visit visit) const {
+    const int own = first + (4 * Thread());
+    uint32_t ranks[kLoads][4];
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      LoadChunkIf(i * kStepWords < words_.end - own, stretch_ + own + (i * kStepWords), ranks[i]);
+    }
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      if (i * kStepWords >= words_.end - first) break;
+      visit(i, ranks[i]);
+    }
+  }
+
+  // Counts the ranks that start with the threshold's bits above kTop, by their next digit. The
+  // others go to one more bin, which costs less than a branch.
+  template <int kTop, int kShift>
+  QUIRE_DEVICE void CountDigits() {
+    auto* bins = reinterpret_cast<int*>(memory_.histogram);
+    memory_.histogram[Thread()] = {};
+    __syncthreads();
 #pragma unroll 1
-    for (int first = Warp() * each; first < end; first += kBatch * kWarpSize) {
-      uint32_t ranks[kBatch][4];
+    for (int first = words_.begin & -4; first < words_.end; first += kLoads * kStepWords) {
+      ForEachFour(first, [&](int /*load*/, const uint32_t(&ranks)[4]) {
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const int four = first + (i * kWarpSize) + Lane();
-        LoadChunkIf(four < end, row_ + (4 * (four + (four < earlier_fours_ ? 0 : skipped_fours_))),
-                    ranks[i]);
-      }
+        for (const uint32_t rank : ranks) {
+          const uint32_t digit = kTop == 32
+                                     ? rank >> kShift
+                                     : Min((rank - threshold_) >> kShift, 1U << (kTop - kShift));
+          atomicAdd(&bins[digit], 1);
+        }
+      });
+    }
+    __syncthreads();
+  }
+
+  // Adds that digit to the threshold. Returns whether no further one matters.
+  template <int kTop>
+  QUIRE_DEVICE bool FindDigit() {
+    constexpr int kShift = Max(kTop - kDigitBits, 0);
+    CountDigits<kTop, kShift>();
+    const int4 own = 4 * Thread() < 1 << (kTop - kShift) ? memory_.histogram[Thread()] : int4{};
+    const int counts[] = {own.x, own.y, own.z, own.w};
+    const auto [before, all] = memory_.sums.Scan(own.x + own.y + own.z + own.w);
+    int above = all - before;
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (first + (i * kWarpSize) < end) visit(first + (i * kWarpSize) + Lane(), ranks[i]);
+    for (int i = 0; i < 4; ++i) {
+      above -= counts[i];
+      if (above < ties_ && above + counts[i] >= ties_) {
+        memory_.digit = {(4 * Thread()) + i, above, counts[i]};
       }
     }
+    __syncthreads();
+    const BestKeysMemory::Digit digit = memory_.digit;
+    threshold_ |= static_cast<uint32_t>(digit.value) << kShift;
+    ties_ -= digit.above;
+    if (digit.count > ties_) return false;
+    --threshold_;
+    ties_ = 0;
+    return true;
   }
 
   // Ends with the ranks above `threshold_` taken, and the first `ties_` that equal it.
   QUIRE_DEVICE void FindThreshold() {
-    auto* bins = reinterpret_cast<int*>(memory_.histogram);
-    uint32_t known = 0;  // The bits of the threshold that have been found.
     ties_ = k_;
+    if (!FindDigit<32>() && !FindDigit<32 - kDigitBits>()) FindDigit<32 - (2 * kDigitBits)>();
+  }
+
+  QUIRE_DEVICE void Mark(int first) {
+    auto* marks = reinterpret_cast<uint8_t*>(memory_.marks);
+    memory_.marks[Thread()] = {};
+    __syncthreads();
+    ForEachFour(first, [&](int load, const uint32_t(&ranks)[4]) {
+      uint32_t mark = 0;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) mark += ranks[i] > threshold_ ? 1 << i : 0;
+      if (ties_ > 0) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) mark += ranks[i] == threshold_ ? 16 << i : 0;
+      }
+      marks[(load * kIndexerThreads) + Thread()] = mark;
+    });
+    __syncthreads();
+  }
+
+  // The low halves of sixteen bytes.
+  static QUIRE_DEVICE uint64_t LowHalves(uint4 words, int shift) {
+    const auto of_two = [&](uint32_t low, uint32_t high) {
+      const auto paired = [&](uint32_t word) {
+        const uint32_t halves = (word >> shift) & 0x0F0F0F0F;
+        return halves | (halves >> 4);
+      };
+      return __byte_perm(paired(low), paired(high), 0x6420);
+    };
+    return (uint64_t{of_two(words.z, words.w)} << 32) | of_two(words.x, words.y);
+  }
+
+  // Lists the winners in shared memory.
+  QUIRE_DEVICE void Collect(bool with_ranks) {
+    int listed = 0;
 #pragma unroll 1
-    for (int shift = 32 - kDigitBits;; shift = Max(shift - kDigitBits, 0)) {
-      memory_.histogram[Thread()] = {};
-      __syncthreads();
-      // The highest digits come first.
-      ForEachFour<8>([&](int /*four*/, const uint32_t(&ranks)[4]) {
-#pragma unroll
-        for (const uint32_t rank : ranks) {
-          if (((rank ^ threshold_) & known) == 0) atomicAdd(&bins[(~rank >> shift) % kBins], 1);
+    for (int first = words_.begin & -4; first < words_.end; first += kLoads * kStepWords) {
+      Mark(first);
+      const uint4 marks = memory_.marks[Thread()];
+      uint64_t wins = LowHalves(marks, 0);
+      if (ties_ > 0) {
+        uint64_t equals = LowHalves(marks, 4);
+        const auto [before, all] = memory_.sums.Scan(__popcll(equals));
+        for (int left = ties_ - before; left > 0 && equals != 0; --left) {
+          wins |= equals & -equals;
+          equals &= equals - 1;
         }
-      });
-      __syncthreads();
-      const int4 own = memory_.histogram[Thread()];
-      const int counts[] = {own.x, own.y, own.z, own.w};
-      int above = memory_.sums[0].BeforeThread(own.x + own.y + own.z + own.w);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if (above < ties_ && above + counts[i] >= ties_) {
-          memory_.digit = {kBins - 1 - ((4 * Thread()) + i), above, counts[i]};
-        }
-        above += counts[i];
+        ties_ -= all;
+        __syncthreads();
       }
-      __syncthreads();
-      const BestKeysMemory::Digit digit = memory_.digit;
-      threshold_ |= static_cast<uint32_t>(digit.value) << shift;
-      known = ~0U << shift;
-      ties_ -= digit.above;
-      if (digit.count == ties_) {
-        // All that have these digits are taken, whatever follows them.
-        --threshold_;
-        ties_ = 0;
-        return;
+      const auto [before, all] = memory_.sums.Scan(__popcll(wins));
+#pragma unroll 1
+      for (int place = listed + before; wins != 0; ++place, wins &= wins - 1) {
+        const int word = first + (4 * kLoads * Thread()) + __ffsll(static_cast<int64_t>(wins)) - 1;
+        memory_.positions[place] = word < 0 ? entries_[word - words_.begin] : origin_ + word;
+        if (with_ranks) memory_.ranks[place] = stretch_[word];
       }
-      if (shift == 0) return;
+      listed += all;
     }
-  }
-
-  QUIRE_DEVICE void Collect() {
-    int higher = 0;
-    int equal = 0;
-    ForEachFour<8>([&](int /*four*/, const uint32_t(&ranks)[4]) {
-#pragma unroll
-      for (const uint32_t rank : ranks) {
-        higher += rank > threshold_ ? 1 : 0;
-        equal += rank == threshold_ ? 1 : 0;
-      }
-    });
-    higher = memory_.sums[0].BeforeWarp(__reduce_add_sync(kAllLanes, higher));
-    equal = memory_.sums[1].BeforeWarp(__reduce_add_sync(kAllLanes, equal));
-    int place = higher + Min(equal, ties_);
-    int ties = ties_ - equal;  // That are left for this warp.
-    ForEachFour<2>([&](int four, const uint32_t(&ranks)[4]) {
-      bool wins[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) wins[i] = ranks[i] > threshold_;
-      if (ties > 0) [[unlikely]] {
-        Deal(
-            ties, -1, [&](int i) { return ranks[i] == threshold_; },
-            [&](int i, int left) { wins[i] = left > 0; });
-      }
-      Deal(
-          place, 1, [&](int i) { return wins[i]; },
-          [&](int i, int at) {
-            const int index = (4 * four) + i;
-            memory_.ranks[at] = ranks[i];
-            memory_.positions[at] = four < earlier_fours_ ? entries_[index] : key_of_first_ + index;
-          });
-    });
-  }
-
-  // Gives the warp's elements that want one, in order, the numbers from `next` on by `step`.
-  template <typename Wants, typename Take>
-  static QUIRE_DEVICE void Deal(int& next, int step, Wants wants, Take take) {
-    int own = next;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const uint32_t lanes = __ballot_sync(kAllLanes, wants(i));
-      own += step * __popc(lanes & ((1U << Lane()) - 1));
-      next += step * __popc(lanes);
-    }
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (!wants(i)) continue;
-      take(i, own);
-      own += step;
-    }
+    __syncthreads();
   }
 
   BestKeysMemory& memory_;
-  uint32_t* row_;
+  uint32_t* stretch_;
   int32_t* entries_;
+  int origin_;      // The stretch's first key.
+  KeyRange words_;  // The candidates, counted from that key's.
   int k_;
-  int candidates_;
-  int earlier_fours_;
-  int fours_;
-  int key_of_first_;   // What key element 0 would be, if it belonged to the stretch.
-  int skipped_fours_;  // Between the earlier best and the first key.
   uint32_t threshold_ = 0;
   int ties_ = 0;
 };

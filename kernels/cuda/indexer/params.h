@@ -17,7 +17,6 @@ enum class IndexerPass : uint8_t { kWhole, kScoresFirstStretch, kAfterFirstStret
 struct IndexerParams {
   const Token* tokens;
   RowTensor weights;
-  Packing packing;
   uint32_t* scratch;
   int32_t k;
   int32_t best_words;  // k, rounded up to whole cache lines.

@@ -103,28 +103,29 @@ class IndexScorer {
   // Starts loading both keys of which `own` is one. Returns that one's scale.
   QUIRE_DEVICE float Fetch(const char* own, int key, KeyWords& words) const {
     const Cache& cache = params_.cache;
+    const char* const rows[] = {FromLane(own, Lane() & ~1), FromLane(own, Lane() | 1)};
+    const auto word_at = [&](int r, int i) {
+      return rows[r] + (16 * (Lane() % 4)) + (64 * (i / 4)) + (4 * (i % 4));
+    };
+    if (!cache.half_aligned) [[likely]] {
 #pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      const char* row = FromLane(own, (Lane() & ~1) + r);
-      const char* chunk = row + (16 * (Lane() % 4));
+      for (int i = 0; i < 4; ++i) {
+        LoadChunkIf(rows[i / 2] != nullptr, word_at(i / 2, i % 2 * 4), &words[i / 2][i % 2 * 4]);
+      }
+    } else {
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        uint32_t* four = &words[r][4 * half];
-        if (!cache.half_aligned) [[likely]] {
-          LoadChunkIf(row != nullptr, chunk + (64 * half), four);
-        } else {
-#pragma unroll
-          for (int i = 0; i < 4; ++i)
-            four[i] = LoadIf(row != nullptr, chunk + (64 * half) + (4 * i), 0);
-        }
+      for (int i = 0; i < 16; ++i) {
+        words[i / 8][i % 8] = LoadIf(rows[i / 8] != nullptr, word_at(i / 8, i % 8), 0);
       }
     }
-    const int in_page = cache.paging.page_size.Remainder(key);
-    return __uint_as_float(
-        LoadIf(own != nullptr, own + ScalesOffset(cache, indexer_.packing, in_page), 0));
+    // A page's scales follow its keys.
+    const Divisor& page_size = cache.paging.page_size;
+    const int in_page = page_size.Remainder(key);
+    const char* scale = own + Times(page_size.value() - in_page, kIndexDim) + (4U * in_page);
+    return __uint_as_float(LoadIf(own != nullptr, scale, 0));
   }
 
-  // Columns without a head or a token get zeros. A weight lies where its lanes read it as a float4.
+  // Columns without a head or a token get zeros. Half of each weight lies where its lanes read it.
   QUIRE_DEVICE void PutQueries(const TokenGroup& group) {
     const int shift = indexer_.pair_shift;
     const int columns = (((group.tokens - 1) >> shift) + 1) * kIndexColumns;
@@ -138,13 +139,14 @@ class IndexScorer {
       const bool exists = token < group.tokens && row.head < params_.shape.group.value();
       uint32_t words[4];
       LoadChunkIf(exists, AddressOf(params_.query, row) + (16 * chunk), words);
-      const uint32_t weight = LoadIf(exists && chunk == 0, AddressOf(indexer_.weights, row), 0);
+      const float weight =
+          0.5F * __uint_as_float(LoadIf(exists && chunk == 0, AddressOf(indexer_.weights, row), 0));
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         Products::Put(params_, queries_.elements, column, (chunk & 4) + i, chunk % 4, words[i]);
       }
       if (chunk == 0) {
-        reinterpret_cast<uint32_t*>(
+        reinterpret_cast<float*>(
             &queries_.weights[(column / 16 * 4) + (column / 2 % 4)])[(column / 8 % 2 * 2) +
                                                                      (column % 2)] = weight;
       }
@@ -162,8 +164,8 @@ class IndexScorer {
       const float weights[] = {four.x, four.y, four.z, four.w};
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        float positive;  // Unlike fmaxf, this keeps a NaN.
-        asm("max.NaN.f32 %0, %1, 0f00000000;" : "=f"(positive) : "f"(dots[(8 * quarter) + i]));
+        // Twice its positive part. Unlike a maximum, this keeps a NaN and spares the integer unit.
+        const float positive = dots[(8 * quarter) + i] + fabsf(dots[(8 * quarter) + i]);
         float& sum = sums[quarter / 2][i / 2 % 2];
         sum = fmaf(weights[(i / 4 * 2) + (i % 2)], positive, sum);
       }

@@ -32,7 +32,7 @@ class IndexerBlock {
   // REQUIRES: a thread for each token.
   QUIRE_DEVICE void ScoreFirstStretch() {
     const int cost = Thread() < params_.batch.tokens ? SpreadJob(Thread()).cost() : 0;
-    const int before = memory_.sums.BeforeThread(cost);
+    const int before = memory_.sums.Scan(cost).before;
     memory_.starts[Thread() + 1] = before + cost;
     if (Thread() == 0) memory_.starts[0] = 0;
     __syncthreads();
@@ -151,7 +151,7 @@ class IndexerBlock {
         if (keys.end - keys.begin <= indexer_.k || fresh.begin >= fresh.end) continue;
         BestKeys(indexer_, memory_.best, first_row + i, EntriesOf(sequence, first + i),
                  Min(fresh.begin - keys.begin, indexer_.k), fresh)
-            .Run();
+            .Run(fresh.end < keys.end);
       }
     }
   }

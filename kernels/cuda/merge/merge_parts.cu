@@ -6,14 +6,14 @@
 namespace quire::cuda {
 namespace {
 
-__global__ void __launch_bounds__(kSimpleThreads, 1)
+__global__ void __launch_bounds__(kMergeThreads, 1)
     MergeParts(const __grid_constant__ AttendParams params) {
   LetNextKernelStart();
   PrefetchParams<kPlannedParamBytes>(params);
   const WorkCounts counts = LoadRecord(params.work.counts);
   if (counts.merge_tasks > 0) {
     RunMergeTasks<false>(params, counts, static_cast<int>(blockIdx.x), Warp(),
-                         kSimpleThreads / kWarpSize, [&] {
+                         kMergeThreads / kWarpSize, [&] {
                            WaitForPreviousKernel();
                            return static_cast<int>(gridDim.x);
                          });

@@ -23,16 +23,20 @@ QUIRE_DEVICE float RelativeScale(const PagedTensor& tensor, const PagedTensor& o
              : ScaleOf(tensor, kv_head) / ScaleOf(own, kv_head);
 }
 
+QUIRE_DEVICE uint32_t BitsOfExponent(uint32_t byte) {
+  constexpr uint32_t kLeast = 1 << 22;  // 2^-127 is subnormal.
+  return Max(byte << 23, kLeast);
+}
+
 // A row's scale for each round in turn. After the last it stays.
 struct RoundScales {
   // From the words as they are stored. `half` is which of a round's two panels the lane fills.
   QUIRE_DEVICE void Decode(const Packing& packing, int half) {
-    constexpr uint32_t kLeast = 1 << 22;  // 2^-127 is subnormal.
     if (!packing.exponents) return;
     const uint32_t bytes[] = {words[0] >> (8 * half), words[1] >> (8 * half)};
 #pragma unroll
     for (int i = 0; i < kPackedRounds; ++i) {
-      words[i] = Max(((bytes[i / 2] >> (16 * (i % 2))) & 0xFF) << 23, kLeast);
+      words[i] = BitsOfExponent((bytes[i / 2] >> (16 * (i % 2))) & 0xFF);
     }
   }
 
@@ -67,20 +71,28 @@ class RoundShare {
   // Into `panel` or the next, as half() says.
   template <Element kType, typename Way>
   QUIRE_DEVICE void Widen(uint32_t panel, float scale, Way way) const {
-    const auto widen = [&](uint32_t low, uint32_t high) {
-      const auto scaled = [&](uint32_t halves) {
-        const float2 pair = Unpack<Element::kHalf>(halves);
-        return Pack<kType>(pair.x * scale, pair.y * scale);
-      };
-      const uint2 first = way(low);
-      const uint2 second = way(high);
-      return uint4{scaled(first.x), scaled(first.y), scaled(second.x), scaled(second.y)};
-    };
-    const uint32_t to = panel + ChunkOffset<kKeys>(row_, 2 * first_);
+#pragma unroll
+    for (int i = 0; i < kChunks; ++i) WidenChunk<kType>(bytes_[i], panel, i, scale, way);
+  }
+
+  // Read and Widen, in fewer registers.
+  template <Element kType, typename Way>
+  QUIRE_DEVICE void WidenFrom(uint32_t bytes, uint32_t panel, float scale, Way way) const {
+    const uint32_t from = bytes + ChunkOffset<kKeys>(row_, first_);
+    uint4 next = LoadSharedChunk(from);
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
-      StoreShared(to ^ (2 * i * kChunkBytes), widen(bytes_[i].x, bytes_[i].y));
-      StoreShared(to ^ (((2 * i) + 1) * kChunkBytes), widen(bytes_[i].z, bytes_[i].w));
+      const uint4 chunk = next;
+      if (i + 1 < kChunks) next = LoadSharedChunk(from ^ ((i + 1) * kChunkBytes));
+      WidenChunk<kType>(chunk, panel, i, scale, way);
+    }
+  }
+
+  QUIRE_DEVICE void CopyFrom(uint32_t bytes, uint32_t panel) const {
+#pragma unroll 2
+    for (int i = 0; i < kChunks; ++i) {
+      const uint32_t chunk = ChunkOffset<kKeys>(row_, first_) ^ (i * kChunkBytes);
+      StoreShared(panel + chunk, LoadSharedChunk(bytes + chunk));
     }
   }
 
@@ -94,6 +106,22 @@ class RoundShare {
 
  private:
   static constexpr int kChunks = kPanelChunks * kRows / kWarpSize;
+
+  template <Element kType, typename Way>
+  QUIRE_DEVICE void WidenChunk(uint4 bytes, uint32_t panel, int i, float scale, Way way) const {
+    const auto scaled = [&](uint32_t halves) {
+      const float2 pair = Unpack<Element::kHalf>(halves);
+      return Pack<kType>(pair.x * scale, pair.y * scale);
+    };
+    const auto widen = [&](uint32_t low, uint32_t high) {
+      const uint2 first = way(low);
+      const uint2 second = way(high);
+      return uint4{scaled(first.x), scaled(first.y), scaled(second.x), scaled(second.y)};
+    };
+    const uint32_t to = panel + ChunkOffset<kKeys>(row_, 2 * first_);
+    StoreShared(to ^ (2 * i * kChunkBytes), widen(bytes.x, bytes.y));
+    StoreShared(to ^ (((2 * i) + 1) * kChunkBytes), widen(bytes.z, bytes.w));
+  }
 
   int row_;
   int first_;

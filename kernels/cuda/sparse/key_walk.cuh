@@ -10,8 +10,7 @@
 
 namespace quire::cuda {
 
-// A step is kTiles tiles, and `row` counts through them.
-template <int kKeys, int kTiles = 1>
+template <int kKeys>
 class KeyWalk {
  public:
   // By a whole warp.
@@ -29,8 +28,8 @@ class KeyWalk {
     if (has_entries() && share.begin < end_) {
       const int first = list_.span.Divide(share.begin);
       const int end = list_.span.DivideUp(end_);
-      if (first + (Lane() * kWarpSize) < end) {
-        PrefetchToL2(reinterpret_cast<const char*>(entries_ + first + (Lane() * kWarpSize)));
+      if (first + (LaneHere() * kWarpSize) < end) {
+        PrefetchToL2(reinterpret_cast<const char*>(entries_ + first + (LaneHere() * kWarpSize)));
       }
       const int count = list_.counts.data != nullptr
                             ? *reinterpret_cast<const int32_t*>(AddressOf(list_.counts, token))
@@ -42,11 +41,11 @@ class KeyWalk {
 
   QUIRE_DEVICE int tiles() const { return tiles_; }
 
-  // For each step in turn, and then as often as is convenient. kNone if the row has no key.
+  // For each tile in turn, and then as often as is convenient. kNone if the row has no key.
   QUIRE_DEVICE int Next() {
     const int64_t key = (int64_t{entry_} * list_.span.value()) + list_.span.Remainder(place_);
     const bool exists = place_ < end_ && key >= keys_.begin && key < keys_.end;
-    place_ += kTiles * kKeys;
+    place_ += kKeys;
     LoadEntry();
     return exists ? static_cast<int>(key) : kNone;
   }
@@ -68,7 +67,7 @@ class KeyWalk {
       int found = 0;
 #pragma unroll
       for (int i = kLoads; i > 0; --i) {
-        const int at = end - (i * kWarpSize) + Lane();
+        const int at = end - (i * kWarpSize) + LaneHere();
         if (static_cast<int32_t>(LoadIf(at >= first, entries_ + at, ~0U)) >= 0) found = at + 1;
       }
       found = __reduce_max_sync(kAllLanes, found);

@@ -1,21 +1,21 @@
 // The loader of the Hopper sparse kernel. Each of its warps fills 16 rows of every stage.
 //
 // A warp has its scheduler's share of the work to itself, and so waits out every dependent
-// instruction. What counts here is to have few of those for each tile.
+// instruction and every branch. So a tile's work is straight code, with constant offsets.
 
 #pragma once
 
 #include <cstdint>
 
 #include "kernels/cuda/sparse/key_walk.cuh"
+#include "kernels/cuda/sparse/row_gather.cuh"
 #include "kernels/cuda/sparse/sm90_stages.cuh"
 
 namespace quire::cuda::sm90_sparse {
 
 inline constexpr int kWarpRows = kKeys / kWarps;
 
-// Where a warp's rows of each tile lie. Half its lanes find those of the even tiles, and half those
-// of the odd ones. Eight lanes then copy each row, a panel at a time.
+// Where a warp's rows of each tile lie. Eight lanes copy each row, a panel at a time.
 class Sources {
  public:
   QUIRE_DEVICE Sources(const AttendParams& params, const SparseParams& sparse,
@@ -23,116 +23,117 @@ class Sources {
       : cache_(sparse.lists[list].cache),
         table_(TableOf(sparse.lists[list], piece)),
         kv_head_(piece.kv_head),
-        walk_(params, sparse, piece, list,
-              first_row + (Lane() % kWarpRows) + (Lane() / kWarpRows * kKeys)),
-        next_(cache_, cache_.keys, table_, walk_.Next()),
-        is_half_aligned_(cache_.half_aligned) {}
+        walk_(params, sparse, piece, list, first_row + (lane_ % kWarpRows)) {
+    LookAhead();
+  }
 
   QUIRE_DEVICE int tiles() const { return Uniform(walk_.tiles()); }
   // A bit for each row of the tile that has a key.
   QUIRE_DEVICE uint32_t present() const { return present_; }
+  // Row lane_ % kWarpRows, and its place in its page.
+  QUIRE_DEVICE const char* own() const { return own_; }
+  QUIRE_DEVICE int in_page() const { return in_page_; }
 
-  // Moves on to tile number `tile`, which is the next.
-  QUIRE_DEVICE void Advance(int tile) {
-    if (tile % 2 == 0) {
-      own_ = next_.Follow(cache_, cache_.keys, kv_head_);
-      in_page_ = next_.in_page;
-    }
-    const int first_lane = tile % 2 * kWarpRows;
-    present_ = __ballot_sync(kAllLanes, own_ != nullptr) >> first_lane;
+  // To the next tile. Past the last, no row has a key.
+  QUIRE_DEVICE void Advance() {
+    own_ = next_.Follow(cache_, cache_.keys, kv_head_);
+    in_page_ = next_.in_page;
+    present_ = __ballot_sync(kAllLanes, own_ != nullptr);
 #pragma unroll
-    for (int i = 0; i < kTurns; ++i) {
-      chunks_[i] = FromLane(own_, first_lane + Row(i)) + (Chunk() * kChunkBytes);
-    }
+    for (int i = 0; i < kTurns; ++i) chunks_[i] = FromLane(own_, Row(i)) + (Chunk() * kChunkBytes);
   }
 
-  // Once the tile's copies have started: this waits for the list.
-  QUIRE_DEVICE void LookAhead(int tile) {
-    if (tile % 2 == 0) next_ = {cache_, cache_.keys, table_, walk_.Next()};
-  }
+  // Once between calls of Advance.
+  QUIRE_DEVICE void LookAhead() { next_ = {cache_, cache_.keys, table_, walk_.Next()}; }
 
   // Fills the warp's rows of `panel` with the `bytes` that each row has at `offset`, and zeros.
-  template <bool kMayBeHalfAligned>
   QUIRE_DEVICE void Start(uint32_t panel, int offset, int bytes = kPanelBytes) const {
-    const auto start = [&]<int kBytes>(int byte) {
-      const uint32_t wanted = (Chunk() * kChunkBytes) + byte < bytes ? present_ >> Row(0) : 0;
+    const uint32_t wanted = Chunk() * kChunkBytes < bytes ? present_ >> Row(0) : 0;
 #pragma unroll
-      for (int i = 0; i < kTurns; ++i) {
-        CopyAsync<kBytes, Reuse::kLikely>(panel + ChunkOffset<kKeys>(Row(i), Chunk()) + byte,
-                                          chunks_[i] + offset + byte,
-                                          (wanted & (1 << (4 * i))) == 0);
-      }
-    };
-    if (kMayBeHalfAligned && is_half_aligned_) [[unlikely]] {
-      start.template operator()<kChunkBytes / 2>(0);
-      start.template operator()<kChunkBytes / 2>(kChunkBytes / 2);
-    } else {
-      start.template operator()<kChunkBytes>(0);
+    for (int i = 0; i < kTurns; ++i) {
+      // Four rows further on, the swizzle flips the chunk's top bit.
+      const uint32_t chunk = ChunkOffset<kKeys>(Row(0), Chunk()) ^ (i % 2 * 4 * kChunkBytes);
+      CopyAsync<kChunkBytes, Reuse::kLikely>(panel + chunk + (4 * i * kPanelBytes),
+                                             chunks_[i] + offset, (wanted & (1 << (4 * i))) == 0);
     }
   }
 
   // `scales` is that of the warp's first row.
-  QUIRE_DEVICE void StartScales(const Packing& packing, int tile, const uint4* scales) const {
-    if (Lane() / kWarpRows != tile % 2) return;
-    const char* from = own_ + ScalesOffset(cache_, packing, in_page_);
-#pragma unroll
-    for (int byte = 0; byte < sizeof(uint4); byte += 8) {
-      CopyAsync<8, Reuse::kLikely>(SharedAddress(scales + (Lane() % kWarpRows)) + byte, from + byte,
-                                   own_ == nullptr || byte >= packing.scale_bytes);
-    }
-  }
-
-  // For 16-bit rows, which have nowhere to wait but L2.
-  QUIRE_DEVICE void Prefetch() const {
-    const int last = cache_.keys.row_bytes - kPanelBytes;
-#pragma unroll
-    for (int i = 0; i < kTurns; ++i) {
-      if (((present_ >> Row(i)) & 1) == 0) continue;
-      PrefetchToL2(chunks_[i] + (Chunk() * (kPanelBytes - kChunkBytes)));
-      if (Chunk() == kPanelChunks - 1) PrefetchToL2(chunks_[i] + last);
-    }
+  QUIRE_DEVICE void StartScales(const Packing& packing, const uint4* scales) const {
+    const int lane = LaneHere();
+    const int byte = lane / kWarpRows * 8;
+    CopyAsync<8, Reuse::kLikely>(SharedAddress(scales + (lane % kWarpRows)) + byte,
+                                 own_ + ScalesOffset(cache_, packing, in_page_) + byte,
+                                 own_ == nullptr || byte >= packing.scale_bytes);
   }
 
  private:
   static constexpr int kTurns = kWarpRows * kPanelChunks / kWarpSize;
 
-  static QUIRE_DEVICE int Row(int turn) { return (4 * turn) + (Lane() / kPanelChunks); }
-  static QUIRE_DEVICE int Chunk() { return Lane() % kPanelChunks; }
+  QUIRE_DEVICE int Row(int turn) const { return (4 * turn) + (lane_ / kPanelChunks); }
+  QUIRE_DEVICE int Chunk() const { return lane_ % kPanelChunks; }
 
+  int lane_ = LaneHere();
   const Cache& cache_;
   int64_t table_;
   int kv_head_;
-  KeyWalk<kKeys, 2> walk_;
+  KeyWalk<kKeys> walk_;
   PendingRow next_;
-  bool is_half_aligned_;
   const char* own_;
   int in_page_;
   uint32_t present_;
   const char* chunks_[kTurns];
 };
 
-template <Element kType>
+template <Element kType, bool kShares>
 class Loader {
  public:
   QUIRE_DEVICE Loader(const AttendParams& params, const SparseParams& sparse, Shared& shared)
       : params_(params), sparse_(sparse), shared_(shared), turn_(shared) {}
 
   QUIRE_DEVICE void Run() {
+    if constexpr (kShares) {
+    // One loop takes pieces and their lists, or a piece would stay in registers for the next list.
+#pragma unroll 1
+    for (uint32_t at = 2 * blockIdx.x; at / 2 < sparse_.split.pieces;
+         at = at % 2 == 0 && sparse_.lists[1].length > 0 ? at + 1 : 2 * ((at / 2) + gridDim.x)) {
+      const int list = at % 2;
+      const SparsePiece piece = SparsePieceAt(params_, sparse_, at / 2);
+      if (list == 0) LoadQueries(piece);
+      const Cache& cache = sparse_.lists[list].cache;
+      const float scale = RelativeScale(cache.keys, params_.cache.keys, piece.kv_head);
+      Sources sources(params_, sparse_, piece, list, first_row_);
+      if (BytesOf(params_.shape.kv_type) == 2) {
+        LoadWide(sources, cache.keys.row_bytes);
+      } else if (kShares && UsesLanding(params_, sparse_)) {
+        LandFp8(sources, cache.keys.row_bytes, scale);
+      } else if (!kShares && !cache.half_aligned) {
+        LoadFp8(sources, cache.keys.row_bytes, scale);
+      } else {
+        LoadUnaligned(sources, cache, scale);
+      }
+    }
+    } else {
 #pragma unroll 1
     for (int number = blockIdx.x; number < sparse_.split.pieces; number += gridDim.x) {
+      LoadQueries(SparsePieceAt(params_, sparse_, number));
 #pragma unroll 1
       for (int list = 0; list < (sparse_.lists[1].length > 0 ? 2 : 1); ++list) {
         const SparsePiece piece = SparsePieceAt(params_, sparse_, number);
         Sources sources(params_, sparse_, piece, list, first_row_);
-        if (list == 0) LoadQueries(piece);
+        const Cache& cache = sparse_.lists[list].cache;
+        const float scale = RelativeScale(cache.keys, params_.cache.keys, piece.kv_head);
         if (BytesOf(params_.shape.kv_type) == 2) {
-          LoadWide(sources, sparse_.lists[list].cache.keys.row_bytes);
+          LoadWide(sources, cache.keys.row_bytes);
+        } else if (!cache.half_aligned) {
+          LoadFp8(sources, cache.keys.row_bytes, scale);
         } else {
-          const PagedTensor& keys = sparse_.lists[list].cache.keys;
-          LoadFp8(sources, keys.row_bytes, RelativeScale(keys, params_.cache.keys, piece.kv_head));
+          LoadUnaligned(sources, cache, scale);
         }
       }
     }
+    }
+    PassLanding(Content::kNothing);
     Open(Content::kNothing, 0);
     Close(kFront, false);
   }
@@ -146,7 +147,7 @@ class Loader {
   QUIRE_DEVICE void Open(Content content, uint32_t present) {
     turn_.handoff(kFront).WaitUntilEmpty(turn_.use());
     if (ThreadHere() == 0) turn_.note().content = content;
-    if (Lane() == 0) turn_.note().hidden[first_row_ / kWarpRows] = ~present;
+    if (LaneHere() == 0) turn_.note().hidden[first_row_ / kWarpRows] = ~present;
   }
 
   QUIRE_DEVICE void OpenBack() { turn_.handoff(kBack).WaitUntilEmpty(turn_.use()); }
@@ -163,7 +164,29 @@ class Loader {
     full.Arrive();
   }
 
+  // start() begins the copies into one part of the landing.
+  template <typename Start>
+  QUIRE_DEVICE void Land(Part part, Content content, float scale, Start start) {
+    Handoff& landed = shared_.landed[part];
+    landed.WaitUntilEmpty(turn_.number());
+    if (part == kFront && ThreadHere() == 0) {
+      shared_.landing_content = content;
+      shared_.landing_scale = scale;
+    }
+    start();
+    landed.full.ArriveAfterCopies();
+    landed.full.Arrive();
+  }
+
+  // For a turn without keys.
+  QUIRE_DEVICE void PassLanding(Content content) {
+    if (!kShares || !UsesLanding(params_, sparse_)) return;
+    Land(kFront, content, 0, [] {});
+    Land(kBack, content, 0, [] {});
+  }
+
   QUIRE_DEVICE void LoadQueries(const SparsePiece& piece) {
+    PassLanding(Content::kQueries);
     Open(Content::kQueries, 0);
     OpenBack();
     GatherQueries<kRows, kRotaryPanel>(params_, params_.query, kSparseValueDim, piece, first_row_,
@@ -176,11 +199,10 @@ class Loader {
   }
 
   QUIRE_DEVICE void LoadWide(Sources& sources, int row_bytes) {
-    const int tiles = sources.tiles();
 #pragma unroll 1
-    for (int tile = 0; tile < tiles; ++tile) {
-      sources.Advance(tile);
-      if (tile > 0) sources.Prefetch();
+    for (int tiles = sources.tiles(); tiles > 0; --tiles) {
+      sources.Advance();
+      sources.LookAhead();
       Open(Content::kKeys, sources.present());
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
@@ -188,13 +210,11 @@ class Loader {
           Close(kFront, true);
           OpenBack();
         }
-        sources.Start<false>(
-            Own(turn_.Panel(panel)), panel * kPanelBytes,
-            panel < kRotaryPanel ? kPanelBytes : row_bytes - (panel * kPanelBytes));
+        sources.Start(Own(turn_.Panel(panel)), panel * kPanelBytes,
+                      panel < kRotaryPanel ? kPanelBytes : row_bytes - (panel * kPanelBytes));
       }
       Close(kBack, true);
       turn_.Advance();
-      sources.LookAhead(tile);
     }
   }
 
@@ -203,37 +223,31 @@ class Loader {
   QUIRE_DEVICE void LoadFp8(Sources& sources, int row_bytes, float scale) {
     const Packing& packing = sparse_.packing;
     const bool is_packed = packing.group > 0;
-    const int tiles = sources.tiles();
-    const auto start = [&](int tile, int round) {
-      if (tile < tiles) {
-        const int offset =
-            is_packed && round == kPackedRounds ? packing.tail_offset : round * kPanelBytes;
-        if (is_packed && round == 0)
-          sources.StartScales(packing, tile, shared_.scales + first_row_);
-        sources.Start<true>(Landing(round), offset, row_bytes - offset);
+    const int fp8_panels = is_packed ? packing.fp8_elements / kPanelDims : kPanels;
+    const int last_offset = is_packed ? packing.tail_offset : kPackedRounds * kPanelBytes;
+    const auto start = [&](int round) {
+      if (round == 0 && is_packed) sources.StartScales(packing, shared_.scales + first_row_);
+      if (round < kPackedRounds) {
+        sources.Start(Landing(round), round * kPanelBytes);
+      } else {
+        sources.Start(Landing(round), last_offset, row_bytes - last_offset);
       }
       CommitCopies();
-    };
-    if (tiles == 0) return;
-    sources.Advance(0);
-#pragma unroll 1
-    for (int round = 0; round <= kPackedRounds; ++round) start(0, round);
-
-    RoundShare<kKeys, kWarpRows> share(Lane());
-    const auto read = [&](int tile, int round) {
-      share.Read(Landing(round));
-      start(tile + 1, round);
     };
     const auto await = [] {
       WaitForCopies<kPackedRounds>();
       __syncwarp();
     };
-    const int fp8_panels = is_packed ? packing.fp8_elements / kPanelDims : kPanels;
+    sources.Advance();
+#pragma unroll
+    for (int round = 0; round <= kPackedRounds; ++round) start(round);
+    sources.LookAhead();
+
+    RoundShare<kKeys, kWarpRows> share(LaneHere());
 #pragma unroll 1
-    for (int tile = 0; tile < tiles; ++tile) {
+    for (int tiles = sources.tiles(); tiles > 0; --tiles) {
       const uint32_t present = sources.present();
-      sources.LookAhead(tile);
-      sources.Advance(tile + 1);
+      sources.Advance();
       await();
       const uint32_t plain = __float_as_uint(scale);
       const uint4 words =
@@ -241,16 +255,21 @@ class Loader {
                     : uint4{plain, plain, plain, plain};
       RoundScales scales = {{words.x, words.y, words.z, words.w}};
       scales.Decode(packing, share.half());
-#pragma unroll 1
+#pragma unroll
       for (int round = 0; round < kPackedRounds; ++round) {
-        read(tile, round);
-        if (round == 0) Open(Content::kKeys, present);
+        share.Read(Landing(round));
+        start(round);
+        if (round == 0) {
+          sources.LookAhead();
+          Open(Content::kKeys, present);
+        }
         if (2 * round == kFrontPanels) OpenBack();
         share.Widen<kType>(Own(turn_.Panel(2 * round)), scales.Next(), ByConversion());
         if (2 * (round + 1) == kFrontPanels) Close(kFront, false);
         await();
       }
-      read(tile, kPackedRounds);
+      share.Read(Landing(kPackedRounds));
+      start(kPackedRounds);
       if (is_packed) {
         share.Copy(Own(turn_.Panel(fp8_panels)), false);
         if (fp8_panels < kRotaryPanel) share.Copy(Own(turn_.Panel(kRotaryPanel)), true);
@@ -258,6 +277,67 @@ class Loader {
         share.Widen<kType>(Own(turn_.Panel(kRotaryPanel)), scale, ByConversion());
       }
       __syncwarp();
+      Close(kBack, false);
+      turn_.Advance();
+    }
+    WaitForCopies<0>();  // Of the zeros that follow the last tile.
+  }
+
+  // The weighers widen four rounds. The rest of a row, which in a packed one is bf16, is a fifth
+  // for this warp.
+  QUIRE_DEVICE void LandFp8(Sources& sources, int row_bytes, float scale) {
+    const Packing& packing = sparse_.packing;
+    const bool is_packed = packing.group > 0;
+    const int fp8_panels = packing.fp8_elements / kPanelDims;
+    const int rest = is_packed ? packing.tail_offset : kPackedRounds * kPanelBytes;
+    const auto start = [&](int round) { sources.Start(Landing(round), round * kPanelBytes); };
+#pragma unroll 1
+    for (int tiles = sources.tiles(); tiles > 0; --tiles) {
+      sources.Advance();
+      Land(kFront, Content::kKeys, scale, [&] {
+        start(0), start(1);
+        if (is_packed) sources.StartScales(packing, shared_.scales + first_row_);
+      });
+      sources.Start(Landing(kPackedRounds), rest, row_bytes - rest);
+      CommitCopies();
+      Land(kBack, Content::kKeys, scale, [&] { start(2), start(3); });
+      CommitCopies();
+      sources.LookAhead();
+
+      Open(Content::kKeys, sources.present());
+      Close(kFront, false);
+      WaitForCopies<1>();
+      __syncwarp();
+      RoundShare<kKeys, kWarpRows> share(LaneHere());
+      OpenBack();
+      if (is_packed) {
+        share.CopyFrom(Landing(kPackedRounds), Own(turn_.Panel(fp8_panels)));
+        if (fp8_panels < kRotaryPanel) share.Copy(Own(turn_.Panel(kRotaryPanel)), true);
+      } else if (share.half() == 0) {
+        share.WidenFrom<kType>(Landing(kPackedRounds), Own(turn_.Panel(kRotaryPanel)), scale,
+                               ByConversion());
+      }
+      __syncwarp();
+      Close(kBack, false);
+      turn_.Advance();
+    }
+  }
+
+  // For FP8 rows that are aligned to only eight bytes.
+  QUIRE_DEVICE void LoadUnaligned(Sources& sources, const Cache& cache, float scale) {
+#pragma unroll 1
+    for (int tiles = sources.tiles(); tiles > 0; --tiles) {
+      sources.Advance();
+      Open(Content::kKeys, sources.present());
+      OpenBack();
+      RowGather<kType, kKeys, kWarpRows, kPanels> gather(sparse_.packing);
+      gather.StartFp8(Own(turn_.Panel(0)), cache, cache.keys, sources.own(), sources.in_page(),
+                      scale);
+      CommitCopies();
+      WaitForCopies<0>();
+      gather.Widen(ByConversion());
+      sources.LookAhead();
+      Close(kFront, false);
       Close(kBack, false);
       turn_.Advance();
     }

@@ -47,6 +47,7 @@ class Scorer {
   }
 
  private:
+  using Room = Headroom<false>;
   static constexpr int kFrontSteps = kFrontPanels * kPanelDims / 16;
   static constexpr int kBackSteps = (kSparseKeyDim / 16) - kFrontSteps;
 
@@ -67,6 +68,7 @@ class Scorer {
 
   QUIRE_DEVICE void Begin(const SparsePiece& piece) {
     factor_ = ScoreFactor(params_, piece.kv_head);
+    largest_[0] = largest_[1] = -kInfinity;
     totals_[0] = totals_[1] = {-kInfinity, EmptySum(params_, piece)};
     const uint32_t from = OwnBlock(turn_.Panel(0));
     const uint32_t to = OwnBlock(SharedAddress(shared_.back_queries));
@@ -132,13 +134,16 @@ class Scorer {
 
   QUIRE_DEVICE void Weigh(float (&scores)[kKeys / 2]) {
 #pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      float largest[] = {totals_[r].max, -kInfinity};
+    for (int i = 0; i < kKeys / 2; i += 2) {
+      largest_[RowOf(i)] = fmaxf(largest_[RowOf(i)], fmaxf(scores[i], scores[i + 1]));
+    }
+    const bool raises = AnyLane(Room::Passes(largest_[0], totals_[0].max) ||
+                                Room::Passes(largest_[1], totals_[1].max));
 #pragma unroll
-      for (int i = 0; i < kKeys / 2; ++i) {
-        if (RowOf(i) == r) largest[i % 2] = fmaxf(largest[i % 2], scores[i]);
-      }
-      const float factor = Rebase(totals_[r], MaxOverLanes<1, 4>(fmaxf(largest[0], largest[1])));
+    for (int r = 0; r < 2; ++r) {
+      float factor = 1;
+      if (raises)
+        factor = Rebase(totals_[r], Room::NextMax(totals_[r].max, MaxOverLanes<1, 4>(largest_[r])));
       if (LaneHere() % 4 == 0) note().factors[Row(r)] = factor;
     }
     SyncAt(kScorerBarrier, kWarpgroupSize);  // No warp still reads the rotary panel.
@@ -163,7 +168,8 @@ class Scorer {
   QUIRE_DEVICE void End(const SparsePiece& piece) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const RowTotal total = {totals_[r].max, SumOverLanes<1, 4>(totals_[r].sum)};
+      RowTotal total = {totals_[r].max, SumOverLanes<1, 4>(totals_[r].sum)};
+      float factor = Rebase(total, MaxOverLanes<1, 4>(largest_[r]));
       const int row = Row(r);
       if (LaneHere() % 4 != r) continue;
       char* destination = nullptr;
@@ -172,9 +178,10 @@ class Scorer {
         destination = reinterpret_cast<char*>(PartialOutput(params_, piece.partial_row + row));
       } else if (row < piece.rows) {
         const QueryRow query = WideRowOf(params_, piece, row);
-        note().factors[row] = FinishSparseRow(params_, sparse_, query, piece.kv_head, total, true);
+        factor *= FinishSparseRow(params_, sparse_, query, piece.kv_head, total, true);
         destination = AddressOf(params_.output, query);
       }
+      note().factors[row] = factor;
       note().destinations[row] = destination;
     }
     __syncwarp();
@@ -185,16 +192,22 @@ class Scorer {
   Shared& shared_;
   Turn turn_;
   float factor_;
-  RowTotal totals_[2];  // The sums are over this lane's keys.
+  RowTotal totals_[2];  // The sums are over this lane's keys, as are the largest scores.
+  float largest_[2];
   uint32_t queries_[kFrontSteps][4];
 };
 
 // Keeps half the output's columns in each part of a stage.
-template <Element kType>
+template <Element kType, bool kShares>
 class Weigher {
  public:
-  QUIRE_DEVICE Weigher(const SparseParams& sparse, Shared& shared, int half)
-      : sparse_(sparse), half_(half), turn_(shared) {}
+  QUIRE_DEVICE Weigher(const AttendParams& params, const SparseParams& sparse, Shared& shared,
+                       int half)
+      : sparse_(sparse),
+        shared_(shared),
+        half_(half),
+        turn_(shared),
+        parts_(kShares && UsesLanding(params, sparse) ? 0 : INT32_MAX) {}
 
   QUIRE_DEVICE void Run() {
     Content content = Next();
@@ -214,8 +227,48 @@ class Weigher {
   static_assert(2 * kColumns == kFrontPanels * kPanelDims);
   using Output = float[kColumns / 2];
 
+  // Brings its columns of an FP8 cache from the landing, up to `last` of the next turn.
+  QUIRE_DEVICE void WidenAhead(Part last) {
+#pragma unroll 1
+    for (; kShares && parts_ <= (2 * (turn_.number() + 1)) + last; ++parts_) {
+      const Turn turn(shared_, parts_ / 2);
+      const int part = parts_ % 2;
+      shared_.landed[part].WaitUntilFull(turn.number());
+      const RoundShare<kKeys, kWarpRows> share(LaneHere());
+      if (part == kFront) {
+        landed_ = static_cast<Content>(Uniform(static_cast<int>(shared_.landing_content)));
+        back_scale_ = ScaleOf(share, 2 + half_);
+      }
+      if (landed_ == Content::kKeys) {
+        const int round = (2 * part) + half_;
+        const float scale = part == kFront ? ScaleOf(share, round) : back_scale_;
+        const uint32_t rows = FirstRow() * kPanelBytes;
+        turn.handoff(part).WaitUntilEmpty(turn.use());
+        if (((2 * round) + share.half()) * kPanelDims != sparse_.packing.fp8_elements ||
+            sparse_.packing.group == 0) {
+          share.WidenFrom<kType>(SharedAddress(shared_.landing) + (round * kPanelStride) + rows,
+                                 turn.Panel(2 * round) + rows, scale, ByConversion());
+        }
+        __syncwarp();
+      }
+      turn.handoff(part).full.Arrive();
+      shared_.landed[part].empty.Arrive();
+      if (landed_ == Content::kNothing) parts_ = INT32_MAX - 1;
+    }
+  }
+
+  QUIRE_DEVICE float ScaleOf(const RoundShare<kKeys, kWarpRows>& share, int round) const {
+    const uint4& scales = shared_.scales[FirstRow() + share.row()];
+    if (sparse_.packing.group == 0) return shared_.landing_scale;
+    if (!sparse_.packing.exponents) return reinterpret_cast<const float*>(&scales)[round];
+    return __uint_as_float(
+        BitsOfExponent(reinterpret_cast<const uint8_t*>(&scales)[(2 * round) + share.half()]));
+  }
+
   QUIRE_DEVICE Content Next() {
+    WidenAhead(kFront);
     turn_.scored().Wait(turn_.use());
+    for (int r = 0; r < 2; ++r) factors_[r] = turn_.note().factors[Row(r)];
     return turn_.content();
   }
 
@@ -225,15 +278,19 @@ class Weigher {
     turn_.Advance();
   }
 
-  QUIRE_DEVICE void AddTile(Output& front, Output& back) {
-    const float factors[] = {turn_.note().factors[Row(0)], turn_.note().factors[Row(1)]};
-    if (AnyLane(factors[0] != 1 || factors[1] != 1)) {
-#pragma unroll
-      for (int i = 0; i < kColumns / 2; ++i) {
-        front[i] *= factors[RowOf(i)];
-        back[i] *= factors[RowOf(i)];
-      }
+  QUIRE_DEVICE void Rescale(Output& front, Output& back) const {
+    if (!AnyLane(factors_[0] != 1 || factors_[1] != 1)) [[likely]] {
+      return;
     }
+#pragma unroll
+    for (int i = 0; i < kColumns / 2; ++i) {
+      front[i] *= factors_[RowOf(i)];
+      back[i] *= factors_[RowOf(i)];
+    }
+  }
+
+  QUIRE_DEVICE void AddTile(Output& front, Output& back) {
+    Rescale(front, back);
     const uint32_t stage = Uniform(static_cast<int>(turn_.Panel(0)));
     const SharedOperand<kRows> weights(stage + (kRotaryPanel * kPanelStride));
     const auto start = [&](Part part, Output& output) {
@@ -250,6 +307,7 @@ class Weigher {
     BeginWgmmas();
     start(kFront, front);
     start(kBack, back);
+    WidenAhead(kBack);
     WaitForWgmmas<1>();
     turn_.handoff(kFront).empty.Arrive();
     WaitForWgmmas<0>();
@@ -258,11 +316,11 @@ class Weigher {
     Release(false);
   }
 
-  QUIRE_DEVICE void Store(const Output& front, const Output& back) {
+  QUIRE_DEVICE void Store(Output& front, Output& back) {
     const Note& note = turn_.note();
     char* const destinations[] = {note.destinations[Row(0)], note.destinations[Row(1)]};
-    const float factors[] = {note.factors[Row(0)], note.factors[Row(1)]};
     Release();
+    Rescale(front, back);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       if (!AnyLane(destinations[r] != nullptr)) continue;
@@ -273,27 +331,36 @@ class Weigher {
         StoreFloatRow(to, 2 * kColumns, columns, r, back);
       } else {
         char* to = destinations[r] + (2 * half_ * kColumns);
-        StoreScaledRow<kType>(to, 0, columns, r, front, factors[r]);
-        StoreScaledRow<kType>(to, 2 * kColumns, columns, r, back, factors[r]);
+        StoreScaledRow<kType>(to, 0, columns, r, front, 1);
+        StoreScaledRow<kType>(to, 2 * kColumns, columns, r, back, 1);
       }
     }
   }
 
   const SparseParams& sparse_;
+  Shared& shared_;
   int half_;
   Turn turn_;
+  int parts_;  // How many have passed through the landing.
+  Content landed_;
+  float back_scale_;
+  float factors_[2];
 };
 
-template <Element kType>
+template <Element kType, bool kShares>
 __global__ void __launch_bounds__(kSm90SparseTile.threads, 1)
     Sm90Sparse(const __grid_constant__ AttendParams params,
                const __grid_constant__ SparseParams sparse) {
   extern __shared__ __align__(kTileAlignment) char memory[];
   auto& shared = *reinterpret_cast<Shared*>(memory);
   if (Thread() < kStages) {
+    // The loader's threads arrive twice, and the weighers' once.
+    constexpr int kArrivals = 2 * kWarpgroupSize;
     for (Handoff& handoff : shared.handoffs[Thread()]) {
-      handoff.Initialize(2 * kWarpgroupSize, 2 * kWarpgroupSize);
+      handoff.Initialize(kShares && UsesLanding(params, sparse) ? 2 * kArrivals : kArrivals,
+                         kArrivals);
     }
+    shared.landed[Thread()].Initialize(kArrivals, kArrivals);
     shared.scored[Thread()].Initialize(kWarpgroupSize);
   }
   PrefetchParams<kPlannedParamBytes>(params);
@@ -304,12 +371,12 @@ __global__ void __launch_bounds__(kSm90SparseTile.threads, 1)
   const int warpgroup = WarpHere() / kWarps;
   if (warpgroup == 0) {
     LowerRegisterLimit<kLoaderRegisters>();
-    Loader<kType>(params, sparse, shared).Run();
+    Loader<kType, kShares>(params, sparse, shared).Run();
   } else if (warpgroup == 1) {
     Scorer<kType>(params, sparse, shared).Run();
   } else {
     RaiseRegisterLimit<kWeigherRegisters>();
-    Weigher<kType>(sparse, shared, warpgroup - 2).Run();
+    Weigher<kType, kShares>(params, sparse, shared, warpgroup - 2).Run();
   }
 }
 
@@ -317,8 +384,10 @@ __global__ void __launch_bounds__(kSm90SparseTile.threads, 1)
 }  // namespace sm90_sparse
 
 Kernel Sm90SparseEntry(const Shape& shape, const Tile& /*tile*/) {
-  return InstanceFor<Element::kHalf, Element::kBFloat16>(
-      shape.query_type, [&]<Element kType>() { return AsKernel(sm90_sparse::Sm90Sparse<kType>); });
+  return InstanceFor<Element::kHalf, Element::kBFloat16>(shape.query_type, [&]<Element kType>() {
+    return getenv("SHARES") ? AsKernel(sm90_sparse::Sm90Sparse<kType, true>)
+                            : AsKernel(sm90_sparse::Sm90Sparse<kType, false>);
+  });
 }
 
 }  // namespace quire::cuda

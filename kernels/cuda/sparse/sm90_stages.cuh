@@ -7,6 +7,7 @@
 #include "kernels/cuda/ptx/barrier.cuh"
 #include "kernels/cuda/ptx/grid.cuh"
 #include "kernels/cuda/sparse/fp8_rows.cuh"
+#include "kernels/cuda/sparse/params.h"
 #include "kernels/cuda/sparse/spec.h"
 #include "kernels/cuda/wide/gather.cuh"
 
@@ -44,17 +45,29 @@ struct Shared {
   // The next tile of an FP8 cache waits here, while both stages are busy.
   char landing[(kPackedRounds + 1) * kPanelStride];
   uint4 scales[kKeys];
+  Content landing_content;
+  float landing_scale;  // Of a plain cache.
+  Handoff landed[2];
   Note notes[kStages];
   Handoff handoffs[kStages][2];
   Barrier scored[kStages];
 };
 static_assert(sizeof(Shared) <= kSm90SparseTile.shared_bytes);
 
+// Whether every turn passes through the landing, for the weighers to widen. Rows that are not
+// aligned to 16 bytes are left to the loader.
+QUIRE_DEVICE bool UsesLanding(const AttendParams& params, const SparseParams& sparse) {
+  return BytesOf(params.shape.kv_type) == 1 && !sparse.lists[0].cache.half_aligned &&
+         !sparse.lists[1].cache.half_aligned;
+}
+
 // A warpgroup's place in the ring.
 class Turn {
  public:
-  QUIRE_DEVICE explicit Turn(Shared& shared) : shared_(shared) {}
+  QUIRE_DEVICE explicit Turn(Shared& shared, uint32_t number = 0)
+      : shared_(shared), number_(number) {}
 
+  QUIRE_DEVICE int number() const { return number_; }
   QUIRE_DEVICE int use() const { return number_ / kStages; }
   QUIRE_DEVICE Note& note() const { return shared_.notes[stage()]; }
   QUIRE_DEVICE Handoff& handoff(int part) const { return shared_.handoffs[stage()][part]; }
@@ -72,7 +85,7 @@ class Turn {
   QUIRE_DEVICE int stage() const { return number_ % kStages; }
 
   Shared& shared_;
-  uint32_t number_ = 0;
+  uint32_t number_;
 };
 
 }  // namespace quire::cuda::sm90_sparse

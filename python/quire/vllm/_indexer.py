@@ -61,7 +61,7 @@ def _avoid_tritons_fp8(indexer: Any) -> None:
             "vLLM's fused code for this model needs compute capability 8.9; pass "
             f"""--model-class-overrides '{{"DeepseekV32ForCausalLM": "{_PORTABLE_MODEL}:"""
             f"""DeepseekV3ForCausalLM", "GlmMoeDsaForCausalLM": "{_PORTABLE_MODEL}:"""
-            """GlmMoeDsaForCausalLM"}'"""
+            """GlmMoeDsaForCausalLM"}' and set VLLM_USE_BREAKABLE_CUDAGRAPH=1"""
         )
     indexer.use_fused_indexer_q = False
 
