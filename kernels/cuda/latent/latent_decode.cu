@@ -100,7 +100,8 @@ class BlockRing {
 
 struct AfterRing {
   Exchange exchanges[kCrews];
-  Span spans[kThreads / kWarpSize];  // What each warp has left, which spares it two dozen registers.
+  Span
+      spans[kThreads / kWarpSize];  // What each warp has left, which spares it two dozen registers.
   WarpResults results;
 };
 static_assert(sizeof(AfterRing) <= LatentDecodeLayout::kOtherBytes);
@@ -182,7 +183,8 @@ class LatentBlock {
   template <typename Next>
   QUIRE_DEVICE void KeepStep(const Piece& piece, Next next) const {
 #pragma unroll 1
-    for (int left = Uniform(KeysOf(piece).Tiles(kKeys)) * Config::kStagesPerTile; left > 0; --left) next();
+    for (int left = Uniform(KeysOf(piece).Tiles(kKeys)) * Config::kStagesPerTile; left > 0; --left)
+      next();
     if (HandsIn(piece)) SyncAt(kTile, kThreads);
   }
 

@@ -93,45 +93,46 @@ class Loader {
 
   QUIRE_DEVICE void Run() {
     if constexpr (kShares) {
-    // One loop takes pieces and their lists, or a piece would stay in registers for the next list.
+      // One loop takes pieces and their lists, or a piece would stay in registers for the next
+      // list.
 #pragma unroll 1
-    for (uint32_t at = 2 * blockIdx.x; at / 2 < sparse_.split.pieces;
-         at = at % 2 == 0 && sparse_.lists[1].length > 0 ? at + 1 : 2 * ((at / 2) + gridDim.x)) {
-      const int list = at % 2;
-      const SparsePiece piece = SparsePieceAt(params_, sparse_, at / 2);
-      if (list == 0) LoadQueries(piece);
-      const Cache& cache = sparse_.lists[list].cache;
-      const float scale = RelativeScale(cache.keys, params_.cache.keys, piece.kv_head);
-      Sources sources(params_, sparse_, piece, list, first_row_);
-      if (BytesOf(params_.shape.kv_type) == 2) {
-        LoadWide(sources, cache.keys.row_bytes);
-      } else if (kShares && UsesLanding(params_, sparse_)) {
-        LandFp8(sources, cache.keys.row_bytes, scale);
-      } else if (!kShares && !cache.half_aligned) {
-        LoadFp8(sources, cache.keys.row_bytes, scale);
-      } else {
-        LoadUnaligned(sources, cache, scale);
-      }
-    }
-    } else {
-#pragma unroll 1
-    for (int number = blockIdx.x; number < sparse_.split.pieces; number += gridDim.x) {
-      LoadQueries(SparsePieceAt(params_, sparse_, number));
-#pragma unroll 1
-      for (int list = 0; list < (sparse_.lists[1].length > 0 ? 2 : 1); ++list) {
-        const SparsePiece piece = SparsePieceAt(params_, sparse_, number);
-        Sources sources(params_, sparse_, piece, list, first_row_);
+      for (uint32_t at = 2 * blockIdx.x; at / 2 < sparse_.split.pieces;
+           at = at % 2 == 0 && sparse_.lists[1].length > 0 ? at + 1 : 2 * ((at / 2) + gridDim.x)) {
+        const int list = at % 2;
+        const SparsePiece piece = SparsePieceAt(params_, sparse_, at / 2);
+        if (list == 0) LoadQueries(piece);
         const Cache& cache = sparse_.lists[list].cache;
         const float scale = RelativeScale(cache.keys, params_.cache.keys, piece.kv_head);
+        Sources sources(params_, sparse_, piece, list, first_row_);
         if (BytesOf(params_.shape.kv_type) == 2) {
           LoadWide(sources, cache.keys.row_bytes);
-        } else if (!cache.half_aligned) {
+        } else if (kShares && UsesLanding(params_, sparse_)) {
+          LandFp8(sources, cache.keys.row_bytes, scale);
+        } else if (!kShares && !cache.half_aligned) {
           LoadFp8(sources, cache.keys.row_bytes, scale);
         } else {
           LoadUnaligned(sources, cache, scale);
         }
       }
-    }
+    } else {
+#pragma unroll 1
+      for (int number = blockIdx.x; number < sparse_.split.pieces; number += gridDim.x) {
+        LoadQueries(SparsePieceAt(params_, sparse_, number));
+#pragma unroll 1
+        for (int list = 0; list < (sparse_.lists[1].length > 0 ? 2 : 1); ++list) {
+          const SparsePiece piece = SparsePieceAt(params_, sparse_, number);
+          Sources sources(params_, sparse_, piece, list, first_row_);
+          const Cache& cache = sparse_.lists[list].cache;
+          const float scale = RelativeScale(cache.keys, params_.cache.keys, piece.kv_head);
+          if (BytesOf(params_.shape.kv_type) == 2) {
+            LoadWide(sources, cache.keys.row_bytes);
+          } else if (!cache.half_aligned) {
+            LoadFp8(sources, cache.keys.row_bytes, scale);
+          } else {
+            LoadUnaligned(sources, cache, scale);
+          }
+        }
+      }
     }
     PassLanding(Content::kNothing);
     Open(Content::kNothing, 0);
