@@ -88,6 +88,7 @@ class RoundShare {
     }
   }
 
+  // For bytes that are 16-bit elements already.
   QUIRE_DEVICE void CopyFrom(uint32_t bytes, uint32_t panel) const {
 #pragma unroll 2
     for (int i = 0; i < kChunks; ++i) {
@@ -96,12 +97,10 @@ class RoundShare {
     }
   }
 
-  // For bytes that are 16-bit elements already, or as zeros.
-  QUIRE_DEVICE void Copy(uint32_t panel, bool zeros) const {
+  QUIRE_DEVICE void Clear(uint32_t panel) const {
     const uint32_t to = panel + ChunkOffset<kKeys>(row_, first_);
 #pragma unroll
-    for (int i = 0; i < kChunks; ++i)
-      StoreShared(to ^ (i * kChunkBytes), zeros ? uint4{} : bytes_[i]);
+    for (int i = 0; i < kChunks; ++i) StoreShared(to ^ (i * kChunkBytes), uint4{});
   }
 
  private:

@@ -85,53 +85,29 @@ class Sources {
   const char* chunks_[kTurns];
 };
 
-template <Element kType, bool kShares>
+template <Element kType>
 class Loader {
  public:
   QUIRE_DEVICE Loader(const AttendParams& params, const SparseParams& sparse, Shared& shared)
       : params_(params), sparse_(sparse), shared_(shared), turn_(shared) {}
 
   QUIRE_DEVICE void Run() {
-    if constexpr (kShares) {
-      // One loop takes pieces and their lists, or a piece would stay in registers for the next
-      // list.
+    // One loop takes pieces and their lists, or a piece would stay in registers for its next list.
 #pragma unroll 1
-      for (uint32_t at = 2 * blockIdx.x; at / 2 < sparse_.split.pieces;
-           at = at % 2 == 0 && sparse_.lists[1].length > 0 ? at + 1 : 2 * ((at / 2) + gridDim.x)) {
-        const int list = at % 2;
-        const SparsePiece piece = SparsePieceAt(params_, sparse_, at / 2);
-        if (list == 0) LoadQueries(piece);
-        const Cache& cache = sparse_.lists[list].cache;
-        const float scale = RelativeScale(cache.keys, params_.cache.keys, piece.kv_head);
-        Sources sources(params_, sparse_, piece, list, first_row_);
-        if (BytesOf(params_.shape.kv_type) == 2) {
-          LoadWide(sources, cache.keys.row_bytes);
-        } else if (kShares && UsesLanding(params_, sparse_)) {
-          LandFp8(sources, cache.keys.row_bytes, scale);
-        } else if (!kShares && !cache.half_aligned) {
-          LoadFp8(sources, cache.keys.row_bytes, scale);
-        } else {
-          LoadUnaligned(sources, cache, scale);
-        }
-      }
-    } else {
-#pragma unroll 1
-      for (int number = blockIdx.x; number < sparse_.split.pieces; number += gridDim.x) {
-        LoadQueries(SparsePieceAt(params_, sparse_, number));
-#pragma unroll 1
-        for (int list = 0; list < (sparse_.lists[1].length > 0 ? 2 : 1); ++list) {
-          const SparsePiece piece = SparsePieceAt(params_, sparse_, number);
-          Sources sources(params_, sparse_, piece, list, first_row_);
-          const Cache& cache = sparse_.lists[list].cache;
-          const float scale = RelativeScale(cache.keys, params_.cache.keys, piece.kv_head);
-          if (BytesOf(params_.shape.kv_type) == 2) {
-            LoadWide(sources, cache.keys.row_bytes);
-          } else if (!cache.half_aligned) {
-            LoadFp8(sources, cache.keys.row_bytes, scale);
-          } else {
-            LoadUnaligned(sources, cache, scale);
-          }
-        }
+    for (uint32_t at = 2 * blockIdx.x; at / 2 < sparse_.split.pieces;
+         at = at % 2 == 0 && sparse_.lists[1].length > 0 ? at + 1 : 2 * ((at / 2) + gridDim.x)) {
+      const int list = at % 2;
+      const SparsePiece piece = SparsePieceAt(params_, sparse_, at / 2);
+      if (list == 0) LoadQueries(piece);
+      const Cache& cache = sparse_.lists[list].cache;
+      const float scale = RelativeScale(cache.keys, params_.cache.keys, piece.kv_head);
+      Sources sources(params_, sparse_, piece, list, first_row_);
+      if (BytesOf(params_.shape.kv_type) == 2) {
+        LoadWide(sources, cache.keys.row_bytes);
+      } else if (UsesLanding(params_, sparse_)) {
+        LandFp8(sources, cache.keys.row_bytes, scale);
+      } else {
+        LoadUnaligned(sources, cache, scale);
       }
     }
     PassLanding(Content::kNothing);
@@ -181,7 +157,7 @@ class Loader {
 
   // For a turn without keys.
   QUIRE_DEVICE void PassLanding(Content content) {
-    if (!kShares || !UsesLanding(params_, sparse_)) return;
+    if (!UsesLanding(params_, sparse_)) return;
     Land(kFront, content, 0, [] {});
     Land(kBack, content, 0, [] {});
   }
@@ -219,71 +195,6 @@ class Loader {
     }
   }
 
-  // A round's bytes for the next tile start as soon as this tile's have been read. The last round
-  // has the rest of the row, which in a packed one is bf16.
-  QUIRE_DEVICE void LoadFp8(Sources& sources, int row_bytes, float scale) {
-    const Packing& packing = sparse_.packing;
-    const bool is_packed = packing.group > 0;
-    const int fp8_panels = is_packed ? packing.fp8_elements / kPanelDims : kPanels;
-    const int last_offset = is_packed ? packing.tail_offset : kPackedRounds * kPanelBytes;
-    const auto start = [&](int round) {
-      if (round == 0 && is_packed) sources.StartScales(packing, shared_.scales + first_row_);
-      if (round < kPackedRounds) {
-        sources.Start(Landing(round), round * kPanelBytes);
-      } else {
-        sources.Start(Landing(round), last_offset, row_bytes - last_offset);
-      }
-      CommitCopies();
-    };
-    const auto await = [] {
-      WaitForCopies<kPackedRounds>();
-      __syncwarp();
-    };
-    sources.Advance();
-#pragma unroll
-    for (int round = 0; round <= kPackedRounds; ++round) start(round);
-    sources.LookAhead();
-
-    RoundShare<kKeys, kWarpRows> share(LaneHere());
-#pragma unroll 1
-    for (int tiles = sources.tiles(); tiles > 0; --tiles) {
-      const uint32_t present = sources.present();
-      sources.Advance();
-      await();
-      const uint32_t plain = __float_as_uint(scale);
-      const uint4 words =
-          is_packed ? LoadSharedChunk(SharedAddress(&shared_.scales[first_row_ + share.row()]))
-                    : uint4{plain, plain, plain, plain};
-      RoundScales scales = {{words.x, words.y, words.z, words.w}};
-      scales.Decode(packing, share.half());
-#pragma unroll
-      for (int round = 0; round < kPackedRounds; ++round) {
-        share.Read(Landing(round));
-        start(round);
-        if (round == 0) {
-          sources.LookAhead();
-          Open(Content::kKeys, present);
-        }
-        if (2 * round == kFrontPanels) OpenBack();
-        share.Widen<kType>(Own(turn_.Panel(2 * round)), scales.Next(), ByConversion());
-        if (2 * (round + 1) == kFrontPanels) Close(kFront, false);
-        await();
-      }
-      share.Read(Landing(kPackedRounds));
-      start(kPackedRounds);
-      if (is_packed) {
-        share.Copy(Own(turn_.Panel(fp8_panels)), false);
-        if (fp8_panels < kRotaryPanel) share.Copy(Own(turn_.Panel(kRotaryPanel)), true);
-      } else if (share.half() == 0) {
-        share.Widen<kType>(Own(turn_.Panel(kRotaryPanel)), scale, ByConversion());
-      }
-      __syncwarp();
-      Close(kBack, false);
-      turn_.Advance();
-    }
-    WaitForCopies<0>();  // Of the zeros that follow the last tile.
-  }
-
   // The weighers widen four rounds. The rest of a row, which in a packed one is bf16, is a fifth
   // for this warp.
   QUIRE_DEVICE void LandFp8(Sources& sources, int row_bytes, float scale) {
@@ -309,11 +220,11 @@ class Loader {
       Close(kFront, false);
       WaitForCopies<1>();
       __syncwarp();
-      RoundShare<kKeys, kWarpRows> share(LaneHere());
+      const RoundShare<kKeys, kWarpRows> share(LaneHere());
       OpenBack();
       if (is_packed) {
         share.CopyFrom(Landing(kPackedRounds), Own(turn_.Panel(fp8_panels)));
-        if (fp8_panels < kRotaryPanel) share.Copy(Own(turn_.Panel(kRotaryPanel)), true);
+        if (fp8_panels < kRotaryPanel) share.Clear(Own(turn_.Panel(kRotaryPanel)));
       } else if (share.half() == 0) {
         share.WidenFrom<kType>(Landing(kPackedRounds), Own(turn_.Panel(kRotaryPanel)), scale,
                                ByConversion());

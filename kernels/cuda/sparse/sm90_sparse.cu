@@ -2,7 +2,8 @@
 //
 // Four warpgroups pass two stages around. The loader fills one, with a piece's queries or a tile of
 // its keys. The scorer keeps half the queries in registers, and puts a tile's weights in its
-// rotary panel. Two weighers each keep half the output's columns, and know nothing of pieces.
+// rotary panel. Two weighers each keep half the output's columns, which they also widen from FP8,
+// and know nothing of pieces.
 
 #include <cstdint>
 
@@ -142,8 +143,9 @@ class Scorer {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       float factor = 1;
-      if (raises)
+      if (raises) {
         factor = Rebase(totals_[r], Room::NextMax(totals_[r].max, MaxOverLanes<1, 4>(largest_[r])));
+      }
       if (LaneHere() % 4 == 0) note().factors[Row(r)] = factor;
     }
     SyncAt(kScorerBarrier, kWarpgroupSize);  // No warp still reads the rotary panel.
@@ -198,7 +200,7 @@ class Scorer {
 };
 
 // Keeps half the output's columns in each part of a stage.
-template <Element kType, bool kShares>
+template <Element kType>
 class Weigher {
  public:
   QUIRE_DEVICE Weigher(const AttendParams& params, const SparseParams& sparse, Shared& shared,
@@ -207,7 +209,7 @@ class Weigher {
         shared_(shared),
         half_(half),
         turn_(shared),
-        parts_(kShares && UsesLanding(params, sparse) ? 0 : INT32_MAX) {}
+        parts_(UsesLanding(params, sparse) ? 0 : INT32_MAX) {}
 
   QUIRE_DEVICE void Run() {
     Content content = Next();
@@ -230,7 +232,7 @@ class Weigher {
   // Brings its columns of an FP8 cache from the landing, up to `last` of the next turn.
   QUIRE_DEVICE void WidenAhead(Part last) {
 #pragma unroll 1
-    for (; kShares && parts_ <= (2 * (turn_.number() + 1)) + last; ++parts_) {
+    for (; parts_ <= (2 * (turn_.number() + 1)) + last; ++parts_) {
       const Turn turn(shared_, parts_ / 2);
       const int part = parts_ % 2;
       shared_.landed[part].WaitUntilFull(turn.number());
@@ -347,7 +349,7 @@ class Weigher {
   float factors_[2];
 };
 
-template <Element kType, bool kShares>
+template <Element kType>
 __global__ void __launch_bounds__(kSm90SparseTile.threads, 1)
     Sm90Sparse(const __grid_constant__ AttendParams params,
                const __grid_constant__ SparseParams sparse) {
@@ -357,8 +359,7 @@ __global__ void __launch_bounds__(kSm90SparseTile.threads, 1)
     // The loader's threads arrive twice, and the weighers' once.
     constexpr int kArrivals = 2 * kWarpgroupSize;
     for (Handoff& handoff : shared.handoffs[Thread()]) {
-      handoff.Initialize(kShares && UsesLanding(params, sparse) ? 2 * kArrivals : kArrivals,
-                         kArrivals);
+      handoff.Initialize(UsesLanding(params, sparse) ? 2 * kArrivals : kArrivals, kArrivals);
     }
     shared.landed[Thread()].Initialize(kArrivals, kArrivals);
     shared.scored[Thread()].Initialize(kWarpgroupSize);
@@ -371,12 +372,12 @@ __global__ void __launch_bounds__(kSm90SparseTile.threads, 1)
   const int warpgroup = WarpHere() / kWarps;
   if (warpgroup == 0) {
     LowerRegisterLimit<kLoaderRegisters>();
-    Loader<kType, kShares>(params, sparse, shared).Run();
+    Loader<kType>(params, sparse, shared).Run();
   } else if (warpgroup == 1) {
     Scorer<kType>(params, sparse, shared).Run();
   } else {
     RaiseRegisterLimit<kWeigherRegisters>();
-    Weigher<kType, kShares>(params, sparse, shared, warpgroup - 2).Run();
+    Weigher<kType>(params, sparse, shared, warpgroup - 2).Run();
   }
 }
 
@@ -384,10 +385,8 @@ __global__ void __launch_bounds__(kSm90SparseTile.threads, 1)
 }  // namespace sm90_sparse
 
 Kernel Sm90SparseEntry(const Shape& shape, const Tile& /*tile*/) {
-  return InstanceFor<Element::kHalf, Element::kBFloat16>(shape.query_type, [&]<Element kType>() {
-    return getenv("SHARES") ? AsKernel(sm90_sparse::Sm90Sparse<kType, true>)
-                            : AsKernel(sm90_sparse::Sm90Sparse<kType, false>);
-  });
+  return InstanceFor<Element::kHalf, Element::kBFloat16>(
+      shape.query_type, [&]<Element kType>() { return AsKernel(sm90_sparse::Sm90Sparse<kType>); });
 }
 
 }  // namespace quire::cuda
