@@ -174,11 +174,16 @@ def full_run(run: Run) -> Iterator[Piece]:
         yield bench.case_table(cases, bench.times(run))
 
 
+def times_to_compare(plain: Run, variant: Run) -> dict[str, float]:
+    """None of another commit, since the setting would then not be the only difference."""
+    return bench.times(plain) if plain.data.get("commit") == variant.data.get("commit") else {}
+
+
 def variant_run(run: Run, plain: Run) -> Iterator[Piece]:
     """A run with special settings, beside the plain run on the same device."""
-    yield Heading(f"With {' '.join(flags(run))}", 3)
+    yield Heading(f"{label(run)}: with {' '.join(flags(run))}", 3)
     yield from source(run, "quire bench --check")
-    plain_times = bench.times(plain)
+    plain_times = times_to_compare(plain, run)
     rows = []
     for case in run.data["results"]:
         us = None if results.fault(case) else case["us"]
@@ -315,7 +320,9 @@ def cost_table(plain: Run, variants: Sequence[Run]) -> Table:
         if not any("recorded_peer" in case or case.get("as_step") for case in cases)
     }
     for run in filter(flags, variants):
-        groups[" ".join(flags(run))] = [(c, times.get(c["name"])) for c in run.data["results"]]
+        times = times_to_compare(plain, run)
+        name = f"{' '.join(flags(run))} ({label(run)})"
+        groups[name] = [(c, times.get(c["name"])) for c in run.data["results"]]
     rows = []
     for name, pairs in groups.items():
         timed = [(case, us) for case, us in pairs if not results.fault(case)]
