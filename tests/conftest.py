@@ -1,6 +1,12 @@
 import os
+import signal
 
 import pytest
+
+
+def pytest_configure():
+    """A shell's background job ignores Ctrl-C, which some tests press."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_sessionstart():

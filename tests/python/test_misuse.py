@@ -119,11 +119,9 @@ def test_a_busy_plan_refuses_a_second_thread_and_ctrl_c_frees_it():
                 refusals.append(str(error))
         signal.raise_signal(signal.SIGINT)
 
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Thread(target=intrude, daemon=True).start()
     with pytest.raises(KeyboardInterrupt):
         plan.attend(*arrays)
-    signal.signal(signal.SIGINT, handler)
     assert "in use by another thread" in refusals[0]
     plan.schedule(page_table=np.array([[0]]), kv_lens=np.array([1]))
     np.testing.assert_allclose(plan.attend(arrays[0][:1], *arrays[1:]), arrays[2][0, :1], atol=1e-6)
