@@ -25,6 +25,8 @@ def compare(tmp_path):
 @pytest.mark.parametrize("loads", ["^(decode|prompt|mixed|doc|samples)", "^spec", "^fp8"])
 def test_every_load_is_served_and_agrees_with_vllms_own_backend(compare, loads):
     for ours, theirs in compare("--filter", loads).values():
+        if "requires x86 with AVX-512" in theirs.get("failed", ""):
+            pytest.skip("vLLM's own backend has no FP8 cache on this processor")
         assert ours["backends"] == ["QUIRE"] != theirs["backends"]
         assert ours["ok"] and ours["tokens_per_s"] > 0 and theirs["tokens_per_s"] > 0
 
