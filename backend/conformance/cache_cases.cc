@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 #include <numeric>
 
 #include "absl/strings/str_cat.h"
+#include "backend/conformance/cache_checks.h"
 #include "backend/conformance/cases.h"
 #include "backend/conformance/random.h"
 #include "backend/conformance/trial.h"
@@ -28,11 +28,6 @@ struct Write {
 
 int64_t PageTokens(const AttentionConfig& config) {
   return config.table_form == PageTableForm::kRagged ? 1 : config.page_size;
-}
-
-absl::Status Explained(const Scenario& scenario, const absl::Status& status) {
-  if (status.ok() || IsSkip(status)) return status;
-  return {status.code(), absl::StrCat(scenario.ToString(), "\n", status.message())};
 }
 
 // Makes the tokens of a write, and stores in the pool what the backend should.
@@ -125,45 +120,17 @@ absl::Status CheckScatteredWrite(Harness& harness, const Scenario& scenario) {
 
 absl::Status CheckCopy(Harness& harness, const Scenario& scenario) {
   const AttentionConfig& config = scenario.config;
-  const int64_t pages = scenario.capacity.pages;
   const KvFormat format = FormatOf(config);
-  DeviceMemory memory(harness);
-  Pool pool(scenario, pages);
-  const auto for_each_row = [&](int64_t from, int64_t to, auto visit) {
-    for (int64_t token = 0; token < config.page_size; ++token) {
-      const int64_t source = (from * config.page_size) + token;
-      const int64_t target = (to * config.page_size) + token;
+  return CheckPageCopies(harness, scenario, scenario.capacity.pages, [&](Pool& pool, int64_t page) {
+    PageRuns runs;
+    for (int64_t slot = page * config.page_size; slot < (page + 1) * config.page_size; ++slot) {
       for (int head = 0; head < config.kv_heads; ++head) {
-        visit(pool.Key(target, head), pool.Key(source, head), format.key.bytes());
-        if (config.latent) continue;
-        visit(pool.Value(target, head), pool.Value(source, head), format.value.bytes());
+        runs.emplace_back(pool.Key(slot, head), format.key.bytes());
+        if (!config.latent) runs.emplace_back(pool.Value(slot, head), format.value.bytes());
       }
     }
-  };
-  // Any bytes at all, NaN included, must survive.
-  uint64_t drawn = 0;
-  for (int64_t page = 0; page < pages; ++page) {
-    for_each_row(page, page, [&](std::byte* row, const std::byte* /*same*/, size_t bytes) {
-      std::generate_n(row, bytes, [&] { return static_cast<std::byte>(Hash(drawn++)); });
-    });
-  }
-  CopyPagesArgs args = {.config = config, .cache = pool.Upload(memory)};
-
-  std::vector<int64_t> sources = {0, -1, 0, pages - 2, pages, 2};
-  std::vector<int64_t> targets = {pages - 1, 3, 4, 1, 3, pages};
-  for (size_t i = 0; i < sources.size(); ++i) {
-    if (sources[i] >= 0 && std::max(sources[i], targets[i]) < pages) {
-      for_each_row(sources[i], targets[i], std::memcpy);
-    }
-    sources[i] = pool.PageId(sources[i]);
-    targets[i] = pool.PageId(targets[i]);
-  }
-  args.sources = memory.UploadIndices(sources, scenario.int64_indices);
-  args.destinations = memory.UploadIndices(targets, scenario.int64_indices);
-  args.count = static_cast<int32_t>(sources.size());
-  QUIRE_RETURN_IF_ERROR(memory.Finish());
-  QUIRE_RETURN_IF_ERROR(harness.backend().CopyPages(args, harness.stream()));
-  return Explained(scenario, pool.Compare(memory));
+    return runs;
+  });
 }
 
 std::vector<NamedScenario> Caches() {

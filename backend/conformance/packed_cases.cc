@@ -9,6 +9,7 @@
 #include <span>
 
 #include "absl/strings/str_cat.h"
+#include "backend/conformance/cache_checks.h"
 #include "backend/conformance/cases.h"
 #include "backend/conformance/random.h"
 #include "backend/conformance/trial.h"
@@ -102,11 +103,6 @@ std::vector<float> MakeRow(const AttentionConfig& config, Random& random) {
   return row;
 }
 
-absl::Status Explained(const Scenario& scenario, const absl::Status& status) {
-  if (status.ok() || IsSkip(status)) return status;
-  return {status.code(), absl::StrCat(scenario.ToString(), "\n", status.message())};
-}
-
 // Two thirds of a pool's slots in a seeded order, and some that lie outside it.
 absl::Status CheckWrite(Harness& harness, Scenario scenario) {
   const AttentionConfig& config = scenario.config;
@@ -144,38 +140,17 @@ absl::Status CheckWrite(Harness& harness, Scenario scenario) {
   return Explained(scenario, pool.Compare(memory));
 }
 
-// Any bytes at all must survive, and the padding between pages and tokens must not be touched.
 absl::Status CheckCopy(Harness& harness, const Scenario& scenario) {
   const AttentionConfig& config = scenario.config;
-  const int64_t bytes = LayoutOf(config.kv_format).bytes;
-  DeviceMemory memory(harness);
-  Pool pool(scenario, kPages);
-  const auto run = [&](int64_t page, int64_t t) {
-    return pool.Key(page * config.page_size, 0) + (t * pool.key_strides().token_stride);
-  };
-  uint64_t drawn = 0;
-  for (int64_t page = 0; page < kPages; ++page) {
+  return CheckPageCopies(harness, scenario, kPages, [&](Pool& pool, int64_t page) {
+    PageRuns runs;
+    std::byte* start = pool.Key(page * config.page_size, 0);
     for (int64_t t = 0; t < config.page_size; ++t) {
-      std::generate_n(run(page, t), bytes, [&] { return static_cast<std::byte>(Hash(drawn++)); });
+      runs.emplace_back(start + (t * pool.key_strides().token_stride),
+                        LayoutOf(config.kv_format).bytes);
     }
-  }
-  CopyPagesArgs args = {.config = config, .cache = pool.Upload(memory)};
-  std::vector<int64_t> sources = {0, -1, 0, kPages - 2, kPages, 2};
-  std::vector<int64_t> targets = {kPages - 1, 3, 4, 1, 3, kPages};
-  for (size_t i = 0; i < sources.size(); ++i) {
-    const bool inside = sources[i] >= 0 && std::max(sources[i], targets[i]) < kPages;
-    for (int64_t t = 0; inside && t < config.page_size; ++t) {
-      std::memcpy(run(targets[i], t), run(sources[i], t), bytes);
-    }
-    sources[i] = pool.PageId(sources[i]);
-    targets[i] = pool.PageId(targets[i]);
-  }
-  args.sources = memory.UploadIndices(sources, scenario.int64_indices);
-  args.destinations = memory.UploadIndices(targets, scenario.int64_indices);
-  args.count = static_cast<int32_t>(sources.size());
-  QUIRE_RETURN_IF_ERROR(memory.Finish());
-  QUIRE_RETURN_IF_ERROR(harness.backend().CopyPages(args, harness.stream()));
-  return Explained(scenario, pool.Compare(memory));
+    return runs;
+  });
 }
 
 void AddWrites(CaseList& list, CacheFormat format) {

@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "backend/cuda/shape.h"
+#include "backend/host_selection.h"
 #include "backend/kv_format.h"
 #include "util/errors.h"
 #include "util/status_macros.h"
@@ -314,9 +315,7 @@ absl::Status TranslateLists(const AttentionConfig& config, const AttendArgs& arg
   sparse.lists[0] =
       ListOf(params.cache, args.selection, shape.max_entries, shape.span, shape.slots);
   if (shape.max_extra_entries == 0) return absl::OkStatus();
-  AttentionConfig extra = config;
-  extra.page_size = args.extra.page_size;
-  if (config.table_form != PageTableForm::kRagged) extra.table_form = PageTableForm::kTable;
+  const AttentionConfig extra = ExtraConfig(config, args.extra);
   cuda::Cache cache;
   const absl::Status status =
       TranslateCache(extra, args.extra.cache, PagingOf(extra, false), cache);

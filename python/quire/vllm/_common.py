@@ -3,6 +3,7 @@
 from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
 from vllm.distributed import get_dcp_group
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import (
@@ -12,10 +13,10 @@ from vllm.v1.attention.backend import (
     CommonAttentionMetadata,
 )
 
-from quire._config import Shard
+from quire._config import Config, Shard
 from quire._engine_step import KeptPlans
-from quire.vllm._layers import Step
-from quire.vllm._memory import release_workspaces
+from quire.vllm._layers import LatentLayer, Step
+from quire.vllm._memory import HoldsWorkspace, release_workspaces
 
 DTYPES = [torch.float16, torch.bfloat16] + ([torch.float32] if current_platform.is_cpu() else [])
 KV_CACHE_DTYPES = ["auto", "float16", "bfloat16", "fp8", "fp8_e4m3"]
@@ -71,6 +72,43 @@ def check_latent_layer(settings: dict[str, Any], known: list[str] = KV_CACHE_DTY
 
 def cache_dtype(kv_cache_dtype: str, dtype: torch.dtype) -> torch.dtype:
     return torch.float8_e4m3fn if kv_cache_dtype.startswith("fp8") else dtype
+
+
+class OverLatentCache(HoldsWorkspace):
+    """Comes before vLLM's class among the bases of a dense or a sparse MLA layer."""
+
+    _layer: LatentLayer
+    head_size: int
+    kv_cache_dtype: str
+
+    def _config(self, query_heads: int, max_entries: int = 0) -> Config:
+        dtype = self._vllm_config.model_config.dtype
+        return Config(
+            query_heads=query_heads,
+            kv_heads=1,
+            key_dim=self.head_size,
+            value_dim=self._layer.latent_dim,
+            latent=True,
+            dtype=dtype,
+            kv_dtype=cache_dtype(self.kv_cache_dtype, dtype),
+            kv_format=self._layer.kv_format,
+            max_entries=max_entries,
+            causal=True,
+            batch_invariant=self._layer.batch_invariant,
+        )
+
+    def do_kv_cache_update(
+        self,
+        kv_c_normed: Tensor,
+        k_pe: Tensor,
+        kv_cache: Tensor,
+        slot_mapping: Tensor,
+        kv_cache_dtype: str,
+        k_scale: Tensor,
+        skip_scale: bool = False,  # From 0.33 on: the scale is 1, so applying it changes nothing.
+    ) -> None:
+        if kv_cache.numel() > 0:
+            self._layer.write(kv_c_normed, k_pe, kv_cache, slot_mapping.flatten(), k_scale)
 
 
 class Building:

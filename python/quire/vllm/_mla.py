@@ -21,9 +21,8 @@ from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnu
 
 from quire._attention import attention
 from quire._config import Config
-from quire.vllm._common import DTYPES, Building, Capabilities, cache_dtype, check_latent_layer
+from quire.vllm._common import DTYPES, Building, Capabilities, OverLatentCache, check_latent_layer
 from quire.vllm._layers import LatentLayer, Step
-from quire.vllm._memory import HoldsWorkspace
 
 # An absorbed query takes 3.4 times the arithmetic of an expanded one, but spares expanding the
 # cache. At DeepSeek's sizes the two cost the same at about 170 queries.
@@ -104,7 +103,7 @@ class QuireMlaBuilder(Building, MLACommonMetadataBuilder[MLACommonMetadata]):
         return QuireDecodeMetadata(block_table_tensor, seq_lens_device, totals, step)
 
 
-class QuireMlaImpl(HoldsWorkspace, MLACommonImpl[MLACommonMetadata]):
+class QuireMlaImpl(OverLatentCache, MLACommonImpl[MLACommonMetadata]):
     can_return_lse_for_decode = True
     supports_dcp = True
     supports_mtp_with_cp_non_trivial_interleave_size = True
@@ -125,31 +124,7 @@ class QuireMlaImpl(HoldsWorkspace, MLACommonImpl[MLACommonMetadata]):
             choices.mla_prefill_backend = MLAPrefillBackendEnum["QUIRE"]
 
     def largest_config(self, layer: Any) -> Config:
-        dtype = self._vllm_config.model_config.dtype
-        return Config(
-            query_heads=self.num_heads * self.dcp_world_size,
-            kv_heads=1,
-            key_dim=self.head_size,
-            value_dim=self.kv_lora_rank,
-            latent=True,
-            dtype=dtype,
-            kv_dtype=cache_dtype(self.kv_cache_dtype, dtype),
-            causal=True,
-            batch_invariant=envs.VLLM_BATCH_INVARIANT,
-        )
-
-    def do_kv_cache_update(
-        self,
-        kv_c_normed: Tensor,
-        k_pe: Tensor,
-        kv_cache: Tensor,
-        slot_mapping: Tensor,
-        kv_cache_dtype: str,
-        k_scale: Tensor,
-        skip_scale: bool = False,  # From 0.33 on: the scale is 1, so applying it changes nothing.
-    ) -> None:
-        if kv_cache.numel() > 0:
-            self._layer.write(kv_c_normed, k_pe, kv_cache, slot_mapping.flatten(), k_scale)
+        return self._config(self.num_heads * self.dcp_world_size)
 
     def forward_mqa(
         self,

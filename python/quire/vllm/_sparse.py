@@ -22,11 +22,10 @@ from quire.vllm._common import (
     KV_CACHE_DTYPES,
     Building,
     Capabilities,
-    cache_dtype,
+    OverLatentCache,
     check_latent_layer,
 )
 from quire.vllm._layers import LatentLayer, Step
-from quire.vllm._memory import HoldsWorkspace
 
 _PACKED = "fp8_ds_mla"
 
@@ -124,7 +123,7 @@ class QuireSparseBuilder(Building, AttentionMetadataBuilder[QuireSparseMetadata]
 
 
 class QuireSparseImpl(
-    HoldsWorkspace, SharedTopkIndicesBuffer, MLAAttentionImpl[QuireSparseMetadata]
+    OverLatentCache, SharedTopkIndicesBuffer, MLAAttentionImpl[QuireSparseMetadata]
 ):
     is_sparse = True
     supports_dense_mha_prefill = False
@@ -155,36 +154,10 @@ class QuireSparseImpl(
         )
 
     def largest_config(self, layer: Any) -> Config:
-        dtype = self._vllm_config.model_config.dtype
-        return Config(
-            query_heads=self.num_heads,
-            kv_heads=1,
-            key_dim=self.head_size,
-            value_dim=self.kv_lora_rank,
-            latent=True,
-            dtype=dtype,
-            kv_dtype=cache_dtype(self.kv_cache_dtype, dtype),
-            kv_format=self._layer.kv_format,
-            max_entries=self.topk_indices_buffer.shape[1],
-            causal=True,
-            batch_invariant=envs.VLLM_BATCH_INVARIANT,
-        )
+        return self._config(self.num_heads, self.topk_indices_buffer.shape[1])
 
     def record_logical_topk_ready(self) -> None:
         """vLLM's own backends now turn positions into slots. Quire reads the positions."""
-
-    def do_kv_cache_update(
-        self,
-        kv_c_normed: Tensor,
-        k_pe: Tensor,
-        kv_cache: Tensor,
-        slot_mapping: Tensor,
-        kv_cache_dtype: str,
-        k_scale: Tensor,
-        skip_scale: bool = False,  # From 0.33 on: the scale is 1, so applying it changes nothing.
-    ) -> None:
-        if kv_cache.numel() > 0:
-            self._layer.write(kv_c_normed, k_pe, kv_cache, slot_mapping.flatten(), k_scale)
 
     def forward_mqa(
         self,
