@@ -39,6 +39,7 @@ constexpr auto kRows = std::to_array<FeatureRow>({
      [](Use use) { return use.config.selection.max_entries > 0 && !IsIndex(use.config); }},
     {Feature::kPackedFormats, "kv_format",
      [](Use use) { return use.config.kv_format != CacheFormat::kPlain; }},
+    {Feature::kFp8Output, "output_scale", [](Use use) { return use.args.output_scale != nullptr; }},
 });
 
 }  // namespace

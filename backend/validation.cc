@@ -210,8 +210,10 @@ absl::Status CheckSelectionOptions(const AttentionConfig& config, const AttendAr
     return InvalidArgument(
         "extra is set, but the config's selection.max_extra_entries is 0; give its lists' length");
   }
-  if (args.alibi_slopes != nullptr && (shape.max_entries > 0 || FormatOf(config).packed())) {
-    return InvalidArgument("alibi_slopes is set with a %s; use one or the other",
+  const char* dense_option = FirstSet({{"alibi_slopes", args.alibi_slopes != nullptr},
+                                       {"output_scale", args.output_scale != nullptr}});
+  if (dense_option != nullptr && (shape.max_entries > 0 || FormatOf(config).packed())) {
+    return InvalidArgument("%s is set with a %s; use one or the other", dense_option,
                            shape.max_entries > 0 ? "selection" : "kv_format");
   }
   if (shape.max_entries == 0) {
@@ -282,7 +284,8 @@ absl::Status ValidateAttendArgs(const AttentionConfig& config, const Batch& batc
   const int64_t heads = config.query_heads;
   QUIRE_RETURN_IF_ERROR(CheckRows("query", args.query, config.query_type));
   QUIRE_RETURN_IF_ERROR(CheckRope("query_rope", config, args.query_rope));
-  QUIRE_RETURN_IF_ERROR(CheckWrittenRows("output", args.output, config.query_type,
+  QUIRE_RETURN_IF_ERROR(CheckAligned("output_scale", args.output_scale, DType::kFloat32));
+  QUIRE_RETURN_IF_ERROR(CheckWrittenRows("output", args.output, OutputType(config, args),
                                          ExtentsIn(batch, args.output, heads, config.value_dim)));
   if (args.lse.data != nullptr) {
     QUIRE_RETURN_IF_ERROR(
@@ -342,6 +345,7 @@ absl::Status ValidateAddresses(const Device& device, const AttendArgs& args) {
       {"cache.key_scales", args.cache.key_scales.data},
       {"cache.value_scales", args.cache.value_scales.data},
       {"output", args.output.data},
+      {"output_scale", args.output_scale},
       {"lse", args.lse.data},
       {"sinks", args.sinks},
       {"alibi_slopes", args.alibi_slopes},

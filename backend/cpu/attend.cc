@@ -313,8 +313,10 @@ class Layer {
       Accumulate({.maximum = args_.sinks[head], .sum = 1}, nullptr, config_.value_dim, mass, total);
     }
     const int64_t offset = sequence.RowOffset(args_.output, query, head);
-    StoreOutput(simd_, mass, value_scale, config_.value_dim, total, ElementOf(config_.query_type),
-                Advance(args_.output.data, offset, config_.query_type));
+    const DType type = OutputType(config_, args_);
+    if (args_.output_scale != nullptr) value_scale /= *args_.output_scale;
+    StoreOutput(simd_, mass, value_scale, config_.value_dim, total, ElementOf(type),
+                Advance(args_.output.data, offset, type));
     if (args_.lse_omits_sinks) mass = of_keys;
     if (args_.lse.data != nullptr) {
       args_.lse.data[sequence.RowOffset(args_.lse, query, head)] =

@@ -82,7 +82,8 @@ class CpuBackend final : public AttentionBackend {
   FeatureSet Features() const override {
     return kDefaultFeatures + FeatureSet{Feature::kTreeDepths,    Feature::kKeysBeyondLimit,
                                          Feature::kKeyRanges,     Feature::kSelection,
-                                         Feature::kPackedFormats, Feature::kTopKeys};
+                                         Feature::kPackedFormats, Feature::kTopKeys,
+                                         Feature::kFp8Output};
   }
 
   absl::Status Supports(const AttentionConfig& config) const override {

@@ -265,8 +265,11 @@ class ReferencePlan final : public Plan {
     if (args.sinks != nullptr) problem.sink = args.sinks[row.head];
     const RowResult result = ExactRow(problem);
 
-    const std::vector<float> output(result.output.begin(), result.output.end());
-    StoreAt(config_.query_type, output, args.output.data, offset_in(args.output));
+    std::vector<float> output(result.output.begin(), result.output.end());
+    if (args.output_scale != nullptr) {
+      for (float& element : output) element /= *args.output_scale;
+    }
+    StoreAt(OutputType(config_, args), output, args.output.data, offset_in(args.output));
     if (args.max_scores.data != nullptr) {
       args.max_scores.data[offset_in(args.max_scores)] = static_cast<float>(LargestScore(problem));
     }
@@ -328,7 +331,8 @@ class ReferenceBackend final : public AttentionBackend {
   FeatureSet Features() const override {
     return kDefaultFeatures + FeatureSet{Feature::kTreeDepths,    Feature::kKeysBeyondLimit,
                                          Feature::kKeyRanges,     Feature::kSelection,
-                                         Feature::kPackedFormats, Feature::kTopKeys};
+                                         Feature::kPackedFormats, Feature::kTopKeys,
+                                         Feature::kFp8Output};
   }
 
   absl::Status Supports(const AttentionConfig& /*config*/) const override {

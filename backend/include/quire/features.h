@@ -27,6 +27,7 @@ enum class Feature : uint8_t {
   kSelection,        // AttentionConfig::selection, and what AttendArgs has for it
   kPackedFormats,    // AttentionConfig::kv_format
   kTopKeys,          // Plan::TopKeys
+  kFp8Output,        // AttendArgs::output_scale
 };
 
 class FeatureSet {

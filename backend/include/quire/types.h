@@ -103,7 +103,7 @@ struct AttentionConfig {
   int32_t value_dim = 0;
   // Absorbed MLA: a token's value is the first value_dim elements of its key.
   bool latent = false;
-  DType query_type = DType::kBFloat16;  // Also of the output and of new keys and values.
+  DType query_type = DType::kBFloat16;  // Also of new keys and values, and see OutputType.
   DType kv_type = DType::kBFloat16;
   PageTableForm table_form = PageTableForm::kTable;
   int32_t page_size = 16;  // Tokens. Unused with kRagged.
@@ -300,12 +300,21 @@ struct AttendArgs {
   // after all these writes.
   NewKv append = {};
 
+  // Optional, one positive value. `output` then holds x / scale in e4m3, rounded to nearest even
+  // and saturated, so its strides count bytes. NaN stays NaN. Not for a selection or a packed
+  // format.
+  const float* output_scale = nullptr;
+
   // The rest are only for a config with a selection.
   Selection selection = {};
   ExtraKeys extra = {};          // Needed if max_extra_entries is above 0.
   Rows<float> max_scores = {};   // Optional: each row's largest score, or -inf if it has none.
   bool lse_omits_sinks = false;  // The output still includes them.
 };
+
+constexpr DType OutputType(const AttentionConfig& config, const AttendArgs& args) {
+  return args.output_scale != nullptr ? DType::kFloat8E4M3 : config.query_type;
+}
 
 // A sparse model's indexer. Of the keys j that a token's mask allows, it finds the max_entries with
 // the largest sum over heads h of weights[h] * max(0, query[h] . key[j]).
