@@ -210,6 +210,7 @@ absl::StatusOr<AttendArgs> ToAttendArgs(const quire_attend_args* given, const qu
                        .append = {.keys = ToRows(args.new_keys),
                                   .values = ToRows(args.new_values),
                                   .key_rope = ToRows(args.new_key_rope)},
+                       .output_scale = args.output_scale,
                        .selection = ToSelection(args.entries, args.counts),
                        .max_scores = ToRows<float>(args.max_scores),
                        .lse_omits_sinks = args.lse_omits_sinks != 0};

@@ -374,6 +374,16 @@ void AddSparseFaults(CaseList& list) {
   }
 }
 
+// Faults of the whole batch, of one length and of one page may each be found by another kernel.
+void AddFp8OutputFaults(CaseList& list) {
+  for (NamedScenario batch : Batches()) {
+    batch.scenario.output_scale = kOutputScale;
+    std::vector<Fault> faults = TableFaults(batch.scenario);
+    faults.push_back(QueryFaults().front());
+    for (const Fault& fault : faults) AddFault(list, batch, kTables[0], fault, false, "Fp8Output");
+  }
+}
+
 absl::Status CheckTooManySequences(Harness& harness, const Scenario& scenario) {
   DeviceMemory memory(harness);
   const Trial trial(scenario, memory);
@@ -403,6 +413,7 @@ void AddBadBatchCases(CaseList& list) {
     }
   }
   AddSparseFaults(list);
+  AddFp8OutputFaults(list);
 }
 
 }  // namespace quire::conformance

@@ -64,7 +64,7 @@ const std::vector<Case>& AllCases() {
          {AddSmokeCases, AddCacheCases, AddMergeCases, AddShapeCases, AddOptionCases,
           AddLiteralCases, AddPlanCases, AddRandomCases, AddStepCases, AddNumberCases,
           AddMemoryCases, AddLargeShapeCases, AddKeyRangeCases, AddPackedCases, AddSelectionCases,
-          AddTopKeysCases, AddBadBatchCases}) {
+          AddTopKeysCases, AddFp8OutputCases, AddBadBatchCases}) {
       add(*list);
     }
     return list;

@@ -34,6 +34,9 @@ class CaseList {
   std::vector<Case> cases_;
 };
 
+// Spreads most outputs over e4m3's normal numbers.
+inline constexpr float kOutputScale = 0.011;
+
 struct NamedScenario {
   std::string name;
   Scenario scenario;
@@ -66,6 +69,7 @@ void AddKeyRangeCases(CaseList& list);
 void AddPackedCases(CaseList& list);
 void AddSelectionCases(CaseList& list);
 void AddTopKeysCases(CaseList& list);
+void AddFp8OutputCases(CaseList& list);
 
 const std::vector<Case>& AllCases();
 

@@ -16,6 +16,7 @@
 #include "backend/conformance/key_ranges.h"
 #include "backend/conformance/lists.h"
 #include "backend/conformance/random.h"
+#include "backend/numeric.h"
 #include "backend/reference/exact_row.h"
 
 namespace quire::conformance {
@@ -43,6 +44,19 @@ bool IsNear(float got, float want) {
   return got == want ||
          (std::isfinite(want) &&
           std::abs(got - want) <= kLiteralTolerance * std::max(std::abs(want), 0.25F));
+}
+
+// Of the numbers that e4m3 stores as `stored`, the nearest to `want`.
+double NearestSource(float stored, double want) {
+  if (std::isnan(stored)) return stored;
+  const uint8_t code = FloatToE4M3(std::abs(stored));
+  const auto midpoint_above = [](int lower) {
+    return (E4M3ToFloat(lower) + E4M3ToFloat(lower + 1)) / 2.0;
+  };
+  const double low = code == 0 ? -midpoint_above(0) : midpoint_above(code - 1);
+  const double high = code == FloatToE4M3(kInfinity) ? kInfinity : midpoint_above(code);
+  const double sign = stored < 0 ? -1 : 1;
+  return sign * std::clamp(sign * want, low, high);
 }
 
 enum class Outcome : uint8_t { kNumbers, kNanOutput, kNanOutputAndLse, kUnspecified };
@@ -135,12 +149,25 @@ class RowJudge {
                           .biases = attended.biases};
     if (scenario_.sinks) problem.sink = contents_.Sink(row.head);
     const bool lse_apart = scenario_.lse && scenario_.sinks && scenario_.lists.lse_omits_sinks;
-    std::string fault = Compare(problem, Output(row), lse_apart ? std::nullopt : Lse(row));
+    std::string fault =
+        Compare(problem, Unquantized(problem, Output(row)), lse_apart ? std::nullopt : Lse(row));
     if (fault.empty() && lse_apart) fault = CompareLseWithoutSink(problem, Lse(row).value_or(0));
     return fault.empty() ? CompareMaxScore(problem, MaxScore(row)) : fault;
   }
 
  private:
+  // An e4m3 row is right if it is the rounding of some row that meets the accuracy rule.
+  std::vector<float> Unquantized(const RowProblem& problem, std::span<const float> stored) const {
+    std::vector<float> row(stored.begin(), stored.end());
+    const double scale = scenario_.output_scale;
+    if (scale == 0) return row;
+    const RowResult exact = ExactRow(problem);
+    for (size_t d = 0; d < row.size(); ++d) {
+      row[d] = static_cast<float>(scale * NearestSource(row[d], exact.output[d] / scale));
+    }
+    return row;
+  }
+
   void AddSeenKeys(const Row& row, Attended& attended) const {
     const double slope = contents_.Slope(row.sequence, row.head);
     const Bounds range =

@@ -71,6 +71,9 @@ void AddMemoryCases(CaseList& list) {
 
   const Scenario mixed = {.config = Gqa(4, 1, 64), .sequences = {{1, 9}, {40, 40}}, .append = true};
   list.Add("MisalignedTensors", mixed, CheckMisaligned);
+  Scenario to_fp8 = mixed;
+  to_fp8.output_scale = kOutputScale;
+  list.Add("Fp8OutputMisalignedTensors", to_fp8, CheckMisaligned);
   list.Add("QueryOutsideTheDevice", mixed, CheckHostQuery);
   list.Add("TwoDevices", {Gqa(2, 2, 256), {{256, 256}}}, CheckTwoDevices);
 }

@@ -65,6 +65,7 @@ std::string OptionWords(const Scenario& s) {
   add(s.alibi != Sharing::kNone, "alibi");
   add(s.tree_mask, "tree");
   add(s.append, "append");
+  add(s.output_scale > 0, absl::StrFormat("output_scale=%g", s.output_scale));
   add(s.one_call, "AttendOnce");
   add(!s.lse, "no-lse");
   add(s.shard.world_size > 1,

@@ -164,6 +164,7 @@ struct Scenario {
   Sharing fp8_scales = Sharing::kSeparate;  // Among heads.
   bool tree_mask = false;
   bool append = false;
+  float output_scale = 0;  // If positive, the output is e4m3.
   bool lse = true;
   float empty_lse = -kInfinity;
   ContextShard shard = {};

@@ -162,6 +162,9 @@ void AddStepCases(CaseList& list) {
       scenario.seed = seed;
       Vary(random, scenario);
       list.Add(absl::StrCat("Step", kind.name, seed), scenario);
+      if (seed % 8 != 0) continue;
+      scenario.output_scale = kOutputScale;
+      list.Add(absl::StrCat("Fp8OutputStep", kind.name, seed), scenario);
     }
   }
 }

@@ -98,8 +98,9 @@ void StoreToken(const Scenario& scenario, const Contents& contents, int sequence
 Trial::Trial(Scenario scenario, DeviceMemory& memory)
     : BatchTrial(std::move(scenario), memory),
       contents_(scenario_),
-      output_(NewTensor("output", scenario_.config.query_type, scenario_.config.query_heads,
-                        scenario_.config.value_dim)),
+      output_(NewTensor(
+          "output", scenario_.output_scale > 0 ? DType::kFloat8E4M3 : scenario_.config.query_type,
+          scenario_.config.query_heads, scenario_.config.value_dim)),
       lse_(NewTensor("lse", DType::kFloat32, scenario_.config.query_heads, 1)),
       max_scores_(lse_) {
   UploadCache();
@@ -110,6 +111,9 @@ Trial::Trial(Scenario scenario, DeviceMemory& memory)
   UploadScoreOptions();
   ClearRefusedRows();
   args_.output = output_.Upload<void>(memory);
+  if (scenario_.output_scale > 0) {
+    args_.output_scale = memory.Upload(std::vector{scenario_.output_scale});
+  }
   const Rows<float> lse = lse_.Upload<float>(memory);
   if (scenario_.lse) args_.lse = lse;
   args_.empty_lse = scenario_.empty_lse;

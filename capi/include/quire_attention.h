@@ -208,7 +208,7 @@ typedef struct quire_attend_args {
   quire_rows new_values;    // Unused by a latent cache.
   quire_rows new_key_rope;  // Is to new_keys as query_rope is to query.
 
-  // The rest are only for a config with max_entries.
+  // From here to lse_omits_sinks, only for a config with max_entries.
   // int32 [tokens, kv_heads, max_entries], where a head_stride of 0 gives all heads one list. A
   // negative entry, and a key outside the sequence or the cache, is skipped.
   quire_rows entries;
@@ -225,6 +225,10 @@ typedef struct quire_attend_args {
   quire_scales extra_value_scales;
   int32_t extra_page_size;  // Required, unless ragged.
   int32_t lse_omits_sinks;  // The output still includes them.
+
+  // Optional, one positive value. `output` then holds x / scale in e4m3, rounded to nearest even
+  // and saturated, so its strides count bytes. Not with max_entries or a packed kv_format.
+  const float* output_scale;
 } quire_attend_args;
 
 // Per layer of an indexer. Of the keys j that a token's mask allows, it finds the max_entries with

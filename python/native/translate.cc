@@ -41,6 +41,19 @@ const float* PerHead(const Tensor* tensor, const quire_config& config, int highe
   return static_cast<const float*>(tensor->data);
 }
 
+const float* OutputScale(const Tensor* scale, const Tensor& out) {
+  if (scale == nullptr) {
+    if (out.type == Type::kFloat8) Refuse("out's dtype is ", out.type, ", which needs out_scale");
+    return nullptr;
+  }
+  RequireType(out, {Type::kFloat8, Type::kUint8});
+  RequireType(*scale, {Type::kFloat32});
+  for (int axis = 0; axis < scale->rank; ++axis) {
+    if (scale->shape.at(axis) != 1) Refuse(ShapeOf{scale}, ", but must have 1 element");
+  }
+  return static_cast<const float*>(scale->data);
+}
+
 // Stores an optional number in the pair of fields that quire.h uses for one.
 void SetOptional(std::optional<double> number, int32_t& has_value, float& value) {
   has_value = number ? 1 : 0;
@@ -121,7 +134,10 @@ quire_attend_args ToAttendArgs(const Arguments& arguments, const quire_config& c
   quire_attend_args args = {.struct_size = sizeof(args)};
   std::tie(args.query, args.query_rope) =
       ToSplitRows(arguments.Get("q"), arguments.Find("q_rope"), tokens, heads, config);
-  args.output = ToOutputRows(&arguments.Get("out"), tokens, type, heads, config.value_dim);
+  const Tensor& out = arguments.Get("out");
+  args.output_scale = OutputScale(arguments.Find("out_scale"), out);
+  args.output = ToOutputRows(&out, tokens, args.output_scale != nullptr ? out.type : type, heads,
+                             config.value_dim);
   args.lse = ToOutputRows(arguments.Find("lse"), tokens, Type::kFloat32, heads, 0);
   RefuseOverlap(arguments, {"out", "lse"});
   SetSelection(arguments, config, tokens, args);

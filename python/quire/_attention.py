@@ -53,6 +53,7 @@ def attention(
     max_query_len: int | None = None,
     max_kv_len: int | None = None,
     out: Array | None = None,
+    out_scale: Array | None = None,
     lse: Array | None = None,
     return_lse: bool = False,
     empty_lse: float | None = None,
@@ -118,6 +119,8 @@ def attention(
             better kernels. A sequence with more is an error.
         max_kv_len: The keys of the longest sequence, which only sizes scratch memory.
         out: Where to write the output. What a call writes may overlap no other argument.
+        out_scale: float32, one positive element: the output is then x / out_scale in FP8,
+            saturating, as float8_e4m3fn or uint8 holding it. Not with a selection or a kv_format.
         lse: Where to write the LSE.
         return_lse: Also return the natural logarithm of each row's softmax denominator.
         empty_lse: The LSE of a row that sees nothing. Default: minus infinity.
@@ -140,7 +143,8 @@ def attention(
         value_dim = format_value_dim(kv_format)
     if out is None:
         dim = v.shape[-1:] if v is not None else (value_dim,) if value_dim else q.shape[-1:]
-        out = framework.empty(q, (*q.shape[:-1], *dim))
+        empty = framework.empty if out_scale is None else framework.empty_fp8
+        out = empty(q, (*q.shape[:-1], *dim))
     if lse is None and return_lse:
         lse = framework.empty(q, q.shape[:-1], True)
     window_left, window_right = window_pair(window)
@@ -159,6 +163,7 @@ def attention(
         "new_v": new_v,
         "k_scale": k_scale,
         "v_scale": v_scale,
+        "out_scale": out_scale,
         "q_rope": q_rope,
         "new_k_rope": new_k_rope,
         "q_lens": q_lens,

@@ -286,6 +286,7 @@ class Step(BaseStep):
         new_v: Array | None = None,
         *,
         out: Array | None = None,
+        out_scale: Array | None = None,
         lse: Array | None = None,
         return_lse: bool = False,
         scale: float | None = None,
@@ -315,10 +316,11 @@ class Step(BaseStep):
             raise ValueError(
                 f"layer {layer} has attention sinks in its weights; pass them as sinks"
             )
-        out, lse = allocate_outputs(q, spec.config.value_dim, out, lse, return_lse)
+        out, lse = allocate_outputs(q, spec.config.value_dim, out, out_scale, lse, return_lse)
         arrays = {"q": q, "new_k": new_k, "new_v": new_v, "out": out, "lse": lse}
         arrays |= {"sinks": sinks, "alibi_slopes": alibi_slopes, "k_scale": k_scale}
         arrays |= {"v_scale": v_scale, "q_rope": q_rope, "new_k_rope": new_k_rope}
+        arrays["out_scale"] = out_scale
         numbers = {
             "scale": spec.scale if scale is None else scale,
             "soft_cap": spec.soft_cap if soft_cap is None else soft_cap,

@@ -15,6 +15,9 @@ class Framework(Protocol):
     def empty(self, like: Array, shape: tuple[int, ...], float32: bool = False) -> Array:
         """An output on the device of `like`, in its dtype or in float32."""
 
+    def empty_fp8(self, like: Array, shape: tuple[int, ...]) -> Array:
+        """An output of e4m3 on the device of `like`."""
+
     def empty_indices(self, like: Array, shape: tuple[int, ...]) -> Array:
         """An int32 output on the device of `like`."""
 

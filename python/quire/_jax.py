@@ -25,6 +25,10 @@ def empty(like: Array, shape: tuple[int, ...], float32: bool = False) -> Array:
     return jax.ShapeDtypeStruct(shape, jnp.float32 if float32 else like.dtype)
 
 
+def empty_fp8(like: Array, shape: tuple[int, ...]) -> Array:
+    return jax.ShapeDtypeStruct(shape, jnp.float8_e4m3fn)
+
+
 def empty_indices(like: Array, shape: tuple[int, ...]) -> Array:
     return jax.ShapeDtypeStruct(shape, jnp.int32)
 

@@ -13,6 +13,10 @@ def empty(like: Array, shape: tuple[int, ...], float32: bool = False) -> Array:
     return np.empty(shape, np.float32 if float32 else like.dtype)
 
 
+def empty_fp8(like: Array, shape: tuple[int, ...]) -> Array:
+    return np.empty(shape, np.uint8)  # NumPy itself has no FP8.
+
+
 def empty_indices(like: Array, shape: tuple[int, ...]) -> Array:
     return np.empty(shape, np.int32)
 

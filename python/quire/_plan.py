@@ -129,6 +129,7 @@ class Plan:
         v: Array | None = None,
         *,
         out: Array | None = None,
+        out_scale: Array | None = None,
         lse: Array | None = None,
         return_lse: bool = False,
         scale: float | None = None,
@@ -156,7 +157,7 @@ class Plan:
             stream: A cudaStream_t to use in place of torch's current stream.
         """
         if out is None or (return_lse and lse is None):
-            out, lse = allocate_outputs(q, self.config.value_dim, out, lse, return_lse)
+            out, lse = allocate_outputs(q, self.config.value_dim, out, out_scale, lse, return_lse)
         # This runs once a layer, and building dictionaries would double its Python time.
         names, number_names = _LAYER_ARRAYS, _LAYER_NUMBERS
         tensors: tuple[Array, ...] = (
@@ -175,6 +176,8 @@ class Plan:
             new_k_rope,
         )
         values: tuple[float | None, ...] = (scale, soft_cap, empty_lse)
+        if out_scale is not None:
+            names, tensors = (*names, "out_scale"), (*tensors, out_scale)
         if selection is not None or extra is not None or max_scores is not None or lse_omits_sinks:
             lists, options = selection_arguments(selection, extra, max_scores, lse_omits_sinks)
             names, tensors = (*names, *lists, "max_scores"), (*tensors, *lists.values(), max_scores)
@@ -253,13 +256,19 @@ class Plan:
 
 
 def allocate_outputs(
-    q: Array, value_dim: int, out: Array | None, lse: Array | None, return_lse: bool
+    q: Array,
+    value_dim: int,
+    out: Array | None,
+    out_scale: Array | None,
+    lse: Array | None,
+    return_lse: bool,
 ) -> tuple[Array, Array | None]:
     """`out`, and `lse` if it is wanted, each newly allocated unless given."""
     framework = in_place_framework_of("q", q)
     rows = tuple(q.shape)[:-1]  # Slicing a torch.Size takes a microsecond.
     if out is None:
-        out = framework.empty(q, (*rows, value_dim))
+        empty = framework.empty if out_scale is None else framework.empty_fp8
+        out = empty(q, (*rows, value_dim))
     if return_lse and lse is None:
         lse = framework.empty(q, rows, True)
     return out, lse

@@ -24,6 +24,10 @@ def empty(like: Array, shape: tuple[int, ...], float32: bool = False) -> Array:
     return like.new_empty(*sizes, dtype=torch.float32) if float32 else like.new_empty(*sizes)
 
 
+def empty_fp8(like: Array, shape: tuple[int, ...]) -> Array:
+    return like.new_empty(shape, dtype=torch.float8_e4m3fn)
+
+
 def empty_indices(like: Array, shape: tuple[int, ...]) -> Array:
     return like.new_empty(shape, dtype=torch.int32)
 

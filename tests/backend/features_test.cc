@@ -119,6 +119,8 @@ TEST(FeaturesTest, ABackendThatDeclaresNothingRefusesLaterFeaturesByName) {
   ExpectRefused(*backend, {"key_ranges", [](ValidCall& c) {
                              c.batch.key_ranges = {c.other.data(), c.other.data()};
                            }});
+  ExpectRefused(*backend,
+                {"output_scale", [](ValidCall& c) { c.args.output_scale = kPerHead.data(); }});
   ExpectRefused(*backend, {"selection", [](ValidCall& c) {
                              c.config.selection.max_entries = 1;
                              c.args.selection.entries.data = c.other.data();

@@ -132,6 +132,7 @@ TEST(SparseValidationTest, Selection) {
        {"selection.entries.data is null", [](auto& c) { c.args.selection = {}; }},
        {"max_scores.token_stride is 0", [](auto& c) { c.args.max_scores.data = c.output.data(); }},
        {"alibi_slopes is set", [](auto& c) { c.args.alibi_slopes = c.input.data(); }},
+       {"output_scale is set", [](auto& c) { c.args.output_scale = c.input.data(); }},
        {"tree_mask is set", [](auto& c) { c.batch.tree_mask = &c.tree_word; }},
        {"extra.selection.entries.data is null", [](auto& c) { c.args.extra = {}; }},
        {"extra.page_size is 0", [](auto& c) { c.args.extra.page_size = 0; }},

@@ -95,6 +95,17 @@ TEST_P(CAttentionTest, AttendsToWhatWasWrittenAndCountsTheCall) {
   EXPECT_STRNE(quire_plan_describe(plan_), "");
 }
 
+TEST_P(CAttentionTest, AnOutputScaleGivesBytesOfE4M3) {
+  args_.output = Tokens({0});
+  args_.output_scale = static_cast<const float*>(Upload(std::vector{0.25F}));
+  Attend();
+  std::vector<uint8_t> bytes(size_t{2} * kDim);
+  Copy(bytes.data(), args_.output.data, bytes.size());
+  std::vector<uint8_t> expected(kDim, 0x58);  // 4 / 0.25
+  expected.resize(bytes.size());
+  EXPECT_EQ(bytes, expected);
+}
+
 TEST_P(CAttentionTest, OneCallSchedulesAndAttends) {
   Prepare();
   ASSERT_TRUE(Succeeds(quire_plan_attend_once, plan_, &batch_, &args_, &kv_, nullptr));

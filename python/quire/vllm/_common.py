@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 from vllm.distributed import get_dcp_group
+from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8StaticTensorSym
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import (
     AttentionBackend,
@@ -72,6 +73,11 @@ def check_latent_layer(settings: dict[str, Any], known: list[str] = KV_CACHE_DTY
 
 def cache_dtype(kv_cache_dtype: str, dtype: torch.dtype) -> torch.dtype:
     return torch.float8_e4m3fn if kv_cache_dtype.startswith("fp8") else dtype
+
+
+def is_static_fp8(quant_key: Any) -> bool:
+    """Whether a layer's input is quantized as `out_scale` does it."""
+    return bool(quant_key == kFp8StaticTensorSym)
 
 
 class OverLatentCache(HoldsWorkspace):

@@ -18,7 +18,7 @@ from vllm.v1.attention.backend import (
 )
 
 from quire._config import Config, why_unsupported
-from quire.vllm._common import Building, Capabilities, cache_dtype, check_layer
+from quire.vllm._common import Building, Capabilities, cache_dtype, check_layer, is_static_fp8
 from quire.vllm._images import ImageSteps, keys_ahead
 from quire.vllm._layers import GqaLayer, Ranks, Step
 from quire.vllm._memory import HoldsWorkspace
@@ -174,6 +174,10 @@ class QuireImpl(HoldsWorkspace, AttentionImpl[QuireMetadata]):
             batch_invariant=envs.VLLM_BATCH_INVARIANT,
         )
 
+    def fused_output_quant_supported(self, quant_key: Any) -> bool:
+        # The ranks' partial results must be merged before they are rounded.
+        return is_static_fp8(quant_key) and self.dcp_world_size == 1
+
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
     ) -> None:
@@ -192,14 +196,17 @@ class QuireImpl(HoldsWorkspace, AttentionImpl[QuireMetadata]):
         output_scale: Tensor | None = None,
         output_block_scale: Tensor | None = None,
     ) -> Tensor:
-        if output_scale is not None or output_block_scale is not None:
-            raise NotImplementedError("output_scale is given, but Quire does not quantize outputs")
+        if output_block_scale is not None:
+            raise NotImplementedError(
+                "output_block_scale is given, but Quire's FP8 output has one scale; turn off "
+                "fuse_attn_quant"
+            )
         if attn_metadata is None:  # vLLM is measuring its memory.
             return output.zero_()
         scales = layer._k_scale, layer._v_scale
         images = attn_metadata.mm_prefix_range
         step = attn_metadata.step if images is None else images.within(self._layer.sliding_window)
-        self._layer.attend(step, query, kv_cache, output, scales)
+        self._layer.attend(step, query, kv_cache, output, scales, output_scale)
         return output
 
 

@@ -92,13 +92,32 @@ class GqaLayer:
         write_kv(key, value, keys, values, slots, k_scale=k_scale, v_scale=v_scale)
 
     def attend(
-        self, step: Step, query: Tensor, cache: Tensor, output: Tensor, scales: Scales
+        self,
+        step: Step,
+        query: Tensor,
+        cache: Tensor,
+        output: Tensor,
+        scales: Scales,
+        output_scale: Tensor | None = None,
     ) -> None:
         sinks = None if self.sinks is None else self.sinks.detach().float()
         slopes, ranks = self.slopes, self.ranks
         if ranks is None:
-            self._attend(step, query, cache, scales, sinks=sinks, alibi_slopes=slopes, out=output)
+            self._attend(
+                step,
+                query,
+                cache,
+                scales,
+                sinks=sinks,
+                alibi_slopes=slopes,
+                out=output,
+                out_scale=output_scale,
+            )
             return
+        if output_scale is not None:
+            raise NotImplementedError(
+                "output_scale is given under decode context parallelism; turn off fuse_attn_quant"
+            )
         sinks, slopes = (x if x is None else ranks.gather(x, 0) for x in (sinks, slopes))
         partial, lse = self._attend(
             step,

@@ -21,7 +21,14 @@ from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnu
 
 from quire._attention import attention
 from quire._config import Config
-from quire.vllm._common import DTYPES, Building, Capabilities, OverLatentCache, check_latent_layer
+from quire.vllm._common import (
+    DTYPES,
+    Building,
+    Capabilities,
+    OverLatentCache,
+    check_latent_layer,
+    is_static_fp8,
+)
 from quire.vllm._layers import LatentLayer, Step
 
 # An absorbed query takes 3.4 times the arithmetic of an expanded one, but spares expanding the
@@ -153,6 +160,9 @@ class QuireMlaPrefillBackend(MLAPrefillBackend):
     def supports_out(self) -> bool:
         return True
 
+    def supports_quant_output(self, quant_key: Any) -> bool:
+        return is_static_fp8(quant_key)
+
     def run_prefill_new_tokens(
         self,
         q: Tensor,
@@ -162,11 +172,17 @@ class QuireMlaPrefillBackend(MLAPrefillBackend):
         out: Tensor | None = None,
         output_scale: Tensor | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        if output_scale is not None:
-            raise NotImplementedError("output_scale is given, but Quire does not quantize outputs")
         prefill = self._prefill_metadata
         result = self._attend(
-            q, k, v, prefill, prefill.query_start_loc, prefill.max_query_len, True, out
+            q,
+            k,
+            v,
+            prefill,
+            prefill.query_start_loc,
+            prefill.max_query_len,
+            True,
+            out,
+            output_scale,
         )
         return result if return_softmax_lse else result[0]
 
@@ -185,6 +201,7 @@ class QuireMlaPrefillBackend(MLAPrefillBackend):
         max_kv_len: int,
         causal: bool,
         out: Tensor | None,
+        out_scale: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """`queries` has their offsets and longest length. The LSE is [heads, tokens]."""
         lse = q.new_empty((q.shape[1], q.shape[0]), dtype=torch.float32)
@@ -199,6 +216,7 @@ class QuireMlaPrefillBackend(MLAPrefillBackend):
             causal=causal,
             scale=self.scale,
             out=out,
+            out_scale=out_scale,
             lse=lse.T,
             batch_invariant=envs.VLLM_BATCH_INVARIANT,
         )

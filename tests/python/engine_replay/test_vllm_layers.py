@@ -70,6 +70,17 @@ def test_a_window_counts_the_query_itself(window, mean, device):
     assert output.unique().tolist() == [mean]
 
 
+def test_an_output_scale_gives_fp8(device):
+    step, slots, blocks = rank_batch(None, device, [1], [7])
+    cache = poisoned(blocks, 1, BLOCK, 128, device=device)
+    values, layer = torch.arange(7).to(cache)[:, None, None].repeat(1, 1, 64), GqaLayer(scale=1)
+    layer.write(values, values, cache, slots, unit_scales(device))
+    query = cache.new_zeros(1, 2, 64)
+    output = torch.empty_like(query, dtype=torch.float8_e4m3fn)
+    layer.attend(step, query, cache, output, unit_scales(device), torch.tensor(0.25, device=device))
+    assert output.float().unique().tolist() == [12]
+
+
 @pytest.mark.parametrize(
     ("window", "means"),
     [(None, [9.5, 2.5, 2.5, 2.5, 3, 4, 4]), (2, [18.5, 3.5, 4, 4.5, 5.5, 7, 7.5])],
