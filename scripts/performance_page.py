@@ -3,6 +3,7 @@
 
 import argparse
 import itertools
+import json
 import pathlib
 import re
 import shlex
@@ -28,6 +29,8 @@ Run = results.Run
 Piece = Block | Run | str
 
 README_MARKER = "<!-- scripts/performance_page.py -->\n"
+
+HEADLINE_MODEL = "bench/models/llama-3-8b.json"
 
 WRITTEN_BY = "<!-- Written by scripts/performance_page.py from bench/results/. Change those. -->"
 
@@ -147,6 +150,8 @@ def flags(run: Run) -> list[str]:
         flag = f"--{key.replace('_', '-')}"
         if isinstance(value, list) and key != "suite":
             value = ",".join(map(str, value))
+        elif isinstance(value, dict) and value:
+            value = json.dumps(value)
         for item in filter(None, value if isinstance(value, list) else [value]):
             words.append(flag if item is True else f"{flag} {shlex.quote(str(item))}")
     return words
@@ -381,7 +386,22 @@ def summary(runs: Sequence[Run]) -> Iterator[Piece]:
     yield METHOD
 
 
-def headline(runs: Sequence[Run]) -> str:
+def engine_headline(runs: Sequence[Run]) -> tuple[str, str] | None:
+    """A chart and its sentence, from the fullest run of HEADLINE_MODEL inside vLLM."""
+    of_model = [run for run in runs if run.data.get("settings", {}).get("model") == HEADLINE_MODEL]
+    run = max(of_model, key=lambda run: len(standing.speeds(engine_scores(run))), default=None)
+    if run is None or not (speeds := standing.speeds(engine_scores(run))):
+        return None
+    sentence = (
+        f"Inside vLLM on an {escape(run.data['device'])}, with Llama-3-8B's shape and seeded"
+        f" weights, Quire serves {min(speeds):.2f} to {max(speeds):.2f} times the tokens a second"
+        f" of vLLM's own backend on these {len(speeds)} loads."
+    )
+    title = "Tokens a second in vLLM, against its own backend"
+    return f"![{title}](docs/{next(chart_paths(run))})", sentence
+
+
+def kernel_headline(runs: Sequence[Run]) -> tuple[str, str] | None:
     """A chart and its sentence: from the same run as the rivals' times, if there is such a run."""
     if steps := steps_runs(runs):
         run, scores = steps[0], compare.scores(steps[0], "quire")
@@ -392,16 +412,25 @@ def headline(runs: Sequence[Run]) -> str:
             "against recorded times of cuDNN, FlashAttention-3, FlashInfer, FlashMLA and PyTorch"
         )
     else:
-        return ""
+        return None
     wins, ties, _ = standing.counts(scores)
     sentence = (
         f"On an {escape(run.data['device'])}, {against}, Quire beats the best of them on {wins} of"
         f" {len(scores)} cases, is within 5% on {ties} and loses {len(scores) - wins - ties}."
+    )
+    return f"![Speed against the best rival, by suite](docs/{next(chart_paths(run))})", sentence
+
+
+def headline(runs: Sequence[Run]) -> str:
+    """The engine's chart comes before the kernels', and only one is shown."""
+    found = list(filter(None, (engine_headline(runs), kernel_headline(runs))))
+    if not found:
+        return ""
+    text = " ".join(sentence for _, sentence in found) + (
         " [Performance](docs/performance.md) has the method and every loss, and"
         " [Results](docs/results.md) every case."
     )
-    chart = f"![Speed against the best rival, by suite](docs/{next(chart_paths(run))})"
-    return f"{chart}\n\n{textwrap.fill(sentence, 100, break_on_hyphens=False)}\n"
+    return f"{found[0][0]}\n\n{textwrap.fill(text, 100, break_on_hyphens=False)}\n"
 
 
 def update_readme(path: pathlib.Path, text: str) -> None:

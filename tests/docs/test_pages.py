@@ -114,6 +114,21 @@ def test_a_load_that_is_lost_inside_vllm_is_among_the_losses(tmp_path):
     assert "| chat | FLASH_ATTN | 100 |" in (tmp_path / "docs/results.md").read_text()
 
 
+def test_a_run_of_llama_inside_vllm_gives_the_readme_its_chart(tmp_path):
+    def load(name, rate):
+        rows = [("quire", rate), ("vllm-auto", 100)]
+        rows = [{"name": who, "backends": [who], "tokens_per_s": x} for who, x in rows]
+        return {"name": name, "rows": rows}
+
+    settings = {"model": "bench/models/llama-3-8b.json", "engine_args": {"enforce_eager": True}}
+    run = {"schema": "quire.engine/1", "method": "", "device": "A100", "settings": settings}
+    write_pages(tmp_path, "vllm.json", run | {"results": [load("chat", 90), load("shared", 200)]})
+    readme = " ".join((tmp_path / "README.md").read_text().split())
+    assert "(docs/charts/vllm.svg)" in readme and "0.90 to 2.00 times" in readme
+    assert "shared" in (tmp_path / "docs/charts/vllm.svg").read_text()
+    assert """'{"enforce_eager": true}'""" in (tmp_path / "docs/results.md").read_text()
+
+
 def test_the_results_page_shows_every_measured_case():
     page = (ROOT / "docs/results.md").read_text()
     for path in ROOT.glob("bench/results/*.json"):

@@ -6,7 +6,7 @@ import pytest
 
 from quire.compare import flags
 from quire.compare.engine import study
-from quire.compare.engine.loads import built_in_loads, read_trace
+from quire.compare.engine.loads import Load, Request, built_in_loads, read_trace
 from quire.compare.engine.messages import EngineError
 from quire.compare.text import format_engine_run
 from quire.report.__main__ import main as report
@@ -70,6 +70,13 @@ def test_documents_share_a_system_prompt_and_every_eighth_a_document():
     assert first[:1024] == second[:1024] and first[1024:1040] != second[1024:1040]
     assert first[:8192] == ninth[:8192] and first[8192:] != ninth[8192:]
     assert load.cache_tokens == 1024 + 8 * 7168 + 64 * (128 + 128)
+
+
+def test_a_warm_up_takes_few_long_prompts_but_every_primed_one():
+    requests = [Request((("own", 30_000),), 1)] * 5
+    assert len(Load("cold", requests).warm_up) == 2
+    assert len(Load("cold", [Request((("own", 90_000),), 1)]).warm_up) == 1
+    assert len(Load("primed", requests, primed=True).warm_up) == 5
 
 
 def test_a_trace_shares_the_blocks_that_it_names(tmp_path):

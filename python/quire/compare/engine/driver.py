@@ -81,29 +81,32 @@ class Driver:
             prompts = [[*prompt[:-8], *[_REPEATED_TOKEN] * 8][-len(prompt) :] for prompt in prompts]
         if load.name not in self._warmed_up:
             self._warmed_up.add(load.name)
-            self._serve(prompts, _cut_short(load.requests[: load.at_once], 4), None)
-        self._llm.reset_prefix_cache()
-        if load.primed:
+            self._llm.reset_prefix_cache()
+            self._serve(prompts, _cut_short(load.warm_up, 4), None)
+        if load.primed:  # This computes only what the warm-up or the last round has not left.
             self._serve(prompts, _cut_short(load.requests, 1), None)
-        start = time.perf_counter()
-        firsts, paces = self._serve(prompts, load.requests, load.at_once)
-        figures = {"tokens_per_s": load.counted_tokens / (time.perf_counter() - start)}
+        else:
+            self._llm.reset_prefix_cache()
+        seconds, firsts, paces = self._serve(prompts, load.requests, load.at_once)
+        figures = {"tokens_per_s": load.counted_tokens / seconds}
         figures["first_token_ms"] = statistics.median(firsts) * 1e3
         return figures | ({"token_ms": statistics.median(paces) * 1e3} if paces else {})
 
     def _serve(
         self, prompts: Sequence[list[int]], requests: Sequence[Request], at_once: int | None
-    ) -> tuple[list[float], list[float]]:
-        """Each request's seconds to its first token, and for each token after that."""
+    ) -> tuple[float, list[float], list[float]]:
+        """The seconds from the first step on, and each request's to its first token and for each
+        token after that."""
         engine = self._llm.llm_engine
         waiting = deque(zip(prompts, requests, strict=False))
         live: dict[str, tuple[Request, list[float]]] = {}
-        firsts, paces = [], []
+        firsts, paces, start = [], [], 0.0
         while waiting or live:
             while waiting and len(live) < (at_once or len(requests)):
                 (prompt, request), name = waiting.popleft(), next(self._ids)
                 live[name] = request, [time.perf_counter()]
                 engine.add_request(name, {"prompt_token_ids": prompt}, self._sampling_of(request))
+            start = start or time.perf_counter()
             outputs, now = engine.step(), time.perf_counter()
             for output in outputs:
                 request, times = live[output.request_id]
@@ -113,7 +116,7 @@ class Driver:
                     firsts.append(times[1] - times[0])
                     if request.new_tokens > 1:
                         paces.append((now - times[1]) / (request.new_tokens - 1))
-        return firsts, paces
+        return time.perf_counter() - start, firsts, paces
 
     def _sampling_of(self, request: Request) -> SamplingParams:
         return _sampling(
@@ -157,7 +160,7 @@ def _engine_arguments(settings: Settings) -> Json:
     }
     if settings.cache_bytes:
         # vLLM would otherwise refuse to start unless most of the GPU were free.
-        arguments |= {"kv_cache_memory_bytes": settings.cache_bytes, "gpu_memory_utilization": 0.05}
+        arguments |= {"kv_cache_memory_bytes": settings.cache_bytes, "gpu_memory_utilization": 0.01}
     if settings.setup == "fp8":
         arguments["kv_cache_dtype"] = "fp8"
     if settings.setup == "speculation":

@@ -1,5 +1,6 @@
 """The requests that each engine serves. They depend on seeds alone, so all get the same."""
 
+import itertools
 import json
 import random
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from typing import NamedTuple
 _TRACE_BLOCK = 512  # Tokens that one of Mooncake's hash_ids stands for.
 _LONGEST_TRACE_LINE = 1 << 20
 _LONGEST_REQUEST = 1 << 24
+_WARM_UP_TOKENS = 1 << 16
 
 
 class Request(NamedTuple):
@@ -56,6 +58,15 @@ class Load:
         shared = dict(part for request in self.requests for part in request.parts)
         return sum(shared.values()) + self.counted_tokens
 
+    @property
+    def warm_up(self) -> Sequence[Request]:
+        """Those that start together, or as many as make a few full steps."""
+        if self.primed:
+            return self.requests
+        first = self.requests[: self.at_once]
+        totals = itertools.accumulate(request.prompt_length for request in first)
+        return first[: max(1, sum(total <= _WARM_UP_TOKENS for total in totals))]
+
     def reduced(self) -> "Load":
         def small(request: Request) -> Request:
             parts = tuple((name, min(-(-length // 64), 64)) for name, length in request.parts)
@@ -66,7 +77,8 @@ class Load:
 
 
 def _decode(name: str, count: int, own: int, shared: int = 0, setup: str = "plain") -> Load:
-    requests = [Request((("shared", shared), (f"own {i}", own)), 128) for i in range(count)]
+    new_tokens = 512 if setup == "speculation" else 128  # Either takes 128 steps.
+    requests = [Request((("shared", shared), (f"own {i}", own)), new_tokens) for i in range(count)]
     return Load(name, requests, setup, primed=True)
 
 

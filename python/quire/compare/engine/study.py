@@ -20,6 +20,7 @@ from quire.compare.text import show_progress
 Json = dict[str, Any]
 
 _WEIGHTS = "*.safetensors", "*.bin", "*.pt", "*.gguf"
+_SETTINGS = "model", "rivals", "filter", "quick", "rounds", "together", "engine_args"
 _QUICK_CACHE_BYTES = 64 << 20
 _QUICK_MODEL = {
     "architectures": ["LlamaForCausalLM"],
@@ -172,10 +173,10 @@ class EngineStudy:
             "versions": {"quire": quire.__version__, "vllm": self._facts.get("vllm")},
             "settings": {
                 key: getattr(flags, key)
-                for key in ("model", "quick", "rounds", "together", "engine_args")
+                for key in (*_SETTINGS, *(() if flags.trace is None else ("trace", "limit")))
             },
-            "method": f"The median of {flags.rounds} {turns}, each from an empty prefix cache. "
-            "A primed load has its prompts cached first, and counts only new tokens.",
+            "method": f"The median of {flags.rounds} {turns}. A primed load has its prompts cached "
+            "first, and counts only new tokens. Any other starts from an empty prefix cache.",
             "results": [
                 {
                     "name": load.name,
@@ -190,7 +191,7 @@ class EngineStudy:
 
 def _finished(row: Json) -> Json:
     if not row.keys() & {"tokens_per_s", "skipped", "failed"}:
-        row["skipped"] = "the run was interrupted"
+        row = row | {"skipped": "the run was interrupted"}
     return {key: float(f"{x:.5g}") if isinstance(x, float) else x for key, x in row.items()}
 
 
