@@ -1,16 +1,21 @@
+"""Starts the engines that the selected tests need, all at once.
+
+A module lists its engines' settings in JOBS. Among them, a name in capitals is an environment
+variable, `model` and `draft` name models of checkpoints.py, and `script` runs the engine. A test
+with the parameter `job` needs that job, and any other test that takes `runs` needs all of them.
+"""
+
 import functools
 import json
 import os
-import subprocess
 import sys
-import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-HERE = Path(__file__).parent
-sys.path.insert(0, str(HERE))
+sys.path.insert(0, str(Path(__file__).parent))
+
+from engines import Engines
 
 # Engines talk to their own workers only, over loopback.
 os.environ |= {
@@ -20,7 +25,6 @@ os.environ |= {
     "NCCL_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",
     "SGLANG_HOST_IP": "127.0.0.1",
-    "SGLANG_USE_CPU_ENGINE": "1",
     "TORCH_COMPILE_DISABLE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # So that every run forms the same batches.
@@ -33,63 +37,84 @@ os.environ |= {
 
 @pytest.fixture(scope="session")
 def saved_model(tmp_path_factory):
-    """The folder of a model from tiny_models.py, by name."""
-    import tiny_models
+    """The folder of a model, by name."""
+    import checkpoints
 
     @functools.cache
     def save(name):
         folder = tmp_path_factory.mktemp(name)
-        tiny_models.save(name, folder)
+        base, _, variant = name.partition("+")
+        if variant:
+            checkpoints.derive(variant, Path(save(base)), folder)
+        else:
+            checkpoints.save(name, folder)
         return str(folder)
 
     return save
 
 
+def _full_name(module, job):
+    return f"{module.__name__.rpartition('test_')[2]}.{job}"
+
+
+def _needed_jobs(items):
+    jobs = {}
+    for item in items:
+        if "runs" not in item.fixturenames:
+            continue
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        for name, job in item.module.JOBS.items():
+            if given.get("job", name) == name:
+                jobs[_full_name(item.module, name)] = job
+    return jobs
+
+
+def _start(engines, jobs, saved_model):
+    import machine
+
+    processes = {}
+    # The slowest start first, so that all end at about the same time.
+    for name, job in sorted(jobs.items(), key=lambda item: -machine.cost_of_starting(item[1])):
+        settings = {key: x for key, x in job.items() if not key.isupper()}
+        settings |= {key: saved_model(job[key]) for key in ("model", "draft") if key in job}
+        script = settings.pop("script", "vllm_generate.py")
+        environment = machine.environment_for(job) | {k: x for k, x in job.items() if k.isupper()}
+        # Once n-gram drafts have loaded numba, vLLM cannot start again in that process.
+        if machine.GPUS or script != "vllm_generate.py" or "ngram" in name:
+            engines.start(script, {name: settings}, environment)
+        else:  # Like jobs share a process, since importing vLLM takes longer than one of them.
+            processes.setdefault(json.dumps(environment), {})[name] = settings
+    for environment, alike in processes.items():
+        engines.start("vllm_generate.py", alike, json.loads(environment))
+
+
 @pytest.fixture(scope="session")
-def run_engine(tmp_path_factory):
-    """Runs a script of this folder in a process of its own, and returns the JSON that it wrote."""
+def engines(request, tmp_path_factory, saved_model):
+    """QUIRE_ENGINES_SECONDS bounds the time that they may take together."""
+    seconds = float(os.environ.get("QUIRE_ENGINES_SECONDS", "inf"))
+    started = Engines(tmp_path_factory.mktemp("runs"), seconds)
+    request.addfinalizer(started.close)
+    _start(started, _needed_jobs(request.session.items), saved_model)
+    return started
+
+
+@pytest.fixture
+def runs(request, engines):
+    """The result of one of this module's jobs, by name."""
+    return lambda job: engines.result(_full_name(request.module, job))
+
+
+@pytest.fixture
+def run_alone(request, engines, tmp_path_factory, saved_model):
+    """Runs a job once every other engine has ended."""
+
+    def run(job):
+        name, alone = _full_name(request.module, "alone"), Engines(folder, seconds=2400)
+        request.addfinalizer(alone.close)
+        saved_model(job["model"])
+        engines.wait_for_all()
+        _start(alone, {name: job}, saved_model)
+        return alone.result(name)
 
     folder = tmp_path_factory.mktemp("runs")
-
-    def run(script, settings, **environment):
-        result = Path(tempfile.mkdtemp(dir=folder)) / "result.json"
-        path = os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))
-        process = subprocess.run(
-            [sys.executable, HERE / script, result, json.dumps(settings)],
-            env=os.environ | {"PYTHONPATH": path} | environment,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            timeout=2400,
-            check=False,
-        )
-        result.with_name("log.txt").write_text(process.stdout)
-        assert result.exists(), process.stdout[-12_000:]
-        return json.loads(result.read_text())
-
-    return run
-
-
-@pytest.fixture(scope="session")
-def run_vllm(run_engine):
-    """Runs jobs of vllm_generate.py, and returns a function that gives a job's result by name."""
-    from machine import GPUS
-
-    def with_backend(settings):
-        config = json.loads(Path(settings["model"], "config.json").read_text())
-        kind = "_MLA_SPARSE" if "index_topk" in config else "_MLA" * ("kv_lora_rank" in config)
-        return {"attention_backend": f"QUIRE{kind}"} | settings
-
-    def run_alone(name, settings):
-        environment = {"TORCH_COMPILE_DISABLE": "0"} | settings.pop("environment", {})
-        return run_engine("vllm_generate.py", {name: settings}, **environment)[name]
-
-    def run(jobs, quire):
-        jobs = {name: with_backend(x) if quire else dict(x) for name, x in jobs.items()}
-        if not GPUS:  # One process serves all, since importing vLLM takes longer than a job.
-            return run_engine("vllm_generate.py", jobs, QUIRE_VLLM_CPU=str(int(quire))).__getitem__
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            started = {name: pool.submit(run_alone, name, x) for name, x in jobs.items()}
-        return lambda name: started[name].result()
-
     return run

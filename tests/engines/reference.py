@@ -27,7 +27,7 @@ def errors(folder, run, mistaken=False):
     for request in run["requests"]:
         tokens = torch.tensor([request["prompt"] + request["tokens"][:-1]])
         inputs = {}
-        if seeds := request["images"]:
+        if seeds := request.get("images"):
             processor = transformers.AutoImageProcessor.from_pretrained(folder)
             pixels = processor([tiny_models.image(seed) for seed in seeds], return_tensors="pt")
             inputs = {name: pixels[name] for name in ("pixel_values", "image_position_ids")}

@@ -13,6 +13,10 @@ import torch
 import vllm
 from plain_attention import assert_close, normal, offsets
 from vllm.config import AttentionConfig, VllmConfig, set_current_vllm_config
+from vllm.model_executor.layers.quantization.utils.quant_utils import (
+    kFp8DynamicTokenSym,
+    kFp8StaticTensorSym,
+)
 from vllm.platforms.interface import DeviceCapability
 from vllm.plugins import load_general_plugins
 from vllm.v1.attention.backend import AttentionCGSupport
@@ -122,6 +126,20 @@ def test_no_signature_has_moved(ours):
             assert taken[: len(inherited.parameters)] == list(inherited.parameters), name
             compared += 1
     assert compared > 0
+
+
+def test_only_static_fp8_is_fused_and_an_mla_prefill_writes_it():
+    prefill = PREFILL(4, 0.1, 512, 128, 64, 128, None)
+    with set_current_vllm_config(VllmConfig()):
+        layer = GQA.get_impl_cls()(8, 64, 0.1)
+    for fuses in prefill.supports_quant_output, layer.fused_output_quant_supported:
+        assert fuses(kFp8StaticTensorSym) and not fuses(kFp8DynamicTokenSym)
+    prefill.prepare_metadata(SimpleNamespace(query_start_loc=offsets([40, 3]), max_query_len=40))
+    q, k, v = normal(43, 4, 192), normal(43, 4, 192), normal(43, 4, 128)
+    out = torch.empty_like(v, dtype=torch.float8_e4m3fn)
+    prefill.run_prefill_new_tokens(q, k, v, False, out, torch.tensor([0.02]))
+    expected = prefill.run_prefill_new_tokens(q, k, v, False).float()
+    torch.testing.assert_close(out.float() * 0.02, expected, rtol=0.07, atol=1e-3)
 
 
 def test_mla_prefill_over_a_cached_context_matches_vllms_own():

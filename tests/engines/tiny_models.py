@@ -10,7 +10,7 @@ _COMMON = {
     "hidden_size": 128,
     "intermediate_size": 128,
     "num_hidden_layers": 2,
-    "max_position_embeddings": 512,
+    "max_position_embeddings": 2048,
     "initializer_range": 0.12,
     "tie_word_embeddings": False,
     "bos_token_id": 1,
@@ -61,7 +61,7 @@ MODELS = {
                 "rope_type": "yarn",
                 "rope_theta": 10_000.0,
                 "factor": 4.0,
-                "original_max_position_embeddings": 128,
+                "original_max_position_embeddings": 512,
                 "mscale": 1.0,
                 "mscale_all_dim": 1.0,
             },
@@ -76,7 +76,7 @@ LLAMA_4_SCALING = {"beta": 0.5, "original_max_position_embeddings": 16}
 _MLA = MODELS["deepseek"][1]
 _PLAIN_ROPE = {"rope_type": "default", "rope_theta": 1e6, "partial_rotary_factor": 1.0}
 _INDEXER = {"index_topk": 32, "index_n_heads": 32}
-# The models that have no stock backend to compare with on a CPU.
+# These are compared only with Transformers.
 FAMILIES = {
     "gemma-4": (
         "gemma4_text",
@@ -100,6 +100,27 @@ FAMILIES = {
         | _INDEXER
         | {"index_topk_pattern": "FS", "indexer_rope_interleave": True}
         | {"qk_nope_head_dim": 192, "v_head_dim": 256},
+    ),
+    "qwen3.5": (
+        "qwen3_5_text",
+        {
+            "num_attention_heads": 4,
+            "num_key_value_heads": 1,
+            "head_dim": 256,
+            "layer_types": ["linear_attention", "full_attention"],
+            "linear_num_key_heads": 1,
+            "linear_num_value_heads": 2,
+        },
+    ),
+    # A model of one layer can be repeated by a draft: see checkpoints.py.
+    "llama-1": ("llama", MODELS["llama"][1] | {"num_hidden_layers": 1, "attention_bias": True}),
+    "deepseek-1": ("deepseek_v3", _MLA | {"num_hidden_layers": 1}),
+    # Workspaces grow with the heads, and with the kinds of layer.
+    "gemma-3-wide": (
+        "gemma3_text",
+        MODELS["gemma-3"][1]
+        | {"num_attention_heads": 32, "num_key_value_heads": 16, "num_hidden_layers": 4}
+        | {"layer_types": _ALTERNATING["layer_types"] * 2},
     ),
     "mistral-small-4": ("deepseek_v3", _MLA | {"kv_lora_rank": 256, "qk_nope_head_dim": 64}),
     "mimo": (
@@ -140,6 +161,11 @@ def save(name, folder):
             torch.nn.init.normal_(parameter, mean=3)
         elif name == "gemma-4" and parameter_name.endswith("q_norm.weight"):
             torch.nn.init.constant_(parameter, 0.1)  # Its scores have no other scale.
+        elif parameter_name.endswith(("q_proj.bias", "k_proj.bias")) and name == "llama-1":
+            torch.nn.init.ones_(parameter)  # Once rotated, these favour the latest keys.
+        elif parameter_name.endswith("embed_tokens.weight") and name.endswith("-1"):
+            # Drafts normalize an embedding in other places than their model does.
+            parameter.data = torch.nn.functional.rms_norm(parameter.data, parameter.shape[1:])
     model.to(torch.bfloat16).save_pretrained(folder)
 
 
@@ -199,19 +225,3 @@ def scaled_to_e4m3(x):
 
     scales = (x.float().abs().amax(-1, keepdim=True).clamp(min=1e-4) / 448).log2().ceil().exp2()
     return (x / scales).to(torch.float8_e4m3fn), scales
-
-
-def prompt_rounds(images=False):
-    """Two batches of token ids. The second shares prefixes with the first."""
-    import random
-
-    generator = random.Random(0)
-
-    def tokens(count):
-        return [generator.randrange(9 if images else 3, VOCABULARY) for _ in range(count)]
-
-    if images:
-        first = [[*tokens(5), IMAGE, *tokens(2)], [*tokens(70), IMAGE, IMAGE], tokens(33)]
-        return [first, [[*first[1][:71], *tokens(9)], [IMAGE]]]
-    first = [tokens(length) for length in (5, 150, 33, 70)]
-    return [first, [first[1][:140] + tokens(9), first[3] + tokens(20), tokens(1)]]
