@@ -14,6 +14,7 @@ _LAYER = "model.layers.0."
 def derive(variant, base, folder):
     config = json.loads((base / "config.json").read_text())
     change = {"fp8": _quantize_output_projections, "eagle": _eagle_head, "mtp": _add_mtp_layer}
+    change["sglang-eagle"] = _sglang_eagle_head
     weights = change[variant](config, load_file(base / "model.safetensors"))
     (folder / "config.json").write_text(json.dumps(config))
     save_file({name: x.clone() for name, x in weights.items()}, folder / "model.safetensors")
@@ -54,6 +55,11 @@ def _eagle_head(config, weights):
     del head["layers.0.input_layernorm.weight"]
     embeddings = weights["model.embed_tokens.weight"]
     return head | {"fc.weight": _embedding_alone(config), "embed_tokens.weight": embeddings}
+
+
+def _sglang_eagle_head(config, weights):
+    config["architectures"] = ["LlamaForCausalLMEagle"]
+    return _eagle_head(config, weights) | {"fc.bias": torch.zeros(config["hidden_size"])}
 
 
 def _add_mtp_layer(config, weights):

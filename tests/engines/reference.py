@@ -8,15 +8,17 @@ import torch
 import transformers
 
 
-def errors(folder, run, mistaken=False):
+def errors(folder, run, mistaken=False, change=None):
     """The absolute error of every log-probability in a run.
 
     A `mistaken` model shows what the error is worth: it reads all keys in spite of its indexer, or
-    keeps its images causal.
+    keeps its images causal. `change` is first called on the model.
     """
     model = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager"
     )
+    if change:
+        change(model)
     for name, module in model.named_modules():
         if name.endswith(".indexer"):
             _round_as_vllm_does(module)

@@ -1,58 +1,84 @@
-"""Real SGLang generates through Quire on the CPU, and agrees with Transformers' eager attention."""
+"""Real SGLang generates through Quire, and agrees with Transformers' eager attention."""
 
 import json
 
 import agreement
 import pytest
+import reference
 import tiny_models
 import torch
-import transformers
+from machine import DTYPE, GPUS
 
 
-def scale_by_position(projection, inputs, queries):
+def drafting(algorithm, branches, drafts):
+    return {
+        "speculative_algorithm": algorithm,
+        "speculative_num_steps": 3,
+        "speculative_eagle_topk": branches,
+        "speculative_num_draft_tokens": drafts,
+    }
+
+
+CHAIN, TREE = drafting("STANDALONE", 1, 4), drafting("STANDALONE", 3, 16)
+# On a CPU, SGLang would allocate pages for drafts with Triton.
+EAGLE = drafting("EAGLE", 1, 4) | {"page_size": 16 if GPUS else 1}
+# Of a draft called V3, SGLang would run only the MTP layer, which has experts.
+AS_V2 = {"json_model_override_args": json.dumps({"architectures": ["DeepseekV2ForCausalLM"]})}
+SCALING = json.dumps({"llama_4_scaling": tiny_models.LLAMA_4_SCALING})
+JOBS = {
+    "llama": {"model": "llama"},
+    "llama-paged": {
+        "model": "llama",
+        "dtype": "bfloat16",
+        "page_size": 16,
+        "enable_mixed_chunk": True,
+    },
+    "gemma-3": {"model": "gemma-3"},
+    "deepseek": {"model": "deepseek"},
+    "deepseek-scaled": {"model": "deepseek", "json_model_override_args": SCALING},
+    "llama-eagle": {"model": "llama-1", "draft": "llama-1+sglang-eagle"} | EAGLE,
+    "llama-tree": {"model": "llama", "draft": "llama"} | TREE,
+    "gemma-3-chain": {"model": "gemma-3", "draft": "gemma-3"} | CHAIN,
+    "deepseek-tree": {"model": "deepseek", "draft": "deepseek"} | TREE | AS_V2,
+    "gemma-3-ngram": {"model": "gemma-3"}
+    | {"speculative_algorithm": "NGRAM", "speculative_num_draft_tokens": 8},
+}
+_COMMON = {"script": "sglang_generate.py", "dtype": DTYPE, "TORCH_COMPILE_DISABLE": "1"}
+JOBS = {name: _COMMON | job for name, job in JOBS.items()}
+
+
+def scale_queries_by_position(model):
     beta, period = tiny_models.LLAMA_4_SCALING.values()
-    return queries * (1 + beta * torch.log1p(torch.arange(queries.shape[1]) // period))[:, None]
+
+    def scale(projection, inputs, q):
+        return q * (1 + beta * torch.log1p(torch.arange(q.shape[1]) // period))[:, None]
+
+    for layer in model.model.layers:
+        layer.self_attn.q_b_proj.register_forward_hook(scale)
 
 
-def eager_logprobs(folder, run, scaled=False):
-    """What Transformers gives in float32 for the tokens that `run` generated."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager"
-    )
-    for layer in model.model.layers if scaled else ():
-        layer.self_attn.q_b_proj.register_forward_hook(scale_by_position)
-    prompts = [prompt for prompts in tiny_models.prompt_rounds() for prompt in prompts]
-    requests = []
-    for prompt, tokens in zip(prompts, agreement.tokens(run), strict=True):
-        with torch.no_grad():
-            logits = model(torch.tensor([prompt + tokens[:-1]])).logits[0, len(prompt) - 1 :]
-        requests.append({"tokens": tokens, "logprobs": logits.log_softmax(-1).tolist()})
-    return {"requests": requests}
-
-
-@pytest.mark.parametrize(
-    ("model", "settings", "tolerance"),
-    [
-        ("llama", {"dtype": "float32"}, 1e-3),
-        ("llama", {"page_size": 16, "enable_mixed_chunk": True}, 0.3),
-        ("gemma-3", {"dtype": "float32"}, 1e-3),
-        ("deepseek", {"dtype": "float32"}, 1e-3),
-    ],
-    ids=["llama", "llama-bf16-paged", "gemma-3", "deepseek"],
-)
-def test_generation_matches_eager_attention(model, settings, tolerance, saved_model, run_engine):
-    run = run_engine("sglang_generate.py", {"model_path": saved_model(model)} | settings)
-    difference = agreement.largest_difference(run, eager_logprobs(saved_model(model), run))
-    print(f"{model}: {run['calls']} calls, log-probabilities within {difference:.1e}")
+@pytest.mark.parametrize("job", JOBS)
+def test_log_probabilities_match_transformers(job, runs, saved_model):
+    run, settings = runs(job), JOBS[job]
+    change = scale_queries_by_position if job.endswith("scaled") else None
+    errors = reference.errors(saved_model(settings["model"]), run, change=change)
+    print(f"{run['replays']} replays, mean error {errors.mean():.1e}, largest {errors.max():.1e}")
     assert run["calls"] > 0
+    assert (run["replays"] > 0) == (GPUS > 0)
     assert agreement.cached_tokens(run) > 0
-    assert difference < tolerance
+    assert errors.max() < 1e-3 if settings["dtype"] == "float32" else errors.mean() < 0.05
 
 
-def test_mla_applies_llama_4_scaling(saved_model, run_engine):
-    folder = saved_model("deepseek")
-    scaling = json.dumps({"llama_4_scaling": tiny_models.LLAMA_4_SCALING})
-    settings = {"model_path": folder, "dtype": "float32", "json_model_override_args": scaling}
-    run = run_engine("sglang_generate.py", settings)
-    assert agreement.largest_difference(run, eager_logprobs(folder, run, scaled=True)) < 1e-3
-    assert agreement.largest_difference(run, eager_logprobs(folder, run)) > 0.1
+@pytest.mark.parametrize("job", ["deepseek-scaled"])
+def test_llama_4_scaling_matters(job, runs, saved_model):
+    assert reference.errors(saved_model("deepseek"), runs(job)).mean() > 0.1
+
+
+@pytest.mark.parametrize("job", [name for name in JOBS if "speculative_algorithm" in JOBS[name]])
+def test_drafts_that_repeat_the_model_are_accepted(job, runs):
+    """Not all are: SGLang shows no draft model the first token, and n-grams only guess."""
+    requests = runs(job)["requests"]
+    tokens = sum(len(request["tokens"]) - 1 for request in requests)
+    steps = sum(request["verify_steps"] for request in requests)
+    print(f"{tokens} tokens from {steps} verifications")
+    assert tokens > (1.5 if "draft" in JOBS[job] else 1) * steps > 0

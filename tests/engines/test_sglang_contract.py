@@ -1,11 +1,11 @@
-"""What no generation on a CPU reaches, driven through SGLang's own pool and layer classes."""
+"""What no generation reaches, driven through SGLang's own pool and layer classes."""
 
 import inspect
 from types import SimpleNamespace
 
 import pytest
 import torch
-from plain_attention import assert_close, attend, normal
+from plain_attention import assert_close, attend, attend_each, normal
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.layers.radix_attention import RadixAttention
@@ -13,27 +13,34 @@ from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, ReqToTokenPool
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.plugins import load_plugins
-from sglang.srt.runtime_context import get_parallel
+from sglang.srt.runtime_context import get_context, get_parallel
+from sglang.srt.speculative.draft_utils import DraftBackendFactory
+from sglang.srt.speculative.eagle_utils import per_step_draft_out_cache_loc
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 FP8 = torch.float8_e4m3fn
 PAGE, SLOTS = 4, 64
 
 
-def create_backend(kv_dtype=torch.bfloat16, **changes):
-    load_plugins()
+def create_runner(kv_dtype=torch.bfloat16, **changes):
     runner = {
         "model_config": SimpleNamespace(is_encoder_decoder=False, attention_chunk_size=None),
         "spec_algorithm": SpeculativeAlgorithm.NONE,
         "kv_index_translator": SimpleNamespace(is_translating=False),
         "kv_cache_dtype": kv_dtype,
         "use_mla_backend": False,
+        "is_draft_worker": False,
         "page_size": PAGE,
         "req_to_token_pool": ReqToTokenPool(2, SLOTS, "cpu", False),
         "token_to_kv_pool": MHATokenToKVPool(SLOTS, PAGE, kv_dtype, 2, 64, 1, "cpu", False),
     }
+    return SimpleNamespace(**runner | changes)
+
+
+def create_backend(*arguments, **changes):
+    load_plugins()
     with get_parallel().override(dcp_enabled=False):
-        return ATTENTION_BACKENDS["quire"](SimpleNamespace(**runner | changes))
+        return ATTENTION_BACKENDS["quire"](create_runner(*arguments, **changes))
 
 
 def run_prompt(backend, layer, q, k, v, slots, **keywords):
@@ -89,19 +96,70 @@ def test_a_windowed_layer_uses_its_own_pool_and_slots(prompt):
         assert_close(output, attend(q, k, v, causal=True, window=(reach, -1), scale=0.1)[0])
 
 
+@pytest.mark.parametrize("branches", [1, 3])
+def test_each_draft_step_sees_the_prompt_and_its_own_branch(prompt, branches):
+    _, k, v, slots = prompt
+    layer, steps = RadixAttention(8, 64, 0.1, 2, 0), 4
+    changes = {"is_draft_worker": True, "draft_attention_backend": "quire", "page_size": 1}
+    backend = create_backend(**changes)
+    run_prompt(backend, layer, *prompt)
+    pools = {name: getattr(backend, name) for name in ("req_to_token_pool", "token_to_kv_pool")}
+    factory = DraftBackendFactory(create_runner(**changes, **pools), branches, steps)
+    factory.draft_model_runner.model_config.hf_config = None
+    factory.draft_model_runner.model_config.hf_text_config = None
+    with get_context().override_server_args(), get_parallel().override(dcp_enabled=False):
+        drafting = factory.create_decode_backend()
+
+    new_slots = 40 + torch.randperm(branches * steps)
+    backend.req_to_token_pool.req_to_token[1, len(slots) :][: len(new_slots)] = new_slots
+    forward_batch = SimpleNamespace(
+        forward_mode=ForwardMode.DECODE,
+        req_pool_indices=torch.tensor([1]),
+        seq_lens=torch.tensor([len(slots)]),
+        out_cache_loc=new_slots,
+    )
+    drafting.init_forward_metadata(forward_batch)
+    assert len(drafting.attn_backends) == steps - 1
+    keys, values = k.expand(branches, -1, -1, -1), v.expand(branches, -1, -1, -1)
+    written = per_step_draft_out_cache_loc(new_slots, 1, branches, steps)
+    for step, step_slots in zip(drafting.attn_backends, written, strict=False):
+        q, k, v = 2 * normal(branches, 8, 64), normal(branches, 2, 64), normal(branches, 2, 64)
+        keys, values = torch.cat([keys, k[:, None]], 1), torch.cat([values, v[:, None]], 1)
+        output = step.forward(q.flatten(1), k, v, layer, forward_batch).view_as(q)
+        assert torch.equal(backend.token_to_kv_pool.get_key_buffer(0)[step_slots], k)
+        assert_close(output, attend_each(q.split(1), keys, values, scale=0.1)[0])
+
+
 def test_what_the_plugin_cannot_do_is_refused_by_name(prompt):
-    with pytest.raises(NotImplementedError, match="speculative"):
-        create_backend(spec_algorithm=SpeculativeAlgorithm.EAGLE)
     with pytest.raises(NotImplementedError, match="float8_e5m2"):
         create_backend(torch.float8_e5m2)
     with pytest.raises(NotImplementedError, match="topk_indices"):
         run_prompt(create_backend(), RadixAttention(8, 64, 0.1, 2, 0), *prompt, topk_indices=[0])
 
 
+@pytest.mark.parametrize(
+    ("algorithm", "settings", "name"),
+    [
+        ("DFLASH", {}, "DFLASH"),
+        ("EAGLE", {"speculative_adaptive": True}, "adaptive"),
+        ("EAGLE", {"enable_multi_layer_eagle": True}, "multi-layer"),
+        ("NGRAM", {"speculative_num_draft_tokens": 65}, "65 drafts"),
+        ("NGRAM", {"enable_two_batch_overlap": True}, "two-batch"),
+    ],
+)
+def test_some_speculation_is_refused_by_name(algorithm, settings, name):
+    settings = {"speculative_eagle_topk": 1, "speculative_num_draft_tokens": 4} | settings
+    with (
+        get_context().override_server_args(**settings),
+        pytest.raises(NotImplementedError, match=name),
+    ):
+        create_backend(spec_algorithm=SpeculativeAlgorithm[algorithm])
+
+
 def test_no_signature_has_moved():
     ours = type(create_backend())
     overridden = [x for x in vars(ours) if inspect.isfunction(getattr(AttentionBackend, x, None))]
-    assert len(overridden) == 7
+    assert len(overridden) == 8
     for name in overridden:
         theirs = inspect.getfullargspec(getattr(AttentionBackend, name)).args
         assert inspect.getfullargspec(getattr(ours, name)).args == theirs, name

@@ -28,4 +28,8 @@ def _create_backend(runner: Any) -> Any:
         from quire.sglang._mla import choose_forms
 
         choose_forms(_NAME, runner.model_config.hf_text_config)
+    if runner.is_draft_worker:
+        from quire.sglang._drafting import offer_to_draft_models
+
+        offer_to_draft_models(_NAME)
     return backend
