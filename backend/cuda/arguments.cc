@@ -61,10 +61,11 @@ struct Extents {
 
 template <typename Element>
 absl::Status TranslateRows(const char* name, const Rows<Element>& rows, DType type,
-                           const Extents& extents, cuda::RowTensor& tensor) {
+                           const Extents& extents, cuda::RowTensor& tensor,
+                           int alignment = kAlignment) {
   tensor = TensorOf(rows, type);
   const int64_t tokens = extents.tokens / (rows.sequence_stride == 0 ? 1 : extents.sequences);
-  return CheckAlignment(name, tensor.data, kAlignment,
+  return CheckAlignment(name, tensor.data, alignment,
                         {{"token_stride", tensor.token_stride, tokens > 1},
                          {"head_stride", tensor.head_stride, extents.heads > 1},
                          {"sequence_stride", tensor.sequence_stride, extents.sequences > 1}});
@@ -293,7 +294,11 @@ absl::Status TranslateAttend(const AttentionConfig& config, const Batch& batch,
     QUIRE_RETURN_IF_ERROR(TranslateRope("query_rope", args.query_rope, config, extents,
                                         params.query, params.query_rope));
   }
-  QUIRE_RETURN_IF_ERROR(TranslateRows("output", args.output, type, extents, params.output));
+  const DType output_type = OutputType(config, args);
+  QUIRE_RETURN_IF_ERROR(TranslateRows("output", args.output, output_type, extents, params.output,
+                                      args.output_scale == nullptr ? kAlignment : kAlignment / 2));
+  params.output_type = ElementOf(output_type);
+  params.output_scale = args.output_scale;
   QUIRE_RETURN_IF_ERROR(TranslateCache(config, args.cache, view.paging, params.cache));
   params.cache.keys.entries = view.key_entries;
   params.cache.values.entries = view.value_entries;

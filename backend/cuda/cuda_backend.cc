@@ -31,7 +31,8 @@ class CudaBackend final : public AttentionBackend {
   FeatureSet Features() const override {
     return kDefaultFeatures + FeatureSet{Feature::kTreeDepths,    Feature::kKeysBeyondLimit,
                                          Feature::kKeyRanges,     Feature::kSelection,
-                                         Feature::kPackedFormats, Feature::kTopKeys};
+                                         Feature::kPackedFormats, Feature::kTopKeys,
+                                         Feature::kFp8Output};
   }
 
   absl::Status Supports(const AttentionConfig& config) const override {
@@ -123,6 +124,11 @@ absl::StatusOr<cuda::Gpu> GpuOf(const DeviceInfo& info, const BackendOptions& op
   if (options.force_sm80) gpu.features = oldest.features;
   const size_t allowed = options.max_shared_bytes > 0 ? options.max_shared_bytes : SIZE_MAX;
   gpu.shared_bytes = static_cast<int>(std::min(info.shared_bytes_per_block, allowed));
+  for (int blocks = 2; blocks <= cuda::kMaxClusterBlocks && gpu.Has(cuda::kClusters); ++blocks) {
+    QUIRE_RETURN_IF_ERROR(
+        CudaStatus(cuda::CountClusters(blocks, info.shared_bytes_per_block, gpu.clusters[blocks]),
+                   "asking how many clusters fit"));
+  }
   return gpu;
 }
 

@@ -1,6 +1,7 @@
 #include "backend/cuda/dense_plan.h"
 
 #include <algorithm>
+#include <array>
 #include <string>
 #include <utility>
 
@@ -15,11 +16,30 @@
 namespace quire {
 namespace {
 
-cuda::Launch LeanLaunch(const KernelSelection& selection, const cuda::Shape& shape) {
-  ChosenKernel narrow = selection.narrow;
-  narrow.tile.is_lean = selection.can_be_lean;
-  return LaunchOf(narrow, shape, selection.narrow_model.spans);
-}
+// A kernel's launch for each kind of call. None has a kernel if the plan lacks this one.
+class Instances {
+ public:
+  Instances(ChosenKernel kernel, const cuda::Shape& shape, int blocks) {
+    for (size_t calls = 0; calls < launches_.size(); ++calls) {
+      kernel.tile.calls = static_cast<cuda::Calls>(calls);
+      launches_[calls] = LaunchOf(kernel, shape, blocks);
+    }
+  }
+
+  const cuda::Launch& operator[](cuda::Calls calls) const {
+    return launches_[static_cast<size_t>(calls)];
+  }
+
+  absl::Status Load(const CudaTarget& target) const {
+    for (const cuda::Launch& launch : launches_) {
+      QUIRE_RETURN_IF_ERROR(target.Load({{launch.kernel, target.device_shared_bytes}}));
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  std::array<cuda::Launch, 3> launches_;
+};
 
 class DensePlan final : public Plan {
  public:
@@ -31,30 +51,29 @@ class DensePlan final : public Plan {
         selection_(selection),
         planner_params_(layout.planner),
         planner_{.kernel = cuda::PlannerKernel(layout.planner_shared_bytes > 0),
-                 .blocks = 1,
+                 .blocks = layout.planner.blocks.value(),
                  .threads = cuda::kPlannerThreads,
                  .shared_bytes = layout.planner_shared_bytes},
-        narrow_(LaunchOf(selection.narrow, layout.planner.shape, selection.narrow_model.spans)),
-        lean_(LeanLaunch(selection, layout.planner.shape)),
-        wide_(LaunchOf(selection.wide, layout.planner.shape, selection.wide_model.blocks)),
+        narrow_(selection.narrow, layout.planner.shape,
+                selection.narrow_model.spans * selection.narrow_model.span_blocks),
+        wide_(selection.wide, layout.planner.shape, selection.wide_model.blocks),
         params_{.work = layout.planner.work,
                 .shape = layout.planner.shape,
-                .first_fault = target.faults->address(),
                 .segments = selection.segments,
                 .merges_in_order = config.batch_invariant,
                 .stages = selection.narrow.tile.stages,
                 .narrow_merges = !selection.wide && !selection.has_merge_kernel,
-                .converts_fp8 = target.gpu.Has(cuda::kFp8Conversion)} {
+                .converts_fp8 = target.gpu.Has(cuda::kFp8Conversion),
+                .first_fault = target.faults->address()} {
     planner_params_.overlaps = target.gpu.Has(cuda::kEarlyLaunch);
     planner_params_.forced_parts = config.batch_invariant ? 0 : target.kv_splits;
   }
 
   absl::Status LoadKernels() const {
     const int bytes = target_.device_shared_bytes;
+    QUIRE_RETURN_IF_ERROR(narrow_.Load(target_));
+    QUIRE_RETURN_IF_ERROR(wide_.Load(target_));
     return target_.Load({{planner_.kernel, bytes - cuda::kPlannerStaticBytes},
-                         {narrow_.kernel, bytes},
-                         {lean_.kernel, bytes},
-                         {wide_.kernel, bytes},
                          {cuda::SurveyKernel(), 0},
                          {cuda::AppendKernel(), 0},
                          {cuda::MergePartsKernel(), 0},
@@ -103,6 +122,7 @@ class DensePlan final : public Plan {
     batch_ = batch;
     direct_ = direct;
     params_.direct = direct.model;
+    params_.span_blocks = direct ? direct.span_blocks : selection_.narrow_model.span_blocks;
     params_.follows_narrow = !direct && selection_.narrow;
     TranslateBatch(config_, limits_, batch, planner_params_, params_);
     planner_params_.shares_prefixes = selection_.shares_prefixes && batch.shard.world_size == 1 &&
@@ -129,22 +149,34 @@ class DensePlan final : public Plan {
     params_.append = {};
   }
 
-  cuda::Launch LaunchFor(cuda::Role role, cuda::Launch planned) const {
+  cuda::Calls CallsOf(cuda::Role role) const {
+    const bool is_narrow = role == cuda::Role::kNarrow;
+    // Only a wide kernel has segments, and over an fp16 cache it has them in every instance.
+    const bool needs_segments = !is_narrow && params_.segments &&
+                                (config_.batch_invariant || config_.kv_type != DType::kFloat16);
+    if (params_.scoring.has_options || needs_segments) return cuda::Calls::kAny;
+    if (direct_) return cuda::Calls::kDirect;
+    return is_narrow && !selection_.narrow_can_be_plain ? cuda::Calls::kAny : cuda::Calls::kPlain;
+  }
+
+  cuda::Launch LaunchFor(cuda::Role role) const {
+    cuda::Launch planned = (role == cuda::Role::kNarrow ? narrow_ : wide_)[CallsOf(role)];
+    if (role == cuda::Role::kNarrow) {
+      planned.cluster_blocks = params_.span_blocks << direct_.model.cluster_shift;
+    }
     if (!direct_) return planned;
     if (direct_.role != role) return {};
     planned.blocks = direct_.blocks;
-    planned.cluster_blocks = 1 << direct_.model.cluster_shift;
     return planned;
   }
 
   void EnqueueAttention(Launcher& launcher) {
     EnqueueAppend(launcher);
-    const bool is_plain = !direct_ && !params_.scoring.has_options;
-    launcher.Run(LaunchFor(cuda::Role::kNarrow, is_plain ? lean_ : narrow_), params_);
+    launcher.Run(LaunchFor(cuda::Role::kNarrow), params_);
     if (selection_.has_merge_kernel && !direct_) {
       launcher.Run({cuda::MergePartsKernel(), target_.gpu.sms, cuda::kMergeThreads}, params_);
     }
-    const cuda::Launch wide = LaunchFor(cuda::Role::kWide, wide_);
+    const cuda::Launch wide = LaunchFor(cuda::Role::kWide);
     if (wide.kernel == nullptr) return;
     const bool copies_boxes = (selection_.wide.spec->needs & cuda::kTensorCopies) != 0;
     launcher.Run(wide, params_,
@@ -157,9 +189,8 @@ class DensePlan final : public Plan {
   KernelSelection selection_;
   cuda::PlannerParams planner_params_;
   cuda::Launch planner_;
-  cuda::Launch narrow_;  // These three have no kernel if the plan lacks them.
-  cuda::Launch lean_;
-  cuda::Launch wide_;
+  Instances narrow_;
+  Instances wide_;
   cuda::AttendParams params_;
   Batch batch_;
   DirectRun direct_;

@@ -13,6 +13,7 @@ struct DirectRun {
   cuda::DirectModel model = {};
   cuda::Role role = cuda::Role::kNarrow;  // Of the one kernel that runs.
   int blocks = 0;
+  int span_blocks = 1;
 
   explicit operator bool() const { return bool{model}; }
 };

@@ -24,6 +24,7 @@ constexpr float kTicksPerStep = 4;
 // what the wide one would gain is less than its launch and its larger parts would cost.
 constexpr int kFewRows = 256;
 constexpr int kFewSequences = 32;
+constexpr int kFewRowsInAll = 1024;  // On all KV heads, if it is to read their keys twice.
 // With fewer, a shared prefix saves less than looking for it costs.
 constexpr int kMinSharingSequences = 4;
 
@@ -33,38 +34,45 @@ cuda::WideModel WideModelOf(const cuda::Shape& shape, const cuda::Tile& tile,
   const int key_bytes = 2 * (tile.key_dim + (shape.latent ? 0 : tile.value_dim));
   const auto part_bytes = static_cast<float>(tile.rows * tile.value_dim) * sizeof(float);
   const int per_sm = BlocksPerSm(tile, gpu);
-  return {
-      .blocks = gpu.sms * per_sm,
-      .tile_rows = cuda::Divisor(tile.rows),
-      .tile_keys = cuda::Divisor(tile.keys),
-      .cached_keys = gpu.cached_bytes / key_bytes,
-      .step_time = static_cast<float>(step_flops * per_sm) / gpu.rates.flops,
-      .piece_time = 1 + (static_cast<float>(2 * tile.rows * tile.key_dim) / gpu.rates.read_bytes),
-      .part_time = part_bytes / gpu.rates.written_bytes};
+  return {.blocks = gpu.sms * per_sm,
+          .tile_rows = cuda::Divisor(tile.rows),
+          .tile_keys = cuda::Divisor(tile.keys),
+          .cached_keys = gpu.cached_bytes / key_bytes,
+          .step_time = static_cast<float>(step_flops * per_sm) / gpu.rates.flops,
+          .piece_time =
+              1.5F + (static_cast<float>(2 * tile.rows * tile.key_dim) / gpu.rates.read_bytes),
+          .part_time = part_bytes / gpu.rates.written_bytes};
 }
 
-cuda::NarrowModel NarrowModelOf(const cuda::Shape& shape, const cuda::Tile& tile,
+cuda::NarrowModel NarrowModelOf(const cuda::Shape& shape, const cuda::Tile& tile, int span_blocks,
                                 const cuda::Gpu& gpu) {
+  // Of a card's SMs, those that can draw all its memory's bandwidth.
+  constexpr float kSaturating = 0.62F;
   const unsigned readers = tile.readers;
+  const auto blocks = static_cast<float>(span_blocks);
   const auto step_bytes = static_cast<float>(readers * tile.keys * HeadBytes(shape));
-  // Unless the kernel merges, every SM shares in that work.
-  const auto mergers = static_cast<float>(tile.merges ? 1 : gpu.sms);
-  cuda::NarrowModel model = {.spans = gpu.sms,
-                             .tile_rows = tile.rows,
-                             .best_rows = tile.best_rows,
-                             .warp_rows = tile.warp_rows,
-                             .tile_keys = cuda::Divisor(tile.keys),
-                             .reader_shift = std::countr_zero(readers),
-                             .max_head_shift = std::countr_zero(shape.kv_heads | readers),
-                             .merges = tile.merges,
-                             .tick_time = step_bytes / gpu.rates.read_bytes / kTicksPerStep,
-                             .merge_ticks = kTicksPerStep * static_cast<float>(shape.value_dim) *
-                                            sizeof(float) / step_bytes / mergers};
+  const auto mergers = static_cast<float>(tile.merging == cuda::Merging::kByLast ? 1 : gpu.sms);
+  cuda::NarrowModel model = {
+      .spans = gpu.ClustersOf(span_blocks),
+      .tile_rows = tile.rows,
+      .best_rows = tile.best_rows,
+      .warp_rows = tile.warp_rows,
+      .tile_keys = cuda::Divisor(tile.keys),
+      .reader_shift = std::countr_zero(readers),
+      .max_head_shift = std::countr_zero(shape.kv_heads | readers),
+      .merges = tile.merging != cuda::Merging::kByTasks,
+      .span_blocks = span_blocks,
+      .uncut_steps = tile.uncut_steps * span_blocks,
+      .saturating_spans = kSaturating * tile.step_costs[0] * static_cast<float>(gpu.sms) / blocks,
+      .tick_time = step_bytes / gpu.rates.read_bytes / kTicksPerStep,
+      .merge_ticks = kTicksPerStep * static_cast<float>(shape.value_dim) * sizeof(float) /
+                     step_bytes / mergers};
   for (int team = 0; team < cuda::kTeamSizes; ++team) {
     model.step_ticks[team] =
         static_cast<int32_t>(std::lround(kTicksPerStep * tile.step_costs[team]));
   }
-  model.piece_ticks = model.step_ticks[0];
+  constexpr float kPieceTime = 1.5F;
+  model.piece_ticks = static_cast<int32_t>(std::lround(kPieceTime * blocks / model.tick_time));
   return model;
 }
 
@@ -133,6 +141,22 @@ int BlocksPerSm(const cuda::Tile& tile, const cuda::Gpu& gpu) {
                   (gpu.shared_bytes + kReservedBytes) / (tile.shared_bytes + kReservedBytes));
 }
 
+// A cluster merges through its shared memory, which is three times as quick as through L2. So the
+// aim is a cluster for each piece, as large as that allows.
+int SpanBlocks(const cuda::Shape& shape, const BatchLimits& limits, const cuda::Tile& tile,
+               const cuda::Gpu& gpu) {
+  if (tile.merging != cuda::Merging::kTogether || !gpu.Has(cuda::kClusters)) return 1;
+  const int64_t rows =
+      std::min<int64_t>(int64_t{limits.max_query_len} * shape.group.value(), tile.best_rows);
+  const int64_t pieces =
+      cuda::CeilDiv<int64_t>(rows, tile.rows) * limits.max_sequences * shape.kv_heads;
+  // Larger ones start later, and leave more SMs out.
+  constexpr int kMostBlocks = 4;
+  int blocks = kMostBlocks;
+  while (blocks > 1 && gpu.ClustersOf(blocks) < pieces) blocks /= 2;
+  return blocks;
+}
+
 absl::StatusOr<KernelSelection> SelectKernels(const AttentionConfig& config,
                                               const BatchLimits& limits, const cuda::Gpu& gpu) {
   const cuda::Shape shape = ShapeOf(config);
@@ -142,9 +166,10 @@ absl::StatusOr<KernelSelection> SelectKernels(const AttentionConfig& config,
   if (config.batch_invariant) narrow.tile.rows = narrow.tile.warp_rows;
   const bool has_wgmma = wide && (wide.spec->needs & cuda::kWgmma) != 0;
   if (!has_wgmma) narrow.tile.best_rows = narrow.tile.rows;
-  if (IsSmall(config, limits))
-    narrow.tile.best_rows = std::max(narrow.tile.best_rows, 2 * narrow.tile.warp_rows);
-  narrow.tile.best_rows = std::min(narrow.tile.best_rows, narrow.tile.rows);
+  if (IsSmall(config, limits) && int64_t{limits.max_tokens} * config.query_heads <= kFewRowsInAll) {
+    narrow.tile.best_rows = std::max(narrow.tile.best_rows, narrow.tile.best_rows_of_few);
+  }
+  if (config.batch_invariant) narrow.tile.best_rows = narrow.tile.rows;
 
   const Roles roles = RolesOf(config, limits, narrow.tile.best_rows, bool{wide});
   KernelSelection selection = {
@@ -152,10 +177,12 @@ absl::StatusOr<KernelSelection> SelectKernels(const AttentionConfig& config,
       .planner_shared_bytes = gpu.shared_bytes - cuda::kPlannerStaticBytes};
   if (roles.narrow) {
     selection.narrow = narrow;
-    selection.narrow_model = NarrowModelOf(shape, narrow.tile, gpu);
+    selection.narrow_blocks = gpu.sms;
+    selection.narrow_model =
+        NarrowModelOf(shape, narrow.tile, SpanBlocks(shape, limits, narrow.tile, gpu), gpu);
     const int64_t queries = roles.shares_prefixes ? narrow.tile.rows : limits.max_query_len;
-    selection.can_be_lean =
-        std::min<int64_t>(queries * shape.group.value(), narrow.tile.rows) <= narrow.tile.lean_rows;
+    selection.narrow_can_be_plain = std::min<int64_t>(queries * shape.group.value(),
+                                                      narrow.tile.rows) <= narrow.tile.plain_rows;
   }
   if (roles.wide) {
     selection.wide = wide;
@@ -163,7 +190,8 @@ absl::StatusOr<KernelSelection> SelectKernels(const AttentionConfig& config,
     selection.segments = SegmentsOf(config);
   }
   // Large parts need a kernel whose blocks are waiting when they arrive.
-  selection.has_merge_kernel = !roles.wide && !narrow.tile.merges && !config.batch_invariant;
+  selection.has_merge_kernel =
+      !roles.wide && !selection.narrow_model.merges && !config.batch_invariant;
   return selection;
 }
 

@@ -28,16 +28,21 @@ absl::StatusOr<ChosenKernel> MainKernel(const AttentionConfig& config, const cud
 
 int BlocksPerSm(const cuda::Tile& tile, const cuda::Gpu& gpu);
 
+// How many blocks of a narrow kernel share each span, in a batch within `limits`.
+int SpanBlocks(const cuda::Shape& shape, const BatchLimits& limits, const cuda::Tile& tile,
+               const cuda::Gpu& gpu);
+
 // For dense attention over a plain cache.
 struct KernelSelection {
   ChosenKernel narrow;
   cuda::NarrowModel narrow_model = {};
+  int narrow_blocks = 0;  // The most that a call has, with or without a planner.
   ChosenKernel wide;
   cuda::WideModel wide_model = {};  // The workspace's layout fills in its capacities.
 
   bool shares_prefixes = false;
-  bool can_be_lean = false;       // See Tile::is_lean.
-  bool has_merge_kernel = false;  // Otherwise the last attention kernel does that work.
+  bool narrow_can_be_plain = false;  // See Tile::plain_rows.
+  bool has_merge_kernel = false;     // Otherwise the last attention kernel does that work.
   cuda::Segments segments = {};
   int planner_shared_bytes = 0;  // That the card has for the planner's tables.
 

@@ -45,7 +45,7 @@ absl::Status RefuseTypes(const AttentionConfig& config, const cuda::KernelSpec& 
   std::vector<std::string> offers;
   for (const cuda::Types& types : spec.types) {
     if (types.query != ElementOf(config.query_type) || types.kv == cuda::Element::kPacked) continue;
-    offers.emplace_back(InfoOf(types.kv).name);
+    offers.emplace_back(NameOf(types.kv));
   }
   return Unimplemented(
       "cuda cannot attend with query_type %s over %s of kv_type %s; use %s",

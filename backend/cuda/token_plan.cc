@@ -27,8 +27,8 @@ class ListingPlan : public TokenPlan {
     carver_.Take(planner_.tokens, limits.max_tokens);
     params_ = {.work = planner_.work,
                .shape = ShapeOf(config),
-               .first_fault = target.faults->address(),
-               .converts_fp8 = target.gpu.Has(cuda::kFp8Conversion)};
+               .converts_fp8 = target.gpu.Has(cuda::kFp8Conversion),
+               .first_fault = target.faults->address()};
   }
 
   size_t workspace_bytes() const final { return carver_.bytes(); }

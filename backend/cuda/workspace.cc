@@ -102,7 +102,7 @@ absl::StatusOr<WorkspaceLayout> LayOutWorkspace(const AttentionConfig& config,
       fold_floats = int64_t{wide.blocks} * ((tile.rows * tile.value_dim) + (4 * tile.threads));
     }
   }
-  planner.first_free_row = 2 * narrow.spans * work.slot_rows;
+  planner.first_free_row = 2 * selection.narrow_blocks * work.slot_rows;
   planner.prefix_rows = static_cast<int32_t>(prefix_rows);
   planner.free_rows = static_cast<int32_t>(prefix_rows + cut_rows);
   const int64_t partial_rows = planner.first_free_row + planner.free_rows;
@@ -114,11 +114,17 @@ absl::StatusOr<WorkspaceLayout> LayOutWorkspace(const AttentionConfig& config,
       (prefix_rows / 2 / group * cuda::CeilDiv(group, cuda::kMergeTaskRows));
   const size_t table_bytes = cuda::Tables::Bytes(limits.max_sequences, selection.shares_prefixes);
   const bool tables_are_shared = std::cmp_less_equal(table_bytes, selection.planner_shared_bytes);
+  // One SM would take longer over the records of a large plan than over all its decisions.
+  constexpr int64_t kRecordsPerBlock = 128;
+  constexpr int64_t kMostBlocks = 16;
+  const int64_t records = sequence_heads + (selection.wide ? rows / wide.tile_rows.value() : 0);
+  planner.blocks = cuda::Divisor(static_cast<int32_t>(
+      tables_are_shared ? std::clamp<int64_t>(records / kRecordsPerBlock, 1, kMostBlocks) : 1));
 
   Carver carver(base);
   TakeForChecks(carver, limits, planner);
   carver.Take(work.counters, 1);
-  carver.Take(work.arrivals, narrow.spans);
+  carver.Take(work.arrivals, selection.narrow_blocks);
   carver.Take(work.spans, narrow.spans);
   carver.Take(work.narrow_pieces, selection.narrow ? uncut_pieces(narrow.tile_rows) : 0);
   carver.Take(work.wide_pieces, wide.max_pieces);
@@ -127,7 +133,8 @@ absl::StatusOr<WorkspaceLayout> LayOutWorkspace(const AttentionConfig& config,
   if (!tables_are_shared) carver.Take(planner.tables, static_cast<int64_t>(table_bytes));
   carver.Take(work.folds, fold_floats);
   carver.Take(work.partial_totals, partial_rows);
-  carver.Take(work.partial_outputs, partial_rows * config.value_dim);
+  constexpr int kMergeReadsPast = 64;  // The last row's end.
+  carver.Take(work.partial_outputs, (partial_rows * config.value_dim) + kMergeReadsPast);
   return WorkspaceLayout{
       .bytes = carver.bytes(),
       .planner_shared_bytes = tables_are_shared ? static_cast<int>(table_bytes) : 0,

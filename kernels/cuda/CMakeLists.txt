@@ -5,7 +5,8 @@ set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 option(QUIRE_CUDA_ALL_CARDS "Compile for every card in arch.h, and not only sm_80 and sm_90a" ON)
 
 set(hopper_sources indexer/sm90_indexer.cu latent/sm90_latent.cu prefill/sm90_prefill.cu
-                   probes/sm90_matrix_probe.cu sparse/sm90_sparse.cu)
+                   probes/sm90_matrix_probe.cu sparse/sm90_sparse.cu stream/gqa_stream.cu
+                   stream/latent_stream.cu)
 set(portable_sources cache/cache_kernels.cu decode/gqa_decode.cu indexer/sm80_indexer.cu
                      latent/latent_decode.cu merge/merge_pair.cu merge/merge_parts.cu
                      planner/planner.cu prefill/sm80_prefill.cu probes/probes.cu

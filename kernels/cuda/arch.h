@@ -16,6 +16,8 @@ inline constexpr ArchFeatures kTensorCopies = 4;
 inline constexpr ArchFeatures kClusters = 8;
 inline constexpr ArchFeatures kWgmma = 16;
 
+inline constexpr int kMaxClusterBlocks = 8;
+
 // What one SM does in a microsecond when it has the memory or the power to itself. The planner uses
 // only their ratios. Hopper's are measured on an H200, and the others estimated from datasheets.
 struct Rates {
@@ -56,6 +58,14 @@ constexpr const Arch& ArchOf(int capability) {
 // What the kernels may use of one card.
 struct Gpu : Arch {
   int sms = 0;
+  // How many clusters of each size it holds, at one block to an SM. 0 where nobody has asked it.
+  std::array<int, kMaxClusterBlocks + 1> clusters = {};
+
+  constexpr int ClustersOf(int blocks) const {
+    if (blocks == 1 || clusters[blocks] > 0) return blocks == 1 ? sms : clusters[blocks];
+    // A cluster lies within one group of up to 18 SMs, so large ones leave about a tenth unused.
+    return (blocks == 2 ? sms : sms * 10 / 11) / blocks;
+  }
 
   constexpr bool Has(ArchFeatures needs) const { return (features & needs) == needs; }
 };

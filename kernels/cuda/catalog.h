@@ -11,11 +11,14 @@
 #include "kernels/cuda/prefill/spec.h"
 #include "kernels/cuda/sparse/spec.h"
 #include "kernels/cuda/spec.h"
+#include "kernels/cuda/stream/spec.h"
 
 namespace quire::cuda {
 
 // For each role, a plan gets the first that takes its shape and fits its card.
 inline constexpr std::array kCatalog = {
+    &kGqaStream,              //
+    &kLatentStream,           //
     &kGqaDecode,              //
     &kLatentDecode,           //
     &kSmallLatentDecode,      //

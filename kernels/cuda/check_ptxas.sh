@@ -4,8 +4,8 @@
 # Runs a compile command that has -Xptxas=-v, and objects if a kernel spills registers or ptxas had
 # to serialise its wgmma (C75xx). ptxas reports both as mere information; either can halve a speed.
 # Only sm_80 and sm_90a are tuned, so a spill on another target is let be. So is a little stack,
-# which ptxas takes from outside the loops first: 32 bytes, or 80 on sm_80, whose FP8 latent decode
-# widens by shifts and needs that much.
+# which ptxas takes from outside the loops first: 32 bytes, or 80 for the mma.sync latent decode,
+# which widens FP8 by shifts and needs that much.
 
 severity=$1
 shift
@@ -15,12 +15,12 @@ printf '%s\n' "$report" | grep -v -e '^ptxas info' -e 'bytes stack frame' -e '^$
 faults=$(printf '%s\n' "$report" | awk '
   /Compiling entry function/ { kernel = $0 }
   /\(C75[0-9][0-9]\)/ { print }
-  /bytes spill stores/ && $5 > 0 && kernel ~ /sm_(80|90a)/ && $1 > (kernel ~ /sm_80/ ? 80 : 32) {
+  /bytes spill stores/ && $5 > 0 && kernel ~ /sm_(80|90a)/ && $1 > (kernel ~ /LatentDecode/ ? 80 : 32) {
     print kernel; print
   }')
 if [ -n "$faults" ]; then
   printf '%s\n' "$faults" >&2
-  echo "$severity: a kernel spills or serialises; see docs/kernels/prefill.md" >&2
+  echo "$severity: a kernel spills or serialises; see docs/kernels/tuning.md" >&2
   [ "$severity" = warning ] || exit 1
 fi
 exit "$status"

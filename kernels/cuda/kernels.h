@@ -37,9 +37,12 @@ struct Launch {
 cudaError_t Enqueue(const Launch& launch, std::initializer_list<const void*> arguments,
                     cudaStream_t stream);
 
+// Of clusters whose blocks each take `shared_bytes`, how many the current device holds at once.
+cudaError_t CountClusters(int blocks, size_t shared_bytes, int& count);
+
 // PlannerParams, on blocks of kPlannerThreads.
 Kernel SurveyKernel();                         // One block for each sequence.
-Kernel PlannerKernel(bool tables_are_shared);  // One block.
+Kernel PlannerKernel(bool tables_are_shared);  // PlannerParams::blocks.
 Kernel TokensKernel();                         // A thread for each token.
 
 // AttendParams, on a block for each SM. Two fit one, so all can be waiting on the SMs that a small

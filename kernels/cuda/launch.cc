@@ -28,4 +28,18 @@ cudaError_t Enqueue(const Launch& launch, std::initializer_list<const void*> arg
   return cudaLaunchKernelExC(&config, launch.kernel, const_cast<void**>(arguments.begin()));
 }
 
+cudaError_t CountClusters(int blocks, size_t shared_bytes, int& count) {
+  const Kernel kernel = CopyPagesKernel();  // Any would do that has no shared memory of its own.
+  cudaLaunchAttribute cluster = {.id = cudaLaunchAttributeClusterDimension};
+  cluster.val.clusterDim = {static_cast<unsigned>(blocks), 1, 1};
+  const cudaLaunchConfig_t config = {.gridDim = dim3(blocks),
+                                     .blockDim = dim3(kSimpleThreads),
+                                     .dynamicSmemBytes = shared_bytes,
+                                     .attrs = &cluster,
+                                     .numAttrs = 1};
+  const cudaError_t error = cudaFuncSetAttribute(
+      kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(shared_bytes));
+  return error != cudaSuccess ? error : cudaOccupancyMaxActiveClusters(&count, kernel, &config);
+}
+
 }  // namespace quire::cuda

@@ -14,28 +14,26 @@ namespace quire::cuda {
 // kPacked is FP8 in a format that a Packing describes.
 enum class Element : uint8_t { kHalf, kBFloat16, kFloat, kFp8, kPacked };
 
-struct ElementInfo {
-  int bytes;
-  const char* name;
-};
-
-QUIRE_PORTABLE constexpr ElementInfo InfoOf(Element type) {
+constexpr const char* NameOf(Element type) {
   switch (type) {
     case Element::kHalf:
-      return {2, "fp16"};
+      return "fp16";
     case Element::kBFloat16:
-      return {2, "bf16"};
+      return "bf16";
     case Element::kFloat:
-      return {4, "fp32"};
+      return "fp32";
     case Element::kFp8:
-      return {1, "fp8"};
+      return "fp8";
     case Element::kPacked:
-      return {1, "packed fp8"};
+      return "packed fp8";
   }
   return {};
 }
 
-QUIRE_PORTABLE constexpr int BytesOf(Element type) { return InfoOf(type).bytes; }
+QUIRE_PORTABLE constexpr int BytesOf(Element type) {
+  if (type == Element::kFloat) return 4;
+  return type == Element::kHalf || type == Element::kBFloat16 ? 2 : 1;
+}
 
 // No length exceeds it, so that a position plus a window fits 32 bits.
 inline constexpr int32_t kUnbounded = (1 << 30) - 1;
@@ -45,6 +43,9 @@ struct Indices {
   bool is_int64;
 
   QUIRE_PORTABLE explicit operator bool() const { return data != nullptr; }
+  QUIRE_PORTABLE const char* AddressOf(int64_t index) const {
+    return static_cast<const char*>(data) + (index << (is_int64 ? 3 : 2));
+  }
   QUIRE_PORTABLE int64_t operator[](int64_t index) const {
     return is_int64 ? static_cast<const int64_t*>(data)[index]
                     : static_cast<const int32_t*>(data)[index];
@@ -187,11 +188,12 @@ inline constexpr int kTeamSizes = 3;
 // One way to deal a narrow kernel's clusters; see planner/direct.h.
 struct DirectLayout {
   int32_t head_shift;
-  Divisor head_runs;
+  Divisor head_runs;  // Each tile of rows has so many.
   Divisor slots;
   // So many tiles are worth no more parts than tiles * parts_per_tile, nor sqrt(tiles * balance).
   float parts_per_tile;
   float balance;
+  int32_t uncut_tiles;  // No more are worth no cut at all.
 };
 
 // For a call without a planner.
@@ -210,6 +212,7 @@ struct DirectModel {
 
 struct AttendParams {
   Work work;
+  int32_t span_blocks = 1;  // A cluster of so many has one span; see Merging::kTogether.
   Shape shape;
   Cache cache;
   RowTensor query;
@@ -219,8 +222,8 @@ struct AttendParams {
   RowTensor output;
   RowTensor lse;
   float empty_lse;
-  NewTokens append;
-  Fault* first_fault;  // In host memory.
+  Element output_type;
+  const float* output_scale;  // What 1 stands for in an FP8 output.
   Segments segments;
   bool merges_in_order;  // Part by part, as a block adds segments.
   int32_t stages;        // Of latent decode's ring.
@@ -228,12 +231,15 @@ struct AttendParams {
   bool follows_narrow;
   bool narrow_merges;  // It is the call's only kernel, and so does the merge tasks.
   bool converts_fp8;   // By the instruction, where the card has it, and not by shifts.
-  // A planned call reads only the first few words of these two.
+  // Each 64 bytes cost a miss when they are first read, so those that a planned call hardly needs
+  // come last.
   DirectModel direct;
   BatchView batch;
+  NewTokens append;
+  Fault* first_fault;  // In host memory.
 };
 
-inline constexpr int kPlannedParamBytes = offsetof(AttendParams, batch.even_tokens);
+inline constexpr int kPlannedParamBytes = offsetof(AttendParams, direct.layouts);
 
 // Descriptors for Hopper's tensor copies, over (dim, token in page, head, page).
 struct TensorMaps {

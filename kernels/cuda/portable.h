@@ -10,7 +10,11 @@
 #ifdef __CUDACC__
 #define QUIRE_PORTABLE __host__ __device__ __forceinline__
 #define QUIRE_DEVICE __device__ __forceinline__
+// A function that is not inlined goes after the kernel's own code, and so keeps that together.
+#define QUIRE_COLD static __device__ __noinline__
+#define QUIRE_PORTABLE_COLD __host__ __device__ __noinline__
 #else
+#define QUIRE_PORTABLE_COLD inline
 #define QUIRE_PORTABLE inline
 #endif
 
@@ -83,6 +87,15 @@ QUIRE_PORTABLE float FastRoot(float value) {
 // Indices that are known not to be negative multiply in half the instructions.
 QUIRE_PORTABLE int64_t Times(int32_t index, int64_t stride) {
   return int64_t{static_cast<uint32_t>(index)} * stride;
+}
+
+// Hides how an offset was made. The compiler would otherwise repeat its multiplications for every
+// constant that is added to it.
+QUIRE_PORTABLE int64_t Opaque(int64_t offset) {
+#ifdef __CUDA_ARCH__
+  asm("" : "+l"(offset));
+#endif
+  return offset;
 }
 
 // A word of global memory, or `otherwise`. On the device it is one predicated load; the compiler

@@ -53,6 +53,21 @@ struct DimRange {
 // For each size of team, a narrow step's time over that of reading its bytes.
 using StepCosts = std::array<float, kTeamSizes>;
 
+// Who adds up the parts of a narrow piece that no cluster holds.
+enum class Merging : uint8_t {
+  kByTasks,   // The call's last kernel, from the plan's merge tasks.
+  kByLast,    // The last of their blocks to finish.
+  kTogether,  // The same, or if they are large all their blocks. A cluster is one span.
+};
+
+// Code beyond a kernel's first 64 KiB starts out in no cache; see docs/kernels/tuning.md. So a
+// kernel may have an instance for each of these, which leaves out what only the others need.
+enum class Calls : uint8_t {
+  kAny,
+  kPlain,   // Planned, and without options or segments.
+  kDirect,  // The same without a planner.
+};
+
 // How a kernel runs one shape on one card.
 struct Tile {
   int key_dim = 0;  // As compiled. A shape's own dims are filled up with zeros.
@@ -63,17 +78,16 @@ struct Tile {
   int stages = 1;
   int shared_bytes = 0;  // May exceed the card's, which then cannot run the kernel.
   int most_blocks = 1;   // That an SM has registers for.
+  Calls calls = Calls::kAny;
 
   // Narrow kernels.
   int warp_rows = 0;
-  int best_rows = 0;  // With more, a kernel that has wgmma is quicker.
-  int readers = 1;    // How many tiles a block reads side by side, of one KV head or several.
-  // Outside a cluster too, the last block to finish a piece adds up its parts.
-  bool merges = false;
-  // The call is planned, has no options, and no piece has more than `lean_rows`. Its kernel then
-  // leaves out the code for the rest, since jumping over that costs instruction misses.
-  bool is_lean = false;
-  int lean_rows = 0;
+  int best_rows = 0;         // With more, a kernel that has wgmma is quicker.
+  int best_rows_of_few = 0;  // The same in a plan for few sequences.
+  int readers = 1;  // How many tiles a block reads side by side, of one KV head or several.
+  Merging merging = Merging::kByTasks;
+  int uncut_steps = 0;          // That take as long as a merge between blocks does.
+  int plain_rows = kUnbounded;  // The most that the instance for plain calls takes.
   StepCosts step_costs = {};
 
   // Wide kernels.

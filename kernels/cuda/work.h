@@ -132,12 +132,12 @@ struct alignas(16) MergeTask {
 
 struct alignas(16) WorkCounts {
   int32_t wide_pieces;
-  // Whether wide block b begins with piece b, which saves it a ticket. Not if some blocks start
-  // late, nor if some wait for others: a block may wait only for pieces that a running block has
-  // taken.
-  int32_t deals_first_pieces;
+  // How many pieces each wide block is dealt by its number, before it draws tickets. None if some
+  // blocks start late, nor if some wait for others: a block may wait only for pieces that a running
+  // block has taken.
+  int32_t dealt_turns;
   int32_t merge_tasks;
-  int32_t most_parts;     // Of any list of a merge task.
+  int32_t most_parts;     // Of any merge task, roughly.
   int32_t most_rows;      // Of any merge task.
   uint32_t pool_entries;  // The most of any sequence.
   int64_t unused;
@@ -173,7 +173,7 @@ struct Work {
   WidePiece* wide_pieces;  // In the order in which they should start.
   MergeTask* merge_tasks;
   Query* shared_queries;
-  uint64_t* arrivals;  // For each narrow block; see narrow/merge_last.cuh.
+  uint64_t* arrivals;  // For each narrow block; see narrow/arrivals.cuh.
   Counters* counters;
   float* folds;  // For each wide block, the result of its piece's earlier segments.
   RowTotal* partial_totals;

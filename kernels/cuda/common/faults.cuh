@@ -47,14 +47,14 @@ QUIRE_DEVICE int TokensToPoison(const AttendParams& params, const Sequence& sequ
 QUIRE_DEVICE void PoisonRows(const AttendParams& params, const Sequence& sequence, int thread,
                              int threads) {
   const int heads = params.shape.kv_heads * params.shape.group.value();
-  const int words = params.shape.value_dim * BytesOf(params.shape.query_type) / sizeof(uint4);
+  const int words = params.shape.value_dim * BytesOf(params.output_type) / sizeof(uint2);
   const int tokens = TokensToPoison(params, sequence);
 #pragma unroll 1
   for (int i = thread; i < tokens * heads; i += threads) {
     const QueryRow row = {QueryOf(sequence, i / heads), i % heads};
-    auto* output = reinterpret_cast<uint4*>(AddressOf(params.output, row));
+    auto* output = reinterpret_cast<uint2*>(AddressOf(params.output, row));
 #pragma unroll 1
-    for (int word = 0; word < words; ++word) output[word] = {~0U, ~0U, ~0U, ~0U};
+    for (int word = 0; word < words; ++word) output[word] = {~0U, ~0U};
     if (params.lse.data != nullptr) *reinterpret_cast<uint32_t*>(AddressOf(params.lse, row)) = ~0U;
   }
 }

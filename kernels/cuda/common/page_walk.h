@@ -12,15 +12,18 @@ namespace quire::cuda {
 // An entry that is never followed.
 inline constexpr uint64_t kNoPage = ~uint64_t{0};
 
+QUIRE_PORTABLE int64_t EntryIndex(const Paging& paging, int64_t table, int32_t key) {
+  return table +
+         static_cast<uint32_t>(paging.page_size.Divide(key) * paging.entries_per_page.value());
+}
+
 // kNoPage unless `is_wanted`. A negative entry comes back as a number above every page. Nothing
 // here waits for the load.
 // REQUIRES: if `is_wanted`, the sequence's part of the table has room for `key`.
 QUIRE_PORTABLE uint64_t ReadEntry(const Paging& paging, Indices entries, int64_t table, int32_t key,
                                   bool is_wanted = true) {
-  const int64_t index =
-      table + static_cast<uint32_t>(paging.page_size.Divide(key) * paging.entries_per_page.value());
-  const char* address =
-      static_cast<const char*>(entries.data) + (index << (entries.is_int64 ? 3 : 2));
+  const int64_t index = EntryIndex(paging, table, key);
+  const char* address = entries.AddressOf(index);
   const uint32_t low =
       LoadIf(is_wanted && entries, address, is_wanted ? static_cast<uint32_t>(index) : ~0U);
   const uint32_t high = LoadIf(is_wanted && entries.is_int64, address + 4, is_wanted ? 0 : ~0U);

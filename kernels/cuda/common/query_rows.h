@@ -52,8 +52,9 @@ QUIRE_PORTABLE KeyRange VisibleKeys(const AttendParams& params, const Piece& pie
 
 QUIRE_PORTABLE char* AddressOf(const RowTensor& tensor, const QueryRow& row) {
   const int32_t token = tensor.sequence_stride == 0 ? row.query.token : row.query.index;
-  return tensor.data + (Times(row.query.sequence, tensor.sequence_stride) +
-                        Times(token, tensor.token_stride) + Times(row.head, tensor.head_stride));
+  return tensor.data +
+         Opaque(Times(row.query.sequence, tensor.sequence_stride) +
+                Times(token, tensor.token_stride) + Times(row.head, tensor.head_stride));
 }
 
 }  // namespace quire::cuda

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <type_traits>
 
+#include "kernels/cuda/common/page_walk.h"
 #include "kernels/cuda/params.h"
 #include "kernels/cuda/ptx/copy.cuh"
 
@@ -28,9 +29,7 @@ QUIRE_DEVICE T LoadRecord(const T* record) {
 
 // A model's other kernels leave nothing in L2. This asks for a table entry without reading it.
 QUIRE_DEVICE void PrefetchEntry(const Paging& paging, Indices entries, int64_t table, int32_t key) {
-  const int64_t index = table + (paging.page_size.Divide(key) * paging.entries_per_page.value());
-  if (entries)
-    PrefetchToL2(static_cast<const char*>(entries.data) + (index << (entries.is_int64 ? 3 : 2)));
+  if (entries) PrefetchToL1(entries.AddressOf(EntryIndex(paging, table, key)));
 }
 
 }  // namespace quire::cuda

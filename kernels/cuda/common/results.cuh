@@ -7,6 +7,8 @@
 #include "kernels/cuda/common/page_walk.h"
 #include "kernels/cuda/common/query_rows.h"
 #include "kernels/cuda/common/scoring.cuh"
+#include "kernels/cuda/ptx/copy.cuh"
+#include "kernels/cuda/ptx/grid.cuh"
 #include "kernels/cuda/ptx/math.cuh"
 
 namespace quire::cuda {
@@ -33,12 +35,6 @@ struct Partial {
                 fmaf(weight, more.z, output.z), fmaf(weight, more.w, output.w)};
     }
   }
-
-  QUIRE_DEVICE void AddOne(const Partial& other) {
-    const Blend blend(total, other.total);
-    output = {blend(output.x, other.output.x), blend(output.y, other.output.y),
-              blend(output.z, other.output.z), blend(output.w, other.output.w)};
-  }
 };
 
 QUIRE_DEVICE float* PartialOutput(const AttendParams& params, int partial_row) {
@@ -53,7 +49,7 @@ QUIRE_DEVICE void StorePartial(const AttendParams& params, int partial_row, int 
 
 // Adds parts first, first + step, ... of the first `rows` of kRows adjacent rows, with kBatch loads
 // a row in flight. Reads past L1, since other blocks wrote them.
-template <int kBatch, bool kInOrder = false, int kRows>
+template <int kBatch, int kRows>
 QUIRE_DEVICE void AddParts(const AttendParams& params, const PartList& parts, int first, int step,
                            int row, int rows, int column, Partial (&sums)[kRows]) {
   const uint32_t row_bytes = params.shape.value_dim * sizeof(float);
@@ -77,53 +73,101 @@ QUIRE_DEVICE void AddParts(const AttendParams& params, const PartList& parts, in
       }
     }
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) {
-      if constexpr (kInOrder) {
-#pragma unroll
-        for (int i = 0; i < kBatch; ++i) sums[r].AddOne(batch[r][i]);
-      } else {
-        sums[r].Add(batch[r]);
-      }
-    }
+    for (int r = 0; r < kRows; ++r) sums[r].Add(batch[r]);
   }
 }
 
-QUIRE_DEVICE void StoreLse(const AttendParams& params, const QueryRow& row, RowTotal total) {
-  if (params.lse.data == nullptr) return;
-  *reinterpret_cast<float*>(AddressOf(params.lse, row)) =
-      total.sum == 0 ? params.empty_lse : kLn2 * (total.max + __log2f(total.sum));
+// Over the lanes that hold the same columns.
+QUIRE_DEVICE void AddAcrossLanes(Partial& sum, int first_mask) {
+#pragma unroll 1
+  for (int mask = first_mask; mask < kWarpSize; mask *= 2) {
+    const Partial other[] = {
+        ShuffleWords(sum, [mask](uint32_t word) { return FromLaneXor(word, mask); })};
+    sum.Add(other);
+  }
 }
 
-// Adds the sink, stores the LSE if asked, and returns the factor that finishes the row's output.
-QUIRE_DEVICE float FinishRow(const AttendParams& params, const QueryRow& row, int kv_head,
-                             RowTotal total, bool stores_lse) {
-  float factor = ScaleOf(params.cache.values, kv_head);
-  if (params.scoring.sinks != nullptr) [[unlikely]] {
-    const float sink = __fmul_rn(kLog2E, params.scoring.sinks[row.head]);
-    factor *= Rebase(total, fmaxf(total.max, sink));
+QUIRE_DEVICE float LseOf(const AttendParams& params, RowTotal total) {
+  return total.sum == 0 ? params.empty_lse : kLn2 * (total.max + Log2(total.sum));
+}
+
+// Null if the call wants none.
+QUIRE_DEVICE float* LseAddress(const AttendParams& params, const QueryRow& row) {
+  if (params.lse.data == nullptr) return nullptr;
+  return reinterpret_cast<float*>(AddressOf(params.lse, row));
+}
+
+// What finishes a row. None of it depends on the keys, so it can be fetched while they are.
+class RowEnd {
+ public:
+  QUIRE_DEVICE RowEnd(const AttendParams& params, const QueryRow& row, int kv_head)
+      : lse_(LseAddress(params, row)),
+        sink_(params.scoring.sinks == nullptr ? -kInfinity : params.scoring.sinks[row.head]),
+        value_scale_(ScaleOf(params.cache.values, kv_head)),
+        output_scale_(params.output_scale == nullptr ? 1 : *params.output_scale) {}
+
+  // Adds the sink, stores the LSE if asked, and returns the factor for the row's output.
+  QUIRE_DEVICE float Finish(const AttendParams& params, RowTotal total, bool stores_lse) const {
+    const float sink = __fmul_rn(kLog2E, sink_);
+    const float factor = value_scale_ * Rebase(total, fmaxf(total.max, sink));
     total.sum += Exp2(sink - Baseline(total.max));
+    if (stores_lse && lse_ != nullptr) *lse_ = LseOf(params, total);
+    return total.sum == 0 ? 0 : factor * Reciprocal(total.sum * output_scale_);
   }
-  if (stores_lse) StoreLse(params, row, total);
-  return total.sum == 0 ? 0 : factor * Reciprocal(total.sum);
+
+ private:
+  float* lse_;
+  float sink_;
+  float value_scale_;
+  float output_scale_;
+};
+
+QUIRE_DEVICE float4 Scaled(float4 four, float factor) {
+  return {four.x * factor, four.y * factor, four.z * factor, four.w * factor};
+}
+
+QUIRE_DEVICE float4 AddScaled(float4 sum, float4 more, float weight) {
+  return {fmaf(weight, more.x, sum.x), fmaf(weight, more.y, sum.y), fmaf(weight, more.z, sum.z),
+          fmaf(weight, more.w, sum.w)};
+}
+
+// Stores groups of four columns of `row`, kStep columns apart. Nothing is stored from `end` on.
+template <int kStep, int kCount>
+QUIRE_DEVICE void StoreFours(Element type, char* row, int column, int end,
+                             const float4 (&fours)[kCount]) {
+  const auto store = [&](auto narrow) {
+    auto* to = reinterpret_cast<decltype(narrow(fours[0]))*>(row) + (column >> 2);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (i * kStep < end - column) StoreGlobal(to + (i * kStep / 4), narrow(fours[i]));
+    }
+  };
+  if (type == Element::kBFloat16) {
+    store([](float4 four) {
+      return uint2{Pack<Element::kBFloat16>(four.x, four.y),
+                   Pack<Element::kBFloat16>(four.z, four.w)};
+    });
+  } else if (type == Element::kFloat) {
+    store([](float4 four) { return four; });
+  } else if (type == Element::kHalf) {
+    store([](float4 four) {
+      return uint2{Pack<Element::kHalf>(four.x, four.y), Pack<Element::kHalf>(four.z, four.w)};
+    });
+  } else {
+    store([](float4 four) { return PackFp8(four.x, four.y) | (PackFp8(four.z, four.w) << 16); });
+  }
 }
 
 QUIRE_DEVICE void StoreColumns(const AttendParams& params, const QueryRow& row, int column,
                                float4 sums, float factor) {
-  const float4 values = {sums.x * factor, sums.y * factor, sums.z * factor, sums.w * factor};
-  char* output = AddressOf(params.output, row);
-  const Element type = params.shape.query_type;
-  if (type == Element::kFloat) {
-    reinterpret_cast<float4*>(output)[column / 4] = values;
-  } else {
-    reinterpret_cast<uint2*>(output)[column / 4] = {Pack(type, values.x, values.y),
-                                                    Pack(type, values.z, values.w)};
-  }
+  StoreFours<0>(params.output_type, AddressOf(params.output, row), column, column + 4,
+                {Scaled(sums, factor)});
 }
 
 QUIRE_DEVICE void StoreOutput(const AttendParams& params, const QueryRow& row, int kv_head,
                               int column, const Partial& result) {
   StoreColumns(params, row, column, result.output,
-               FinishRow(params, row, kv_head, result.total, column == 0));
+               RowEnd(params, row, kv_head).Finish(params, result.total, column == 0));
 }
 
 // For `row` of KV head `head`, both counted from a narrow piece's first.

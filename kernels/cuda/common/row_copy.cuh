@@ -33,11 +33,17 @@ struct RowCopy {
     // Bit `first` says whether the row that this lane reads in that turn exists.
     const uint32_t exist = __ballot_sync(kAllLanes, source != nullptr) >> (lane / kLanes);
     const int bytes_left = row_bytes - (chunk * kSourceBytes);
+    // It ends in an XOR so that ptxas cannot keep `rows` apart in a uniform register: with a cache
+    // hint, 13.0 encodes that form wrongly.
+    const uint32_t first_to =
+        (rows + ChunkOffset<kTileRows>(0, first_chunk + chunk) + (lane / kLanes * kPanelBytes)) ^
+        (lane / kLanes * kChunkBytes);
 #pragma unroll kUnroll
     for (int first = 0; first < kRows; first += kRowsAtOnce) {
       const int row = first + (lane / kLanes);
       const char* from = FromLane(source, row) + (chunk * kSourceBytes);
-      const uint32_t to = rows + ChunkOffset<kTileRows>(row, first_chunk + chunk);
+      // Four rows further on, the swizzle flips the chunk's top bit.
+      const uint32_t to = (first_to ^ (first % 8 * kChunkBytes)) + (first * kPanelBytes);
 #pragma unroll
       for (int round = 0; round < kRounds; ++round) {
         if ((round + 1) * kLanes > kChunks && (round * kLanes) + chunk >= kChunks) continue;

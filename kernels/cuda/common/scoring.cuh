@@ -66,6 +66,9 @@ class Alibi {
   float position_;
 };
 
+// A word whose lowest `count` bits are set, for any count.
+QUIRE_DEVICE uint32_t LowBits(int count) { return __funnelshift_lc(~0U, 0, Max(count, 0)); }
+
 // Bit b says whether a tree mask, or the window under it, hides key `first_key + b` from a query.
 // REQUIRES: there is a tree mask.
 QUIRE_DEVICE uint32_t HiddenKeys(const Scoring& scoring, const Sequence& sequence,
@@ -77,7 +80,7 @@ QUIRE_DEVICE uint32_t HiddenKeys(const Scoring& scoring, const Sequence& sequenc
   uint32_t behind = 0;
   if (scoring.tree_left != kUnbounded || scoring.tree_right != kUnbounded) {
     const int place = PlaceOf(scoring, query);
-    behind = ~__funnelshift_lc(0, ~0U, Max(place - scoring.tree_left - first_key, 0));
+    behind = LowBits(place - scoring.tree_left - first_key);
     const bool reaches_drafts =
         has_drafts && Min(scoring.tree_left, scoring.tree_right) < sequence.q_len;
 #pragma unroll 1

@@ -56,8 +56,8 @@ QUIRE_DEVICE void StoreElements(const Shape& shape, const Cache& cache, const Ne
 }
 
 // The block appends those of a sequence's new tokens that become `keys`, for some of its heads.
-QUIRE_DEVICE void AppendKeys(const AttendParams& params, const Sequence& sequence, KeyRange keys,
-                             int first_head, int heads) {
+QUIRE_COLD void AppendKeys(const AttendParams& params, Sequence sequence, KeyRange keys,
+                           int first_head, int heads) {
   const int first_new = sequence.kv_len - sequence.q_len;
   const int stores = StoresPerHead(params.shape);
   const int first_key = Max(keys.begin, first_new);

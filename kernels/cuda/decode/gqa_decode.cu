@@ -143,8 +143,8 @@ class GqaBlock {
     span.WaitForInputs(params_);
     if (span.empty() && !ends_in_merge) return;
     ring.Start();
-    if (span.front().parts > 1 && Thread() == 0) Arrivals(params_, span.front()).Open();
-    if (ends_in_merge) Meeting(params_, results_).Enter();
+    if (Uniform(span.front().parts) > 1) Arrivals(params_, span.front()).Open();
+    if (ends_in_merge) Meeting(params_, results_.news, warps_).Enter();
 #pragma unroll 1
     for (int next = 1; piece.rows > 0; ++next) {
       // Half the rows take half the products, and so get a body of their own. It leaves out the
@@ -161,7 +161,7 @@ class GqaBlock {
       if (Lane() == 0) piece = span[next];
       __syncwarp();
     }
-    if (ends_in_merge) Meeting(params_, results_).Merge();
+    if (ends_in_merge) Meeting(params_, results_.news, warps_).Merge();
   }
 
  private:
@@ -263,7 +263,7 @@ Kernel GqaDecodeEntry(const Shape& shape, const Tile& tile) {
     }
     return InstanceFor<Element::kHalf, Element::kBFloat16, Element::kFp8>(
         shape.kv_type, [&]<Element kKvType>() {
-          return tile.is_lean
+          return tile.calls == Calls::kPlain
                      ? AsKernel(GqaDecode<GqaDecodeConfig<kKvType, kDim, kDim == kLeanDim>>)
                      : AsKernel(GqaDecode<GqaDecodeConfig<kKvType, kDim, false>>);
         });

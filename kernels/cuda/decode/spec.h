@@ -48,9 +48,10 @@ constexpr Tile GqaDecodeTile(const Shape& shape, const Gpu& gpu) {
           .shared_bytes = shared_bytes(warps),
           .warp_rows = warp_rows,
           .best_rows = is_fp8 ? kMaxWarpRows : 2 * warp_rows,
+          .best_rows_of_few = 2 * warp_rows,
           .readers = warps,
-          .merges = true,
-          .lean_rows = dim == kLeanDim ? kRowsPerMma : 0,
+          .merging = Merging::kByLast,
+          .plain_rows = kRowsPerMma,
           .step_costs = is_fp8 ? StepCosts{1.0F, 2.5F, 4.5F} : StepCosts{1.0F, 1.25F, 2.0F}};
 }
 

@@ -122,7 +122,7 @@ class LatentBlock {
       BlockRing<Config> ring(params_, span, SharedAddress(memory_), quarter());
       ForEachPiece([&](const NarrowPiece& piece) { KeepStep(piece, [&] { ring.Next(); }); });
     } else {
-      if (is_in_cluster() && span.front().parts > 1 && Thread() == 0) {
+      if (is_in_cluster() && Uniform(span.front().parts) > 1) {
         Arrivals(params_, span.front()).Open();
       }
       ForEachPiece([&](const NarrowPiece& piece) {
@@ -264,9 +264,9 @@ class LatentBlock {
         is_in_cluster() ? warp_ * kWarpOutputBytes : offset_ + (quarter() * kWarpOutputBytes));
     if (is_in_cluster()) return;
     __syncwarp();
-    const int column = 4 * (Lane() % kRowLanes);
+    const int column = 4 * (LaneHere() % kRowLanes);
 #pragma unroll 2
-    for (int row = Lane() / kRowLanes; row < count; row += kWarpSize / kRowLanes) {
+    for (int row = LaneHere() / kRowLanes; row < count; row += kWarpSize / kRowLanes) {
       StoreOutput(params_, own.piece, 0, own.first_row + row, (quarter() * kWarpColumns) + column,
                   results().template Sum<kWarpColumns>(memory_, {warp_, row, column}, 1, 1));
     }
@@ -306,7 +306,7 @@ Kernel LatentDecodeEntry(const Shape& shape, const Tile& tile) {
   return InstanceFor<Element::kHalf, Element::kBFloat16, Element::kFp8>(
       shape.kv_type, [&]<Element kKvType>() {
         if (!shape.latent) return AsKernel(LatentDecode<LatentDecodeConfig<kKvType, 512, false>>);
-        if (tile.is_lean)
+        if (tile.calls == Calls::kPlain && tile.value_dim == 512)
           return AsKernel(LatentDecode<LatentDecodeConfig<kKvType, 512, true, true>>);
         return InstanceFor<256, 512>(tile.value_dim, [&]<int kDim>() {
           return AsKernel(LatentDecode<LatentDecodeConfig<kKvType, kDim, true>>);

@@ -8,11 +8,11 @@
 
 #include <cstdint>
 
+#include "kernels/cuda/common/half_queries.cuh"
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/latent/spec.h"
 #include "kernels/cuda/ptx/mma.cuh"
 #include "kernels/cuda/ptx/wgmma.cuh"
-#include "kernels/cuda/wide/half_queries.cuh"
 #include "kernels/cuda/wide/pipeline.cuh"
 #include "kernels/cuda/wide/tile_loader.cuh"
 #include "kernels/cuda/wide/tile_output.cuh"
@@ -35,8 +35,8 @@ enum GqaUse : uint8_t { kKeysUse, kValuesUse };
 // Named barriers. The first is followed by the second consumer's.
 enum NamedBarrier : uint8_t { kScored = 1, kFirstHasStarted = 3, kQueriesReady };
 
-template <Element kKvType, int kValueDim, bool kLatent>
-struct Sm90LatentConfig {
+template <Element kKvType, int kValueDim, bool kLatent, Calls kCalls = Calls::kAny>
+struct Sm90LatentConfig : WideCalls<kCalls, kKvType, false> {
   static constexpr bool kFp8 = kKvType == Element::kFp8;
   static constexpr Element kType = kFp8 ? Element::kHalf : kKvType;  // Of the products.
   static constexpr bool kIsLatent = kLatent;
@@ -50,7 +50,7 @@ struct Sm90LatentConfig {
     char tiles[2][(kRotaryPanel + 1) * kPanelStride];
     float maxima[2][kRows];
     float sums[2][2][kRows];  // [parity of the piece][consumer]
-    PieceChannel<false> pieces;
+    PieceChannel<WideCalls<kCalls, kKvType, false>> pieces;
     Barrier weights_ready[2];
     Barrier sums_ready;
     Barrier landed[kLoaderWarps];
@@ -120,47 +120,39 @@ QUIRE_DEVICE void Load(const AttendParams& params, const TensorMaps& maps,
   }
 }
 
-// One consumer's work on one piece.
+// One consumer's work on one piece's tiles.
 template <typename Config, int kSelf>
 class Consumer {
  public:
   using Shared = typename Config::Shared;
+  using Rows = TileRows<Config::kFp8>;
+  using Output = float[Config::kHalfColumns / 2];
 
   // Bit s of `phases` is the parity of the number of tiles that stage s has held.
-  QUIRE_DEVICE Consumer(const AttendParams& params, Shared& shared, const WidePiece& piece,
-                        int warp, uint32_t& phases)
-      : params_(params),
-        shared_(shared),
+  QUIRE_DEVICE Consumer(Shared& shared, const WidePiece& piece, int warp, uint32_t& phases,
+                        Rows& rows, Output& output)
+      : shared_(shared),
         piece_(piece),
         warp_(warp),
         phases_(phases),
-        rows_(params, piece, 16 * warp),
+        rows_(rows),
+        output_(output),
         first_key_(Uniform(LastTileKey<kKeys>(piece)) - (kSelf * kKeys)) {}
 
-  QUIRE_DEVICE void Run(int number) {
+  QUIRE_DEVICE void Run() {
     const int tiles = Uniform(KeysOf(piece_).Tiles(kKeys));
-    shared_.query_handoff.WaitUntilFull(number);
-    FenceAsyncProxy();
-    if constexpr (kFp8) {
-      if (params_.shape.query_type == Element::kBFloat16) ConvertQueries();
-    }
     if (tiles <= kSelf) shared_.query_handoff.Release();
-    if (rows_.is_plain()) [[likely]] {
+    if (!Config::kTakesOptions || rows_.is_plain()) [[likely]] {
       AddTiles<true>(tiles);
     } else {
       AddTiles<false>(tiles);
     }
-    AddOtherSums(number);
-    StoreTile<kType, kConsumerWarps>(params_, piece_, (4 * kSelf) + warp_, rows_, output_,
-                                     kSelf * kHalfColumns);
   }
 
  private:
   static constexpr int kOther = 1 - kSelf;
-  static constexpr bool kFp8 = Config::kFp8;
   static constexpr Element kType = Config::kType;
   static constexpr bool kIsLatent = Config::kIsLatent;
-  static constexpr int kHalfColumns = Config::kHalfColumns;
   static constexpr int kHalfPanels = Config::kHalfPanels;
   static constexpr int kRotaryPanel = Config::kRotaryPanel;
 
@@ -204,18 +196,6 @@ class Consumer {
         FinishOtherTile();
       }
     }
-  }
-
-  // Both consumers read every row, and then each converts half the columns.
-  QUIRE_DEVICE void ConvertQueries() {
-    constexpr int kQueryPanels = kRotaryPanel + (kIsLatent ? 1 : 0);
-    const HalfQueries<kRows> queries(SharedAddress(shared_.queries) + (16 * warp_ * kPanelBytes),
-                                     kQueryPanels);
-    rows_.SetUnits(queries.unit(0), queries.unit(1));
-    SyncAt(kQueriesReady, 2 * kWarpgroupSize);
-    queries.Convert(kSelf * kHalfPanels, kSelf == 0 ? kHalfPanels : kQueryPanels);
-    FenceAsyncProxy();
-    SyncAt(kQueriesReady, 2 * kWarpgroupSize);
   }
 
   QUIRE_DEVICE uint32_t Panel(int stage, int panel) const {
@@ -327,45 +307,76 @@ class Consumer {
     shared_.handoffs[kOther][kRest].Release();
   }
 
-  // Each consumer has summed only the weights of the tiles that it scored.
-  QUIRE_DEVICE void AddOtherSums(int number) {
-    auto& sums = shared_.sums[number % 2];
-    rows_.FinishSums();
-    if (LaneHere() % 4 == 0) {
-#pragma unroll
-      for (int r = 0; r < 2; ++r) sums[kSelf][rows_.row(r)] = rows_.total(r).sum;
-    }
-    shared_.sums_ready.Arrive();
-    shared_.sums_ready.Wait(number);
-#pragma unroll
-    for (int r = 0; r < 2; ++r) rows_.total(r).sum += sums[kOther][rows_.row(r)];
-  }
-
-  const AttendParams& params_;
   Shared& shared_;
   const WidePiece& piece_;
   int warp_;
   uint32_t& phases_;
-  TileRows<kFp8> rows_;
+  Rows& rows_;
+  Output& output_;
   int first_key_;  // Of the next tile to score.
   float scores_[kKeys / 2];
   uint32_t weights_[kKeys / 4];
-  float output_[kHalfColumns / 2] = {};
 };
 
-template <typename Config, int kSelf>
-QUIRE_DEVICE void Consume(const AttendParams& params, typename Config::Shared& shared, int warp) {
+// Both consumers read every row, and then each converts half the columns.
+template <typename Config>
+QUIRE_DEVICE void ConvertQueries(typename Config::Shared& shared, int self, int warp,
+                                 TileRows<true>& rows) {
+  constexpr int kPanels = Config::kRotaryPanel + (Config::kIsLatent ? 1 : 0);
+  const HalfQueries<kRows> queries(SharedAddress(shared.queries) + (16 * warp * kPanelBytes),
+                                   kPanels);
+  rows.SetUnits(queries.unit(0), queries.unit(1));
+  SyncAt(kQueriesReady, 2 * kWarpgroupSize);
+  queries.Convert(self * Config::kHalfPanels, self == 0 ? Config::kHalfPanels : kPanels);
+  FenceAsyncProxy();
+  SyncAt(kQueriesReady, 2 * kWarpgroupSize);
+}
+
+// Each consumer has summed only the weights of the tiles that it scored.
+template <typename Shared, typename Rows>
+QUIRE_DEVICE void AddOtherSums(Shared& shared, int self, int number, Rows& rows) {
+  auto& sums = shared.sums[number % 2];
+  rows.FinishSums();
+  if (LaneHere() % 4 == 0) {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) sums[self][rows.row(r)] = rows.total(r).sum;
+  }
+  shared.sums_ready.Arrive();
+  shared.sums_ready.Wait(number);
+#pragma unroll
+  for (int r = 0; r < 2; ++r) rows.total(r).sum += sums[1 - self][rows.row(r)];
+}
+
+template <typename Config>
+QUIRE_DEVICE void Consume(const AttendParams& params, typename Config::Shared& shared,
+                          int consumer_warp) {
+  const int self = consumer_warp / 4;
+  const int warp = consumer_warp % 4;
   uint32_t phases = 0;
 #pragma unroll 1
   for (int number = 0;; ++number) {
     const WidePiece* piece = shared.pieces.Acquire(number);
     if (piece == nullptr) return;
     // The first queries are the most urgent load, and these warps have nothing else to do.
-    if (number == 0) {
-      GatherHalfOfQueries<Config>(params, shared, *piece, warp, kSelf);
-      FinishOwnQueries(kQueriesReady, 2 * kWarpgroupSize);
+    if (number == 0) GatherHalfOfQueries<Config>(params, shared, *piece, warp, self);
+    TileRows<Config::kFp8> rows(params, *piece, 16 * warp);
+    if (number == 0) FinishOwnQueries(kQueriesReady, 2 * kWarpgroupSize);
+    shared.query_handoff.WaitUntilFull(number);
+    FenceAsyncProxy();
+    if constexpr (Config::kFp8) {
+      if (params.shape.query_type == Element::kBFloat16) {
+        ConvertQueries<Config>(shared, self, warp, rows);
+      }
     }
-    Consumer<Config, kSelf>(params, shared, *piece, warp, phases).Run(number);
+    float output[Config::kHalfColumns / 2] = {};
+    if (self == 0) {
+      Consumer<Config, 0>(shared, *piece, warp, phases, rows, output).Run();
+    } else {
+      Consumer<Config, 1>(shared, *piece, warp, phases, rows, output).Run();
+    }
+    AddOtherSums(shared, self, number, rows);
+    StoreTile<Config::kType, kConsumerWarps, Config::kHasSegments>(
+        params, *piece, consumer_warp, rows, output, self * Config::kHalfColumns);
     shared.pieces.Release(number);
   }
 }
@@ -376,8 +387,7 @@ __global__ void __launch_bounds__(kThreads, 1)
                const __grid_constant__ TensorMaps maps) {
   extern __shared__ __align__(kTileAlignment) char memory[];
   auto& shared = *reinterpret_cast<typename Config::Shared*>(memory);
-  if (IsIdle(params)) return;
-  BeginPipeline(params, maps, shared.pieces, [&] {
+  const bool has_work = BeginPipeline(params, maps, shared.pieces, [&] {
     constexpr int kWarps = kWarpgroupSize / kWarpSize;
     shared.pieces.Initialize(3 * kWarps);
     for (Barrier& barrier : shared.weights_ready) barrier.Initialize(kWarpgroupSize);
@@ -388,19 +398,14 @@ __global__ void __launch_bounds__(kThreads, 1)
       for (Handoff& handoff : stage) handoff.Initialize(1, kWarps);
     }
   });
-  if (WarpHere() < kLoaderWarps) {
+  if (!has_work) return;
+  if (WarpHere() >= kLoaderWarps) {
+    RaiseRegisterLimit<kConsumerRegisters>();
+    Consume<Config>(params, shared, WarpHere() - kLoaderWarps);
+    shared.pieces.template End<kConsumerWarps>(params, WarpHere() - kLoaderWarps);
+  } else {
     LowerRegisterLimit<kLoaderRegisters>();
     Load<Config>(params, maps, shared, WarpHere());
-  } else {
-    RaiseRegisterLimit<kConsumerRegisters>();
-    const int warp = WarpHere();
-    if (warp < 2 * kLoaderWarps) {
-      Consume<Config, 0>(params, shared, warp % 4);
-    } else {
-      Consume<Config, 1>(params, shared, warp % 4);
-    }
-    EndWideKernel<kConsumerWarps>(params, shared.pieces.counts(), WarpHere() - kLoaderWarps,
-                                  shared.pieces.taken());
   }
 }
 
@@ -410,6 +415,9 @@ Kernel Sm90LatentEntry(const Shape& shape, const Tile& tile) {
   return InstanceFor<Element::kHalf, Element::kBFloat16, Element::kFp8>(
       shape.kv_type, [&]<Element kKvType>() {
         if (!shape.latent) return AsKernel(Sm90Latent<Sm90LatentConfig<kKvType, 512, false>>);
+        if (tile.calls == Calls::kPlain && tile.value_dim == 512) {
+          return AsKernel(Sm90Latent<Sm90LatentConfig<kKvType, 512, true, Calls::kPlain>>);
+        }
         return InstanceFor<256, 512>(tile.value_dim, [&]<int kDim>() {
           return AsKernel(Sm90Latent<Sm90LatentConfig<kKvType, kDim, true>>);
         });

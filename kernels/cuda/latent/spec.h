@@ -43,7 +43,7 @@ constexpr Tile LatentDecodeTile(const Shape& shape, const Gpu& gpu) {
       .shared_bytes = shared_bytes(stages),
       .warp_rows = kMaxWarpRows,
       .best_rows = kMaxWarpRows,
-      .lean_rows = key_dim > 512 ? rows : 0,
+      .best_rows_of_few = rows,
       .step_costs = shape.kv_type == Element::kFp8 ? StepCosts{2.0F, 4.5F} : StepCosts{1.0F, 2.0F}};
 }
 

@@ -12,11 +12,11 @@ __global__ void __launch_bounds__(kMergeThreads, 1)
   PrefetchParams<kPlannedParamBytes>(params);
   const WorkCounts counts = LoadRecord(params.work.counts);
   if (counts.merge_tasks > 0) {
-    RunMergeTasks<false>(params, counts, static_cast<int>(blockIdx.x), Warp(),
-                         kMergeThreads / kWarpSize, [&] {
-                           WaitForPreviousKernel();
-                           return static_cast<int>(gridDim.x);
-                         });
+    RunMergeTasks(params, counts, static_cast<int>(blockIdx.x), Warp(), kMergeThreads / kWarpSize,
+                  [&] {
+                    WaitForPreviousKernel();
+                    return static_cast<int>(gridDim.x);
+                  });
   } else if (blockIdx.x == 0) {
     // Whoever waits for this kernel must find the one before finished too.
     WaitForPreviousKernel();

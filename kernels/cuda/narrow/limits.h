@@ -2,12 +2,13 @@
 
 #pragma once
 
+#include "kernels/cuda/arch.h"
+
 namespace quire::cuda {
 
 inline constexpr int kRowsPerMma = 8;
 inline constexpr int kMaxWarpRows = 16;
 inline constexpr int kMaxNarrowWarps = 8;
-inline constexpr int kMaxClusterBlocks = 8;
 inline constexpr int kWarpResultsBytes = 2176;
 
 // A crew's warps share a tile, and divide its dims.

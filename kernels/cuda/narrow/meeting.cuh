@@ -8,15 +8,15 @@
 #include <cstdint>
 
 #include "kernels/cuda/merge/merge_tasks.cuh"
-#include "kernels/cuda/narrow/merge_last.cuh"
 
 namespace quire::cuda {
 
 // Counters::meeting has three counts of blocks: started, finished, and gone without waiting.
 class Meeting {
  public:
-  QUIRE_DEVICE Meeting(const AttendParams& params, WarpResults& results)
-      : params_(params), counters_(*params.work.counters), news_(results.news) {}
+  // For the block's first `warps` warps. `news` is three words of shared memory.
+  QUIRE_DEVICE Meeting(const AttendParams& params, int32_t* news, int warps)
+      : params_(params), counters_(*params.work.counters), news_(news), warps_(warps) {}
 
   // As the block starts. The last to do so learns how many have gone.
   QUIRE_DEVICE void Enter() const {
@@ -25,10 +25,10 @@ class Meeting {
     news_[1] = CountOf(before, kStarted) == blocks() - 1 ? CountOf(before, kFinished) : 0;
   }
 
-  // By the block, when it has stored all its results.
+  // When the block has stored all its results.
   QUIRE_DEVICE void Merge() const {
     const WorkCounts counts = *params_.work.counts;
-    __syncthreads();
+    Sync();
     if (Thread() == 0) {
       const uint32_t before =
           FetchAddAndRelease(&counters_.meeting, (1 << kFinished) + (news_[1] << kGone));
@@ -36,19 +36,18 @@ class Meeting {
       const bool stays = CountOf(before, kStarted) == blocks();
       news_[1] = stays ? blocks() - 1 - CountOf(before, kFinished) : kNone;
     }
-    __syncthreads();
+    Sync();
     const int rank = news_[1];
     if (rank == kNone) return;
-    RunMergeTasks<false>(
-        params_, counts, rank, Warp(), static_cast<int>(blockDim.x) / kWarpSize, [&] {
-          if (Thread() == 0) {
-            const uint32_t all =
-                AcquireWhen(&counters_.meeting, kMask << kFinished, blocks() << kFinished);
-            news_[2] = blocks() - CountOf(all, kGone);
-          }
-          __syncthreads();
-          return news_[2];
-        });
+    RunMergeTasks(params_, counts, rank, Warp(), warps_, [&] {
+      if (Thread() == 0) {
+        const uint32_t all =
+            AcquireWhen(&counters_.meeting, kMask << kFinished, blocks() << kFinished);
+        news_[2] = blocks() - CountOf(all, kGone);
+      }
+      Sync();
+      return news_[2];
+    });
     const uint32_t last = news_[2] - 1;
     if (Thread() == 0 && atomicInc(&counters_.merging_blocks, last) == last) counters_.meeting = 0;
   }
@@ -57,6 +56,7 @@ class Meeting {
   enum Shift : int { kStarted = 0, kFinished = 10, kGone = 20 };
   static constexpr uint32_t kMask = (1 << kFinished) - 1;
 
+  QUIRE_DEVICE void Sync() const { SyncAt(0, warps_ * kWarpSize); }
   static QUIRE_DEVICE int blocks() { return static_cast<int>(gridDim.x); }
   static QUIRE_DEVICE int CountOf(uint32_t word, Shift shift) {
     return static_cast<int>((word >> shift) & kMask);
@@ -65,6 +65,7 @@ class Meeting {
   const AttendParams& params_;
   Counters& counters_;
   int32_t* news_;
+  int warps_;
 };
 
 }  // namespace quire::cuda

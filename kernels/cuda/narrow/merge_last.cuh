@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "kernels/cuda/common/results.cuh"
+#include "kernels/cuda/narrow/arrivals.cuh"
 #include "kernels/cuda/narrow/warp_results.cuh"
 
 namespace quire::cuda {
@@ -42,42 +43,6 @@ QUIRE_DEVICE HeadRow SplitRow(const NarrowPiece& piece, int index) {
   return {head, index - (head * piece.rows)};
 }
 
-// Counts the parts that have been stored. The planner clears it. Without one it may hold anything,
-// so the first part's block writes a tag, and an arrival counts only if it finds that.
-class Arrivals {
- public:
-  QUIRE_DEVICE Arrivals(const AttendParams& params, const NarrowPiece& piece)
-      : tag_(params.direct ? kTag : 0) {
-    const int shift = params.direct.cluster_shift;
-    index_ = (piece.first_span << shift) + (static_cast<int>(blockIdx.x) & ((1 << shift) - 1));
-    word_ = params.work.arrivals + index_;
-  }
-
-  // By one thread of every part's block, as it starts.
-  QUIRE_DEVICE void Open() const {
-    if (tag_ != 0 && index_ == blockIdx.x) StoreRelaxed(word_, tag_);
-  }
-
-  // A retry waits only for a block with a lower number to have started.
-  QUIRE_DEVICE bool IsLast(int parts) const {
-    uint64_t earlier = CountArrival(word_) - tag_;
-    for (int tries = 0; earlier >= parts; ++tries) [[unlikely]] {
-      if (tries == kMostTries) __trap();
-      earlier = CountArrival(word_) - tag_;
-    }
-    if (earlier + 1 == parts) StoreRelaxed(word_, 0);
-    return earlier + 1 == parts;
-  }
-
- private:
-  static constexpr uint64_t kTag = 0xA5C3'96E1'7B2D'4F00;
-  static constexpr int kMostTries = 1 << 28;
-
-  uint64_t tag_;
-  int index_;
-  uint64_t* word_;
-};
-
 // A thread has kBatch parts of kRows rows in flight.
 template <int kBatch, int kRows, typename Share>
 QUIRE_DEVICE void MergeParts(const AttendParams& params, const NarrowPiece& piece,
@@ -100,7 +65,10 @@ QUIRE_DEVICE void MergeParts(const AttendParams& params, const NarrowPiece& piec
 template <int kDim>
 QUIRE_DEVICE void MergeIfLast(const AttendParams& params, const NarrowPiece& piece,
                               WarpResults& results) {
-  if (Thread() == 0) results.news[0] = Arrivals(params, piece).IsLast(piece.parts);
+  if (WarpHere() == 0) {
+    const Mergers mergers = Arrivals(params, piece).Join(Waiting::kNone);
+    if (Thread() == 0) results.news[0] = mergers.count;
+  }
   __syncthreads();
   if (results.news[0] == 0) return;
   const OutputShare<kDim> share(params, piece, params.direct.cluster_shift);

@@ -12,6 +12,25 @@
 
 namespace quire::cuda {
 
+// Checks the pages of a piece that has no planner, and does its share of any append. By the first
+// `threads` of the block, which must be all if the call appends.
+QUIRE_DEVICE void PreparePiece(const AttendParams& params, NarrowPiece& piece, int threads) {
+  // A lone sequence's new tokens are written by the block that is about to read them. One that
+  // writes must know that all the sequence's pages are sound, and any other only its own.
+  Sequence& sequence = piece.sequence;
+  const bool appends =
+      params.append.keys.data != nullptr && piece.key_end > sequence.kv_len - sequence.q_len;
+  const bool is_sound = ArePagesSound<1>(
+      params, sequence, appends ? KeysOf(sequence) : KeysOf(piece), Thread(), threads);
+  if (SyncAndVote(0, threads, !is_sound)) sequence.pool_entries = kFaulty;
+  if (appends && IsSound(params, sequence)) [[unlikely]] {
+    // Left padding is in no piece, but is written all the same.
+    const int begin = piece.key_begin <= sequence.first_key ? 0 : piece.key_begin;
+    AppendKeys(params, sequence, {begin, piece.key_end}, piece.kv_head, 1 << piece.head_shift);
+    __syncthreads();
+  }
+}
+
 class OwnSpan {
  public:
   // By the whole block, as is WaitForInputs, which must follow.
@@ -19,10 +38,12 @@ class OwnSpan {
       : pieces_(params.work.narrow_pieces) {
     if (is_direct) {
       PrefetchBatch(params.batch);
-      PrefetchParams(params);
       WaitForPreviousKernel();
       LetNextKernelStart();
-      WorkOut(params);
+      const BatchLanes lanes(params);
+      span_ = {DirectNarrowPiece(params, lanes, static_cast<int>(blockIdx.x)), 0, 0};
+      if (blockIdx.x == 0 && Thread() < kWarpSize && lanes.has_faults()) lanes.HandleFaults();
+      if (!empty()) PreparePiece(params, span_.first, static_cast<int>(blockDim.x));
     } else {
       Read(params);
     }
@@ -53,7 +74,7 @@ class OwnSpan {
   QUIRE_DEVICE void Read(const AttendParams& params) {
     span_ = LoadRecord(params.work.spans + blockIdx.x);
     const WorkCounts counts = LoadRecord(params.work.counts);
-    PrefetchParams<kPlannedParamBytes>(params);
+    PrefetchParams<offsetof(AttendParams, mask)>(params);
     if (span_.first.rows == 0 && span_.more > 0) [[unlikely]] {
       span_ = {LoadRecord(pieces_ + span_.next), span_.next + 1, span_.more - 1};
     }
@@ -61,30 +82,6 @@ class OwnSpan {
     pool_entries_ = counts.pool_entries;
     PrefetchEntry(params.cache.paging, params.cache.keys.entries, span_.first.sequence.table,
                   span_.first.key_begin);
-  }
-
-  QUIRE_DEVICE void WorkOut(const AttendParams& params) {
-    const BatchLanes lanes(params);
-    span_ = {DirectNarrowPiece(params, lanes, static_cast<int32_t>(blockIdx.x)), 0, 0};
-    if (blockIdx.x == 0 && Thread() < kWarpSize) lanes.HandleFaults();
-    if (empty()) return;
-
-    // A lone sequence's new tokens are written by the block that is about to read them. One that
-    // writes must know that all the sequence's pages are sound, and any other only its own.
-    NarrowPiece& piece = span_.first;
-    Sequence& sequence = piece.sequence;
-    const bool appends =
-        params.append.keys.data != nullptr && piece.key_end > sequence.kv_len - sequence.q_len;
-    const bool is_sound =
-        ArePagesSound<1>(params, sequence, appends ? KeysOf(sequence) : KeysOf(piece), Thread(),
-                         static_cast<int>(blockDim.x));
-    if (__syncthreads_and(is_sound) == 0) sequence.pool_entries = kFaulty;
-    if (appends && IsSound(params, sequence)) [[unlikely]] {
-      // Left padding is in no piece, but is written all the same.
-      const int begin = piece.key_begin <= sequence.first_key ? 0 : piece.key_begin;
-      AppendKeys(params, sequence, {begin, piece.key_end}, piece.kv_head, 1 << piece.head_shift);
-      __syncthreads();
-    }
   }
 
   const NarrowPiece* pieces_;

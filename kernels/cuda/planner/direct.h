@@ -31,8 +31,8 @@ QUIRE_PORTABLE int32_t DirectTiles(const DirectModel& model, const Sequence& seq
   return Max(KeysOf(sequence).Tiles(model.tile_keys), 1);
 }
 
-// Each run of heads has an equal number of clusters, its slots. Every sequence gets
-// one of those, and the rest go by length. A cluster's blocks share its keys equally.
+// Each tile of rows, on each run of heads, has an equal number of clusters, its slots. Every
+// sequence gets one of those, and the rest go by length. A cluster's blocks share its keys equally.
 template <typename Lanes>
 QUIRE_PORTABLE NarrowPiece DirectNarrowPiece(const AttendParams& params, const Lanes& lanes,
                                              int32_t block) {
@@ -53,22 +53,27 @@ QUIRE_PORTABLE NarrowPiece DirectNarrowPiece(const AttendParams& params, const L
     const float worthwhile = Min(length * layout.parts_per_tile, FastRoot(length * layout.balance));
     // The margin keeps an exact share from being rounded down.
     const auto parts = static_cast<int32_t>(Min(1.001F + (length * spare), worthwhile + 0.5F));
-    return Max(parts, Min(tiles, 1));
+    return Max(tiles > layout.uncut_tiles ? parts : 0, Min(tiles, 1));
   };
   const Owner owner = lanes.Find(parts_of, slot);
 
-  if (owner.slots == 0 || run >= layout.head_runs.value()) return {};
+  const int32_t row_tile = layout.head_runs.Divide(run);
+  const int32_t first_row = row_tile * model.tile_rows;
+  const int32_t rows = (owner.sequence.q_len * params.shape.group.value()) - first_row;
+  if (owner.slots == 0 || rows <= 0) return {};
 
   const int32_t part = slot - owner.first_slot;
   const int32_t share = (part << model.cluster_shift) + block - (cluster << model.cluster_shift);
-  const KeyRange all = KeysOf(owner.sequence);
-  const int32_t tiles = CeilDiv(all.Tiles(model.tile_keys), owner.slots << model.cluster_shift);
-  const KeyRange keys = TilesOf(all, model.tile_keys, int64_t{share} * tiles, tiles);
+  KeyRange keys = KeysOf(owner.sequence);
+  if (const int32_t shares = owner.slots << model.cluster_shift; shares > 1) {
+    const int32_t tiles = CeilDiv(keys.Tiles(model.tile_keys), shares);
+    keys = TilesOf(keys, model.tile_keys, int64_t{share} * tiles, tiles);
+  }
   const PartList parts = SpanParts(cluster - part, owner.slots, params.work.slot_rows);
   return {{.sequence = owner.sequence,
-           .kv_head = run << layout.head_shift,
-           .first_row = 0,
-           .rows = owner.sequence.q_len * params.shape.group.value(),
+           .kv_head = (run - (row_tile * layout.head_runs.value())) << layout.head_shift,
+           .first_row = first_row,
+           .rows = Min(rows, model.tile_rows),
            .key_begin = keys.begin,
            .key_end = keys.end,
            .partial_row = owner.slots > 1 ? parts[part] : kNone,

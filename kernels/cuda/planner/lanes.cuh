@@ -24,7 +24,11 @@ QUIRE_DEVICE void PrefetchBatch(const BatchView& batch) {
                  ((row * batch.row_stride) << shift) + (Lane() * kLineBytes));
   }
   const void* lengths = Lane() == 0 ? batch.kv_lens.data : batch.q_offsets.data;
-  if (row == 0 && lengths != nullptr) PrefetchToL2(static_cast<const char*>(lengths));
+  if (row == 0 && lengths != nullptr) PrefetchToL2(lengths);
+}
+
+QUIRE_COLD CheckedSequence ReadAnySequence(const AttendParams& params, int s) {
+  return ReadSequence(params.batch, params.mask, s);
 }
 
 class BatchLanes {
@@ -33,7 +37,7 @@ class BatchLanes {
   QUIRE_DEVICE explicit BatchLanes(const AttendParams& params) : params_(params) {
     const int s = Min(Lane(), params.batch.sequences - 1);
     own_ = IsPlain(params.batch) ? ReadSequence<true>(params.batch, params.mask, s)
-                                 : ReadSequence(params.batch, params.mask, s);
+                                 : ReadAnySequence(params, s);
     has_faults_ = AnyLane(!IsSound(params, own_));
     if (has_faults_ && AnyLane(IsInOffsets(own_.fault))) [[unlikely]] {
       static_cast<Sequence&>(own_) = FaultyShare(params.batch, s);
@@ -42,11 +46,11 @@ class BatchLanes {
     tiles_ = Lane() == s ? DirectTiles(params.direct, own_) : 0;
   }
 
-  // Those of the lengths and offsets, by one warp of the grid.
+  // In the lengths and offsets.
+  QUIRE_DEVICE bool has_faults() const { return has_faults_; }
+
+  // By one warp of the grid.
   QUIRE_DEVICE void HandleFaults() const {
-    if (!has_faults_) [[likely]] {
-      return;
-    }
 #pragma unroll 1
     for (int s = 0; s < params_.batch.sequences; ++s) {
       if (Lane() == s && !IsSound(params_, own_)) ReportFault(params_, own_, own_.fault);
@@ -67,16 +71,10 @@ class BatchLanes {
     return __reduce_max_sync(kAllLanes, value(tiles_));
   }
 
-  // Counts are below 256, so a sum over the lower lanes is a vote on each bit.
   template <typename Count>
   QUIRE_DEVICE Owner Find(Count count, int32_t slot) const {
     const int32_t slots = count(tiles_);
-    const uint32_t lower_lanes = (1U << Lane()) - 1;
-    int32_t before = 0;
-#pragma unroll
-    for (int bit = 0; bit < 8; ++bit) {
-      before += __popc(__ballot_sync(kAllLanes, (slots >> bit) & 1) & lower_lanes) << bit;
-    }
+    const int32_t before = ScanLanes<kWarpSize>(slots) - slots;
     const uint32_t owners = __ballot_sync(kAllLanes, slot >= before && slot < before + slots);
     const int s = 31 - __clz(static_cast<int>(owners | 1));
     return {(*this)[s], FromLane(before, s), owners == 0 ? 0 : FromLane(slots, s)};
@@ -88,6 +86,9 @@ class BatchLanes {
   bool has_faults_;
   int32_t tiles_;
 };
+
+// By one warp of a call without a planner.
+QUIRE_COLD void HandleBatchFaults(const AttendParams& params) { BatchLanes(params).HandleFaults(); }
 
 // Whether one thread's share of the entries that hold `keys` is in the pool. Reports them if not.
 template <int kBatch>

@@ -26,6 +26,7 @@ class NarrowSpans {
     load.tile_ticks.Add<Block>(int64_t{form.row_tiles} * tiles * form.step_ticks);
     Block::Add(&load.pieces, form.row_tiles);
     Block::Raise(&load.longest, tiles);
+    if (job.is_partial) Block::Add(&load.partial_rows, job.rows * kv_heads_);
     Block::Raise(&load.most_rows, Min(job.rows, form.tile_rows));
   }
 
@@ -34,30 +35,51 @@ class NarrowSpans {
     return (TicksOf(load) + (pieces * static_cast<float>(model_.piece_ticks))) * model_.tick_time;
   }
 
-  // Lays the jobs out for the first `blocks` spans. Returns how many free rows it has taken.
-  QUIRE_PORTABLE int32_t Place(const NarrowLoad& load, int32_t blocks) {
-    if (load.pieces == 0) return 0;
+  // Lays the jobs out for the first `blocks` spans, and takes load.partial_rows of the free rows.
+  QUIRE_PORTABLE void Place(const NarrowLoad& load, int32_t blocks) {
+    if (load.pieces == 0) return;
     ChooseStep(load, blocks);
     ChooseSpan(load, blocks);
     end_ = step_.block.Scan(
         step_.jobs, [&](int32_t j) { return ExtentOf(step_.tables.jobs[j]); },
         [&](int32_t j, const Extent& before) {
           step_.tables.places[j] = {before.ticks, before.pieces,
-                                    step_.params.first_free_row + before.partial_rows};
+                                    step_.params.first_free_row + before.partial_rows,
+                                    before.tasks};
         });
     span_ticks_ = Max(span_ticks_, RoundUp(CeilDiv(end_.ticks, blocks), heaviest_step_));
-    return end_.partial_rows;
+    if (lead_ > 0) KeepEqualPiecesWhole(blocks);
+  }
+
+  // Also keeps the first merge tasks for the groups' members.
+  QUIRE_PORTABLE void Write() const {
+    step_.ShareOut(model_.spans + (lead_ > 0 ? end_.pieces : 0), true, [&](int32_t index) {
+      if (index == 0 && end_.tasks > 0) {
+        step_.totals.counts.merge_tasks = end_.tasks;
+        step_.totals.counts.most_rows = Min(step_.params.shape.group.value(), kMergeTaskRows);
+      }
+      if (index < model_.spans) {
+        step_.params.work.arrivals[index * model_.span_blocks] = 0;
+        step_.params.work.spans[index] = MakeSpan(index);
+      } else {
+        // The list has the first part of every piece. Each later part begins a span.
+        VisitPiece(index - model_.spans, [&](int32_t j, const Form& form, const Whole& whole) {
+          step_.params.work.narrow_pieces[index - model_.spans] =
+              MakePart(step_.tables.jobs[j], form, whole, 0);
+        });
+      }
+    });
   }
 
   // REQUIRES: the wide jobs have been cut, since a merge may need their parts.
-  QUIRE_PORTABLE void Write() const {
-    step_.block.ForEach(model_.spans + end_.pieces, [&](int32_t index) {
-      if (index < model_.spans) {
-        step_.params.work.arrivals[index] = 0;
-        step_.params.work.spans[index] = MakeSpan(index);
-      } else {
-        WritePiece(index - model_.spans);
-      }
+  QUIRE_PORTABLE void AskForMerges() const {
+    if (model_.merges && end_.tasks == 0) return;
+    step_.ShareOut(end_.pieces, model_.merges, [&](int32_t index) {
+      VisitPiece(index, [&](int32_t j, const Form& form, const Whole& whole) {
+        const Job& job = step_.tables.jobs[j];
+        if (whole.parts.count == 0 || MergesItself(job) || job.is_group()) return;
+        for (int32_t head = 0; head < 1 << form.head_shift; ++head) AskForMerge(j, whole, head);
+      });
     });
   }
 
@@ -78,9 +100,11 @@ class NarrowSpans {
     int32_t ticks;
     int32_t pieces;
     int32_t partial_rows;
+    int32_t tasks;
 
     QUIRE_PORTABLE Extent operator+(const Extent& other) const {
-      return {ticks + other.ticks, pieces + other.pieces, partial_rows + other.partial_rows};
+      return {ticks + other.ticks, pieces + other.pieces, partial_rows + other.partial_rows,
+              tasks + other.tasks};
     }
   };
 
@@ -133,7 +157,14 @@ class NarrowSpans {
     if (job.is_wide || job.rows == 0) return {};
     const Form form = FormOf(job);
     const int32_t pieces = form.row_tiles * (kv_heads_ >> form.head_shift);
-    return {pieces * form.stride, pieces, job.is_partial ? job.rows * kv_heads_ : 0};
+    const int32_t rows = job.is_partial ? job.rows * kv_heads_ : 0;
+    return {pieces * form.stride, pieces, rows, job.is_group() ? 0 : TasksBefore(rows)};
+  }
+
+  // Among a member's rows, counted through all its heads. REQUIRES: `row` is a query's first.
+  QUIRE_PORTABLE int32_t TasksBefore(int32_t row) const {
+    const Divisor& group = step_.params.shape.group;
+    return group.Divide(row) * CeilDiv(group.value(), kMergeTaskRows);
   }
 
   // Taking adjacent heads together makes fewer pieces, and suits DRAM, where those heads lie side
@@ -171,25 +202,44 @@ class NarrowSpans {
     const float merge =
         model_.merge_ticks * static_cast<float>(load.most_rows << head_shift) / step;
     // Past this, a further part costs the merge more than it saves the reading.
-    int32_t least = Max(static_cast<int32_t>(sqrtf(static_cast<float>(longest) * merge)), 1);
+    int32_t least =
+        Max(static_cast<int32_t>(sqrtf(static_cast<float>(longest) * merge)), model_.span_blocks);
+    const float steps_in_all = ldexpf(TicksOf(load), -step_bias_) / step;
+    const float share = steps_in_all / static_cast<float>(blocks);
+    const bool has_a_span_each = (load.pieces * kv_heads_) >> head_shift <= blocks;
+    if (has_a_span_each && static_cast<float>(longest - model_.uncut_steps) <=
+                               Max(share, steps_in_all / model_.saturating_spans)) {
+      least = longest;
+    }
     if (step_.params.forced_parts > 0) least = CeilDiv(longest, step_.params.forced_parts);
+    longest_ticks_ = longest * heaviest_step_;
 
     // A block that has one piece starts and ends sooner, which is worth a tenth and three steps.
-    if ((load.pieces * kv_heads_) >> head_shift <= blocks) {
-      const float share = ldexpf(TicksOf(load), -step_bias_) / step / static_cast<float>(blocks);
+    if (has_a_span_each) {
       const auto parts = static_cast<int32_t>((static_cast<float>(longest) / share) + 0.01F);
       const int32_t steps =
           step_.params.invariant ? longest : Max(least, CeilDiv(longest, Max(parts, 1)));
       lead_ = 0;
       span_ticks_ = steps * heaviest_step_;
       if (step_.params.invariant) return;
-      if (steps <= Max(least, static_cast<int32_t>(1.1F * share) + 3)) {
+      if (steps <= Max(least, static_cast<int32_t>(1.1F * share) + (3 * model_.span_blocks))) {
         const auto ticks = [&](int32_t j) { return ExtentOf(step_.tables.jobs[j]).ticks; };
         if (step_.block.Sum(step_.jobs, ticks) <= blocks * span_ticks_) return;
       }
     }
     lead_ = model_.piece_ticks;
     span_ticks_ = Max(least * heaviest_step_, RoundUp(lead_ + 1, heaviest_step_));
+  }
+
+  // Memory gives no less if a few blocks are idle, and whole pieces need no merge.
+  QUIRE_PORTABLE void KeepEqualPiecesWhole(int32_t blocks) {
+    const int32_t stride = lead_ + longest_ticks_;
+    const int32_t each = CeilDiv(end_.pieces, blocks);
+    const float needed = Min(1.2F * model_.saturating_spans, 0.9F * static_cast<float>(blocks));
+    if (int64_t{end_.pieces} * stride == end_.ticks && step_.params.forced_parts == 0 &&
+        static_cast<float>(end_.pieces) >= needed * static_cast<float>(each)) {
+      span_ticks_ = each * stride;
+    }
   }
 
   // Piece `number` of job `j`.
@@ -205,7 +255,8 @@ class NarrowSpans {
     whole.first_span = whole.first_tick / span_ticks_;
     // A step belongs to the span in which it begins.
     const int32_t last_span = (whole.first_tick + form.ticks - form.step_ticks) / span_ticks_;
-    if (last_span > whole.first_span && !step_.params.invariant) {
+    const bool is_short = form.ticks <= model_.uncut_steps * form.step_ticks && lead_ > 0;
+    if (last_span > whole.first_span && !is_short && !step_.params.invariant) {
       whole.parts = SpanParts(whole.first_span, last_span - whole.first_span + 1,
                               step_.params.work.slot_rows);
     } else if (job.is_partial) {
@@ -268,17 +319,13 @@ class NarrowSpans {
     return span;
   }
 
-  // The list has the first part of every piece. Each later part begins a span.
-  QUIRE_PORTABLE void WritePiece(int32_t index) const {
+  template <typename Visit>
+  QUIRE_PORTABLE void VisitPiece(int32_t index, Visit visit) const {
     const LinePlace* places = step_.tables.places;
     const int32_t j =
         FindLastAtMost(step_.jobs, index, [&](int32_t i) { return places[i].first_piece; });
-    const Job& job = step_.tables.jobs[j];
-    const Form form = FormOf(job);
-    const Whole whole = WholeOf(j, form, index - places[j].first_piece);
-    if (lead_ > 0) step_.params.work.narrow_pieces[index] = MakePart(job, form, whole, 0);
-    if (whole.parts.count == 0 || MergesItself(job) || job.is_group()) return;
-    for (int32_t head = 0; head < 1 << form.head_shift; ++head) AskForMerge(j, whole, head);
+    const Form form = FormOf(step_.tables.jobs[j]);
+    visit(j, form, WholeOf(j, form, index - places[j].first_piece));
   }
 
   // The partial results of one row of a group's job.
@@ -308,10 +355,12 @@ class NarrowSpans {
         const PartList parts = GroupParts(seat.job, kv_head, (seat.first_query * rows) + row);
         // An array that is indexed at run time cannot stay in registers.
         for (int32_t i = 0; i < kPrefixLevels; ++i) {
-          if (i == level) task.lists[1 + i] = parts;
+          PartList& list = task.lists[1 + i];
+          list = i == level ? parts : PartList(list);
         }
       }
-      step_.AddMergeTasks(task);
+      const int32_t before = TasksBefore((kv_head * whole.rows) + row);
+      step_.AddMergeTasks(task, is_member ? step_.tables.places[s].first_task + before : kNone);
     }
   }
 
@@ -321,7 +370,8 @@ class NarrowSpans {
   int32_t head_shift_ = 0;
   int32_t step_bias_ = 0;
   int32_t heaviest_step_ = 1;  // In ticks. A span is a multiple of it.
-  int32_t lead_ = 1;           // 0 if each piece starts a span.
+  int32_t longest_ticks_ = 0;
+  int32_t lead_ = 1;  // 0 if each piece starts a span.
   int32_t span_ticks_ = 1;
   Extent end_ = {};
 };

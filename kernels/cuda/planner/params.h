@@ -19,7 +19,10 @@ struct NarrowModel {
   Divisor tile_keys;
   int32_t reader_shift;  // A step of a block is one tile for each of its 1 << reader_shift readers.
   int32_t max_head_shift;
-  bool merges;  // The last block to finish a row's keys adds up all its parts.
+  bool merges;              // The blocks that have a piece's parts add them up, with no merge task.
+  int32_t span_blocks = 1;  // They take a step each at a time.
+  int32_t uncut_steps;      // So many take as long as a merge between spans.
+  float saturating_spans;   // So many draw all that the memory gives.
   // Narrow work is measured in ticks: so many for a step, by team_shift, and for starting and
   // finishing a piece.
   int32_t step_ticks[kTeamSizes];  // NOLINT(modernize-avoid-c-arrays): for device code.
@@ -65,6 +68,7 @@ struct PlannerParams {
   NarrowModel narrow;
   WideModel wide;
   Segments segments;
+  Divisor blocks;  // Of the planner itself.
   bool overlaps;   // The narrow and the wide kernel run at the same time.
   bool invariant;  // No sequence's division may depend on the others.
   bool shares_prefixes;

@@ -100,7 +100,8 @@ __global__ void __launch_bounds__(kPlannerThreads, 1)
   PrefetchParams(params);
   ClearTotals(block, totals);
   WaitForPreviousKernel();
-  PlanStep(params, block, totals, kTablesAreShared ? memory : params.tables);
+  PlanStep(params, block, static_cast<int32_t>(blockIdx.x), totals,
+           kTablesAreShared ? memory : params.tables);
   // Later kernels read the plan without waiting, so none may start before this.
   __threadfence();
   __syncthreads();

@@ -61,6 +61,7 @@ class PrefixGroups {
       reach = Min(reach, all_[root].common);
     }
     own.root = root;
+    own.q_len = step_.tables.sequences[s].q_len;
     own.start = start;
     own.reach = reach - step_.params.narrow.tile_keys.Remainder(reach);
     own.best_offer = own.queries = 0;
@@ -68,15 +69,16 @@ class PrefixGroups {
     return root != kNone && root != s;
   }
 
-  // Calls visit(t, whether it could be in a group with `own`) for sequences in order. There is no
-  // branch, so that many reads are in flight.
+  // Calls visit(t, its Peer, whether it could be in a group with `own`) for sequences in order.
+  // There is no branch, so that many reads are in flight.
   template <typename Visit>
   QUIRE_PORTABLE void ForEachPeer(const Candidate& own, Visit visit) const {
     const int32_t root = own.root;
     const int32_t start = own.start;
     QUIRE_UNROLL(8)
     for (int32_t t = root; t < count_; ++t) {
-      visit(t, ((all_[t].root ^ root) | (all_[t].start ^ start)) == 0);
+      const Peer other = all_[t];  // NOLINT(cppcoreguidelines-slicing)
+      visit(t, other, ((other.root ^ root) | (other.start ^ start)) == 0);
     }
   }
 
@@ -90,8 +92,8 @@ class PrefixGroups {
     int32_t leader = s;
     int32_t peers = 0;
     int32_t members = 0;
-    ForEachPeer(own, [&](int32_t t, bool is_peer) {
-      const bool reaches = all_[t].reach >= reach;
+    ForEachPeer(own, [&](int32_t t, const Peer& other, bool is_peer) {
+      const bool reaches = other.reach >= reach;
       leader = is_peer ? Min(leader, t) : leader;
       peers += is_peer ? 1 : 0;
       members += is_peer && reaches ? 1 : 0;
@@ -117,11 +119,9 @@ class PrefixGroups {
     const int32_t end = all_[winner].reach;
     int32_t queries = 0;
     int32_t before = 0;
-    ForEachPeer(own, [&](int32_t t, bool is_peer) {
-      const bool reaches = all_[t].reach >= end;
-      const int32_t q_len = step_.tables.sequences[t].q_len;
+    ForEachPeer(own, [&](int32_t t, const Peer& other, bool is_peer) {
       before = t == s ? queries : before;
-      queries += is_peer && reaches ? q_len : 0;
+      queries += is_peer && other.reach >= end ? other.q_len : 0;
     });
     own.first_query = before;
     if (own.leader == s) own.queries = queries;
@@ -163,6 +163,7 @@ class PrefixGroups {
     step_.tables.jobs[s].keys.begin = group.keys.end;
     step_.tables.jobs[s].is_partial = true;
     step_.tables.jobs[s].is_wide = false;
+    if (!step_.is_first()) return;
     const Sequence& sequence = step_.tables.sequences[s];
     Query* queries = step_.params.work.shared_queries + group.shared_queries + own.first_query;
     for (int32_t i = 0; i < sequence.q_len; ++i) queries[i] = QueryOf(sequence, i);
@@ -173,5 +174,15 @@ class PrefixGroups {
   Candidate* all_;
   Demand used_ = {};
 };
+
+// Returns how many jobs there then are. It takes no Step by value, since nvcc 13.0 mistakes a
+// struct that begins with the address of a kernel's arguments for those arguments.
+template <typename Block>
+QUIRE_PORTABLE_COLD int32_t FormGroups(const PlannerParams& params, Block block, Totals& totals,
+                                       char* tables, int32_t number) {
+  Step<Block> step = BeginStep(params, block, totals, tables, number);
+  PrefixGroups<Block>(step).Form();
+  return step.jobs;
+}
 
 }  // namespace quire::cuda

@@ -78,8 +78,8 @@ QUIRE_PORTABLE CheckedSequence ReadSequence(const BatchView& batch, const Mask& 
   const LazyIndex token_begin(batch.q_offsets, s, s * batch.even_tokens);
   const LazyIndex token_end(batch.q_offsets, s + 1, (s + 1) * batch.even_tokens);
   const LazyIndex kv_len(batch.kv_lens, s, 0);
-  const LazyIndex entry_begin(optional(batch.offsets), s, 0);
-  const LazyIndex entry_end(optional(batch.offsets), s + 1, 0);
+  const LazyIndex entry_begin(batch.offsets, s, 0);
+  const LazyIndex entry_end(batch.offsets, s + 1, 0);
   const LazyIndex q_len(optional(batch.q_lens), s, 0);
   const LazyIndex row(optional(batch.rows), s, s);
   const LazyIndex kv_start(optional(batch.kv_starts), s, 0);
@@ -93,7 +93,7 @@ QUIRE_PORTABLE CheckedSequence ReadSequence(const BatchView& batch, const Mask& 
   it.Within(Field::kQueryLimit, s, it.q_len, batch.max_query_len);
 
   int32_t entries = batch.width;
-  if (optional(batch.offsets)) {
+  if (batch.offsets) {
     entries = it.Range(Field::kPageOffsets, Field::kPageOrder, entry_begin.value(),
                        entry_end.value(), batch.entries);
     it.table = entry_begin.value();
@@ -125,7 +125,7 @@ QUIRE_PORTABLE CheckedSequence ReadSequence(const BatchView& batch, const Mask& 
 }
 
 QUIRE_PORTABLE bool IsPlain(const BatchView& batch) {
-  return !batch.offsets && !batch.q_lens && !batch.rows && !batch.kv_starts && !batch.total_lens;
+  return !batch.q_lens && !batch.rows && !batch.kv_starts && !batch.total_lens;
 }
 
 // Stands for sequence `s` of a batch that has bad offsets. Together they cover every row.
@@ -163,33 +163,38 @@ struct EntryRange {
   }
 };
 
+// Calls read() with the entries in their own type, which spares each a test.
+template <typename Read>
+QUIRE_PORTABLE auto WithEntries(const Indices& entries, Read read) {
+  if (!entries.is_int64) return read(static_cast<const int32_t*>(entries.data));
+  return read(static_cast<const int64_t*>(entries.data));
+}
+
 // One thread's share of the entries that hold `keys`, with kBatch loads in flight.
 template <int kBatch>
 QUIRE_PORTABLE EntryRange ScanEntries(const BatchView& batch, const Sequence& sequence,
                                       KeyRange keys, int32_t thread, int32_t threads) {
-  EntryRange range;
-  if (!batch.key_entries || keys.begin >= keys.end) return range;
+  if (!batch.key_entries || keys.begin >= keys.end) return {};
   const Paging& paging = batch.paging;
   const int32_t last = paging.page_size.Divide(keys.end - 1);
-  const bool has_pointers = paging.first_entry != 0;
-  for (int32_t first = paging.page_size.Divide(keys.begin) + thread; first <= last;
-       first += kBatch * threads) {
-    uint64_t entries[kBatch];  // NOLINT(modernize-avoid-c-arrays)
-    uint64_t values[kBatch];   // NOLINT(modernize-avoid-c-arrays)
-    for (int i = 0; i < kBatch; ++i) {
-      const int32_t key = Min(first + (i * threads), last) * paging.page_size.value();
-      entries[i] = ReadEntry(paging, batch.key_entries, sequence.table, key);
-      values[i] = ReadEntry(paging, batch.value_entries, sequence.table, key, has_pointers);
+  return WithEntries(batch.key_entries, [&]<typename Entry>(const Entry* entries) {
+    const bool has_pointers = sizeof(Entry) == sizeof(void*) && paging.first_entry != 0;
+    const auto* values = static_cast<const Entry*>(batch.value_entries.data);
+    EntryRange range;
+    QUIRE_UNROLL(1)
+    for (int32_t first = paging.page_size.Divide(keys.begin) + thread; first <= last;
+         first += kBatch * threads) {
+      for (int i = 0; i < kBatch; ++i) {
+        const uint32_t column = Min(first + (i * threads), last) * paging.entries_per_page.value();
+        const Entry own = (entries + sequence.table)[column];
+        int32_t entry = Saturate(own);
+        if (has_pointers) entry = own == 0 ? EntryRange::kNullKeys : 0;
+        if (has_pointers && (values + sequence.table)[column] == 0) entry = EntryRange::kNullValues;
+        range = range + EntryRange{entry, entry};
+      }
     }
-    for (int i = 0; i < kBatch; ++i) {
-      int32_t entry = batch.key_entries.is_int64 ? Saturate(static_cast<int64_t>(entries[i]))
-                                                 : static_cast<int32_t>(entries[i]);
-      if (has_pointers) entry = entries[i] == 0 ? EntryRange::kNullKeys : 0;
-      if (values[i] == 0) entry = EntryRange::kNullValues;
-      range = range + EntryRange{entry, entry};
-    }
-  }
-  return range;
+    return range;
+  });
 }
 
 // Takes in what its table entries turned out to be.

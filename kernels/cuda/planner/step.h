@@ -1,4 +1,5 @@
-// The step that is being planned, as each of the planner's stages sees it.
+// The step that is being planned, as each of the planner's stages sees it. All the planner's blocks
+// take the same decisions, and they divide only the writing of records.
 
 #pragma once
 
@@ -16,6 +17,17 @@ struct Step {
   Totals& totals;
   Tables tables;
   int32_t jobs;
+  int32_t number;  // Of this block.
+
+  QUIRE_PORTABLE bool is_first() const { return number == 0; }
+
+  // The blocks share the calls of visit(i) for each i < count, or else the first makes them all.
+  template <typename Visit>
+  QUIRE_PORTABLE void ShareOut(int32_t count, bool are_shared, Visit visit) const {
+    const int32_t each = are_shared ? params.blocks.DivideUp(count) : count;
+    const int32_t first = number * each;
+    block.ForEach(Clamp(count - first, 0, each), [&](int32_t i) { visit(first + i); });
+  }
 
   // The job's rows from `first_row` on, against those of `keys` that they see.
   QUIRE_PORTABLE Piece MakePiece(const Job& job, int32_t kv_head, int32_t first_row, int32_t rows,
@@ -46,14 +58,17 @@ struct Step {
                        within);
   }
 
-  // Asks for some rows of a sequence to be merged. The first list is that of `first_row`.
-  QUIRE_PORTABLE void AddMergeTasks(MergeTask task) const {
+  // Asks for some rows of a sequence to be merged. The first list is that of `first_row`. Without
+  // an `index` for the tasks, only the first block may ask.
+  QUIRE_PORTABLE void AddMergeTasks(MergeTask task, int32_t index = kNone) const {
     WorkCounts& counts = totals.counts;
-    int32_t most_parts = 0;
-    for (const PartList& list : task.lists) most_parts = Max(most_parts, list.count);
-    Block::Raise(&counts.most_parts, most_parts);
-    Block::Raise(&counts.most_rows, Min(task.rows.rows, kMergeTaskRows));
-    int32_t index = Block::Add(&counts.merge_tasks, CeilDiv(task.rows.rows, kMergeTaskRows));
+    int32_t parts = 0;
+    for (const PartList& list : task.lists) parts += list.count;
+    Block::Raise(&counts.most_parts, parts);
+    if (index == kNone) {
+      Block::Raise(&counts.most_rows, Min(task.rows.rows, kMergeTaskRows));
+      index = Block::Add(&counts.merge_tasks, CeilDiv(task.rows.rows, kMergeTaskRows));
+    }
     for (int32_t left = task.rows.rows; left > 0; left -= kMergeTaskRows) {
       task.rows.rows = Min(left, kMergeTaskRows);
       params.work.merge_tasks[index++] = task;
@@ -74,6 +89,14 @@ struct Step {
 QUIRE_PORTABLE MergeRows RowsToMerge(const Sequence& sequence, int32_t kv_head, int32_t first_row,
                                      int32_t rows) {
   return {sequence.index, sequence.first_token, kv_head, first_row, rows};
+}
+
+template <typename Block>
+QUIRE_PORTABLE Step<Block> BeginStep(const PlannerParams& params, Block& block, Totals& totals,
+                                     char* tables, int32_t number) {
+  const int32_t sequences = params.batch.sequences;
+  return {params,    block, totals, Tables(tables, sequences, params.shares_prefixes),
+          sequences, number};
 }
 
 }  // namespace quire::cuda

@@ -1,4 +1,4 @@
-// Reads the page tables for the planner, which has one block and would take too long. Here each
+// Reads the page tables for the planner, whose blocks would each have to read them all. Here each
 // sequence has a block, which finds the range of its entries, and the earlier sequence with which
 // it has the most pages in common. It also checks and copies the sequence's key ranges.
 
@@ -67,10 +67,8 @@ class Survey {
       : params_(params), batch_(params.batch), block_(block), own_(ReadSequence(params, index)) {}
 
   QUIRE_PORTABLE void Run() const {
-    const EntryRange entries = block_.Sum(kPlannerThreads, [&](int32_t thread) {
-      return ScanEntries<kBatch>(batch_, own_, KeysOf(own_), thread, kPlannerThreads);
-    });
-    Finding finding = {.least_entry = entries.least, .most_entry = entries.most};
+    Finding finding;
+    EntryRange compared;
     if (params_.bounds.first && own_.pool_entries != kFaulty) finding.descent = CopyRanges();
     const int32_t sharable = params_.shares_prefixes ? SharableKeys(params_, own_) : 0;
     // Each turn looks a little past what is known to be shared, and so follows one fork of the
@@ -81,17 +79,40 @@ class Survey {
       const int32_t first = FirstWithSamePage(key);
       if (first >= own_.index) break;
       const Sequence other = ReadSequence(batch_, params_.mask, first);
-      const int32_t common = CommonKeys(other, Min(sharable, SharableKeys(params_, other)));
+      const int32_t end = Min(sharable, SharableKeys(params_, other));
+      const Comparison comparison = Compare(other, end);
+      compared = compared + comparison.entries;
+      const int32_t common =
+          ClampLength(int64_t{comparison.mismatch.value} * batch_.paging.page_size.value(), end);
       if (common <= key) break;
       finding.parent = first;
       finding.common = common;
     }
+    // Page ids that were compared need not be read again. Pointers have other faults.
+    const bool has_ids = batch_.paging.first_entry == 0;
+    KeyRange rest = KeysOf(own_);
+    if (has_ids) rest.begin = Max(rest.begin, finding.common);
+    EntryRange entries = block_.Sum(kPlannerThreads, [&](int32_t thread) {
+      return ScanEntries<kBatch>(batch_, own_, rest, thread, kPlannerThreads);
+    });
+    if (has_ids) entries = entries + compared;
+    finding.least_entry = entries.least;
+    finding.most_entry = entries.most;
     block_.ForEach(1, [&](int32_t) { params_.findings[own_.index] = finding; });
   }
 
  private:
-  static constexpr int kBatch = 8;  // Loads that a thread has in flight.
+  static constexpr int kBatch = 16;  // Loads that a thread has in flight.
   static constexpr int32_t kMaxForks = 2 * kPrefixLevels;
+
+  struct Comparison {
+    Least mismatch;      // The first page at which two sequences' entries differ.
+    EntryRange entries;  // Of this sequence: all before that page, and perhaps more that it needs.
+
+    QUIRE_PORTABLE Comparison operator+(const Comparison& other) const {
+      return {mismatch + other.mismatch, entries + other.entries};
+    }
+  };
 
   // Returns Finding::descent.
   QUIRE_PORTABLE int32_t CopyRanges() const {
@@ -112,47 +133,50 @@ class Survey {
     return block_.Sum(kPlannerThreads, copy).value;
   }
 
-  QUIRE_PORTABLE uint64_t Difference(const Indices& entries, const Sequence& other, int32_t key,
-                                     bool is_wanted) const {
-    return ReadEntry(batch_.paging, entries, own_.table, key, is_wanted) ^
-           ReadEntry(batch_.paging, entries, other.table, key, is_wanted);
-  }
-
   QUIRE_PORTABLE int32_t FirstWithSamePage(int32_t key) const {
     const auto candidate = [&](int32_t s) {
       const Sequence other = ReadSequence(batch_, params_.mask, s);
       const bool reaches = SharableKeys(params_, other) > key;
-      return reaches && Difference(batch_.key_entries, other, key, reaches) == 0 ? Least{s}
-                                                                                 : Least{};
+      const auto entry = [&](const Sequence& of) {
+        return ReadEntry(batch_.paging, batch_.key_entries, of.table, key, reaches);
+      };
+      return reaches && entry(own_) == entry(other) ? Least{s} : Least{};
     };
     return block_.Sum(own_.index, candidate).value;
   }
 
-  // How many of the first `end` keys are on the same pages.
-  QUIRE_PORTABLE int32_t CommonKeys(const Sequence& other, int32_t end) const {
-    const int64_t page_size = batch_.paging.page_size.value();
+  // Over one thread's share of `pages` pages.
+  template <typename Entry>
+  QUIRE_PORTABLE Comparison CompareShare(const Entry* own, const Entry* other, int32_t pages,
+                                         int32_t thread) const {
+    int32_t mismatch = pages;
+    EntryRange entries;
+    QUIRE_UNROLL(1)
+    for (int32_t first = thread; first < mismatch; first += kBatch * kPlannerThreads) {
+      for (int i = 0; i < kBatch; ++i) {
+        const int32_t page = Min(first + (i * kPlannerThreads), pages - 1);
+        const uint32_t column = page * batch_.paging.entries_per_page.value();
+        mismatch = Min(mismatch, own[column] == other[column] ? pages : page);
+        entries = entries + EntryRange{Saturate(own[column]), Saturate(own[column])};
+      }
+    }
+    return {{mismatch}, entries};
+  }
+
+  // Over the pages of the first `end` keys.
+  QUIRE_PORTABLE Comparison Compare(const Sequence& other, int32_t end) const {
     // Only page pointers have a table for the values.
     const int tables = batch_.key_entries.data == batch_.value_entries.data ? 1 : 2;
-    const auto first_mismatch = [&](int32_t thread) {
-      int32_t mismatch = end;
+    return block_.Sum(kPlannerThreads, [&](int32_t thread) {
+      Comparison own = {{batch_.paging.page_size.DivideUp(end)}};
+      QUIRE_UNROLL(1)
       for (int table = 0; table < tables; ++table) {
-        const Indices& entries = table == 0 ? batch_.key_entries : batch_.value_entries;
-        for (int32_t page = thread; page * page_size < mismatch; page += kBatch * kPlannerThreads) {
-          const auto key = [&](int i) {
-            return ClampLength((page + (i * kPlannerThreads)) * page_size, end);
-          };
-          uint64_t differences[kBatch];  // NOLINT(modernize-avoid-c-arrays)
-          for (int i = 0; i < kBatch; ++i) {
-            differences[i] = Difference(entries, other, key(i), key(i) < end);
-          }
-          for (int i = 0; i < kBatch; ++i) {
-            mismatch = Min(mismatch, differences[i] == 0 ? end : key(i));
-          }
-        }
+        own = WithEntries(table == 0 ? batch_.key_entries : batch_.value_entries, [&](auto* all) {
+          return CompareShare(all + own_.table, all + other.table, own.mismatch.value, thread);
+        });
       }
-      return Least{mismatch};
-    };
-    return block_.Sum(kPlannerThreads, first_mismatch).value;
+      return own;
+    });
   }
 
   const PlannerParams& params_;

@@ -28,6 +28,7 @@ struct LinePlace {
   int32_t first_tick;
   int32_t first_piece;
   int32_t partial_row;  // If the job is partial, for its pieces that are not cut.
+  int32_t first_task;   // If it is that of a group's member, which has a merge task for each query.
 };
 
 // How a wide job is cut.
@@ -56,13 +57,18 @@ struct Membership {
   Seat seats[kPrefixLevels];  // NOLINT(modernize-avoid-c-arrays): for device code.
 };
 
-// A sequence while the groups of one level are being formed; see prefixes.h.
-struct Candidate {
-  int32_t parent;  // These two are the survey's.
-  int32_t common;
+// What every sequence reads of every other while groups are formed, in one load.
+struct alignas(16) Peer {
   int32_t root;   // The first sequence with the same next pages, or kNone.
   int32_t start;  // Its first key that is in no group yet.
   int32_t reach;  // How many keys it has in common with the root.
+  int32_t q_len;
+};
+
+// A sequence while the groups of one level are being formed; see prefixes.h.
+struct Candidate : Peer {
+  int32_t parent;  // These two are the survey's.
+  int32_t common;
   int32_t leader;
   int32_t first_query;
   // In a leader, for its group.
@@ -84,13 +90,13 @@ class Tables {
   // There are no more groups than sequences.
   QUIRE_PORTABLE Tables(char* memory, int32_t count, bool shares_prefixes) : memory_(memory) {
     const int32_t sharing = shares_prefixes ? Min(count, kMaxSharingSequences) : 0;
+    Take(candidates, sharing);  // First, since it is the most aligned.
     Take(sequences, count);
     Take(jobs, count + sharing);
     Take(places, count + sharing);
     Take(cuts, count + sharing);
     Take(queue, count + sharing);
     Take(memberships, sharing);
-    Take(candidates, sharing);
   }
 
   Sequence* sequences;
@@ -135,6 +141,7 @@ struct NarrowLoad {
   int32_t pieces;
   int32_t longest;  // In tiles.
   int32_t most_rows;
+  int32_t partial_rows;  // Of the partial jobs, on all heads.
 };
 
 // Over the wide jobs, before any cut.

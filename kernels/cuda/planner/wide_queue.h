@@ -10,6 +10,13 @@
 
 namespace quire::cuda {
 
+// The step's narrow work, if the two kernels can run at the same time.
+struct NarrowShare {
+  int32_t sms;
+  float time_beside;  // On those.
+  float time_alone;   // On the whole card.
+};
+
 template <typename Block>
 class WideQueue {
  public:
@@ -35,8 +42,18 @@ class WideQueue {
            (static_cast<float>(load.pieces) * model_.piece_time);
   }
 
-  // Takes partial rows from those that are left after `taken`. Returns how many pieces there are.
-  QUIRE_PORTABLE int32_t Fill(const WideLoad& load, int32_t taken) {
+  // A short piece is over before a ticket for the next could be drawn and followed. So those are
+  // dealt, all but the last few, with which the blocks even out.
+  QUIRE_PORTABLE int32_t DealtTurns(const WideLoad& load) const {
+    constexpr int32_t kShortTiles = 4;
+    if (load.longest > kShortTiles) return 1;
+    return Max((load.pieces / Max(model_.blocks, 1)) - load.longest + 1, 1);
+  }
+
+  // Chooses how to cut the jobs, with the partial rows that are left after `taken`. Returns whether
+  // they should run beside the narrow work, and not after it.
+  QUIRE_PORTABLE bool ChooseCuts(const WideLoad& load, int32_t taken, const NarrowShare& narrow) {
+    taken_ = taken;
     free_rows_ = step_.params.free_rows - taken;
     QueueRow* queue = tables_.queue;
     count_ = step_.block.Scan(
@@ -44,10 +61,17 @@ class WideQueue {
         [&](int32_t j, int32_t before) {
           if (tables_.jobs[j].is_wide) queue[before].job = j;
         });
-    const int32_t most_tiles = ChooseCut(TimeOf(load), load.longest);
+    const Choice choice = BestChoice(TimeOf(load), load.longest, narrow);
+    most_tiles_ = choice.most_tiles;
+    return choice.runs_after == 0;
+  }
+
+  // Returns how many pieces there are.
+  QUIRE_PORTABLE int32_t Fill(const WideLoad& load) {
+    QueueRow* queue = tables_.queue;
     step_.block.ForEach(count_, [&](int32_t i) {
       queue[Rank(i)].ranked_job = queue[i].job;
-      tables_.cuts[queue[i].job].parts = PartsOf(queue[i].job, most_tiles);
+      tables_.cuts[queue[i].job].parts = PartsOf(queue[i].job, most_tiles_);
     });
     const Demand total = step_.block.Scan(
         count_,
@@ -57,9 +81,9 @@ class WideQueue {
         [&](int32_t i, const Demand& before) {
           queue[i].first_piece = before.pieces;
           tables_.cuts[queue[i].ranked_job].partial_row =
-              step_.params.first_free_row + taken + before.partial_rows;
+              step_.params.first_free_row + taken_ + before.partial_rows;
         });
-    step_.block.ForEach(total.pieces, [&](int32_t index) {
+    step_.ShareOut(total.pieces, most_tiles_ >= load.longest, [&](int32_t index) {
       const QueueRow& row =
           queue[FindLastAtMost(count_, index, [&](int32_t i) { return queue[i].first_piece; })];
       step_.params.work.wide_pieces[index] = MakePiece(row.ranked_job, index - row.first_piece);
@@ -71,7 +95,9 @@ class WideQueue {
   // Ranking takes time in the square of this. More jobs than that balance in any order.
   static constexpr int32_t kMaxRankedJobs = 512;
   // Waiting for the other blocks, and the merge's first loads.
-  static constexpr float kMergeTime = 1.5F;
+  static constexpr float kMergeTime = 3;
+  // From a narrow block's end to the first products of the wide one that takes its SM.
+  static constexpr float kStartTime = 3;
 
   struct Demand {
     int32_t pieces;
@@ -85,7 +111,8 @@ class WideQueue {
   // The sum of two is the better, and the zero is the worst.
   struct Choice {
     float speed;
-    int32_t most_tiles;
+    int32_t most_tiles;  // That a piece may have.
+    int32_t runs_after;
 
     QUIRE_PORTABLE Choice operator+(const Choice& other) const {
       if (speed != other.speed) return speed > other.speed ? *this : other;
@@ -126,13 +153,13 @@ class WideQueue {
     return CeilDiv(longest, Clamp(parts, 1, forced > 0 ? forced : parts));
   }
 
-  // The most tiles that a piece may have.
-  QUIRE_PORTABLE int32_t ChooseCut(float time, int32_t longest) const {
+  QUIRE_PORTABLE Choice BestChoice(float time, int32_t longest, const NarrowShare& narrow) const {
     const bool is_forced = step_.params.forced_parts > 0;
     // With four pieces or more to a block, the queue balances them well enough.
-    const float share = time / static_cast<float>(model_.blocks);
+    const int32_t blocks_beside = Max(model_.blocks - narrow.sms, 1);
+    const float share = time / static_cast<float>(blocks_beside);
     const bool is_balanced = static_cast<float>(longest) * model_.step_time < share / 4;
-    if (longest <= 1 || (is_balanced && !is_forced)) return kUnbounded;
+    if (longest <= 1 || (is_balanced && !is_forced)) return {.most_tiles = kUnbounded};
 
     constexpr int32_t kSlices = kPlannerThreads / kCutsTried;
     Totals& totals = step_.totals;
@@ -151,22 +178,26 @@ class WideQueue {
       const int32_t most_tiles = MostTiles(way, longest);
       const Demand demand = {totals.cut_pieces[way], totals.cut_rows[way]};
       if (demand.pieces > model_.max_pieces || demand.partial_rows > free_rows_) return {};
-      const float estimate = is_forced ? static_cast<float>(most_tiles)
-                                       : Estimate(time, totals.cut_pieces[0], demand, most_tiles);
-      return {1 / estimate, most_tiles};
+      if (is_forced) return {1 / static_cast<float>(most_tiles), most_tiles};
+      const auto on = [&](int32_t blocks) {
+        return Estimate(time, totals.cut_pieces[0], demand, most_tiles, blocks);
+      };
+      const float beside = Max(on(blocks_beside), narrow.time_beside);
+      const float after = narrow.time_alone + kStartTime + on(model_.blocks);
+      return {1 / Min(beside, after), most_tiles, after < beside ? 1 : 0};
     };
-    return step_.block.Sum(kCutsTried, rate).most_tiles;
+    return step_.block.Sum(kCutsTried, rate);
   }
 
   // When the last block ends: after the longest piece, or after whole waves of average ones.
   QUIRE_PORTABLE float Estimate(float uncut_time, int32_t uncut_pieces, const Demand& demand,
-                                int32_t most_tiles) const {
+                                int32_t most_tiles, int32_t blocks) const {
     const auto pieces = static_cast<float>(demand.pieces);
     const auto parts =
         static_cast<float>(demand.partial_rows) / static_cast<float>(model_.tile_rows.value());
     const float added = (pieces - static_cast<float>(uncut_pieces)) * model_.piece_time;
     const float mean = (uncut_time + added) / pieces;
-    const float waves = static_cast<float>(CeilDiv(demand.pieces, model_.blocks)) * mean;
+    const float waves = static_cast<float>(CeilDiv(demand.pieces, blocks)) * mean;
     const float longest = (static_cast<float>(most_tiles) * model_.step_time) + model_.piece_time;
     if (demand.partial_rows == 0) return Max(waves, longest);
     // A part is written by one block, and read by the merge on all of them.
@@ -240,7 +271,9 @@ class WideQueue {
   const WideModel& model_;
   const Tables& tables_;
   int32_t count_ = 0;  // Of wide jobs.
+  int32_t taken_ = 0;
   int32_t free_rows_ = 0;
+  int32_t most_tiles_ = 0;
 };
 
 }  // namespace quire::cuda

@@ -165,13 +165,14 @@ __global__ void __launch_bounds__(Config::kWarps* kWarpSize, Config::kBlocksPerS
   extern __shared__ __align__(kTileAlignment) char memory[];
   auto& shared = *reinterpret_cast<typename Config::Shared*>(memory);
   const int warp = Warp();
-  if (IsIdle(params)) return;
   if (warp == 0) PreviewQueue(params, shared.counts, shared.piece);
   BeginWideKernel(params);
+  __syncthreads();
+  if (IsIdle(params, shared.counts)) return;
   int pieces = 0;
 #pragma unroll 1
   for (;; ++pieces) {
-    if (warp == 0) TakePiece(params, pieces == 0, shared.counts, shared.piece);
+    if (warp == 0) TakePiece(params, pieces, shared.counts, shared.piece);
     __syncthreads();
     if (shared.piece.rows == 0) break;
 #pragma unroll 1

@@ -6,10 +6,10 @@
 
 #include <cstdint>
 
+#include "kernels/cuda/common/half_queries.cuh"
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/prefill/spec.h"
 #include "kernels/cuda/ptx/wgmma.cuh"
-#include "kernels/cuda/wide/half_queries.cuh"
 #include "kernels/cuda/wide/pipeline.cuh"
 #include "kernels/cuda/wide/tile_loader.cuh"
 #include "kernels/cuda/wide/tile_output.cuh"
@@ -24,8 +24,8 @@ constexpr int kStages = kLoaderWarps / 2;
 constexpr int kTurn = 1;
 constexpr int kOwnQueries = 4;
 
-template <int kDim, Element kKvType>
-struct Sm90Config {
+template <int kDim, Element kKvType, Calls kCalls>
+struct Sm90Config : WideCalls<kCalls, kKvType, true> {
   static constexpr bool kFp8 = kKvType == Element::kFp8;
   static constexpr Element kType = kFp8 ? Element::kHalf : kKvType;  // Of the products.
   static constexpr Sm90PrefillLayout kLayout = {kDim, kFp8};
@@ -37,6 +37,7 @@ struct Sm90Config {
   static constexpr int kKeys = kLayout.keys();
   static constexpr int kQueryBuffers = kLayout.query_buffers();
   static constexpr bool kIsStaged = kLayout.is_staged();
+  static constexpr bool kStagesOutput = kLayout.stages_output();
   static constexpr int kConsumers = kRows / 64;
   static constexpr int kConsumerWarps = kRows / 16;
   static constexpr int kThreads = kLayout.tile().threads;
@@ -48,7 +49,9 @@ struct Sm90Config {
     char keys[kStages][kKeys * kKeyPanels * kPanelBytes];
     char values[kStages][kKeys * kValuePanels * kPanelBytes];
     char staging[kLoaderWarps][kIsStaged ? kKeys * kDim : 4];
-    PieceChannel<true> pieces;
+    alignas(kPanelBytes) char outputs[kConsumerWarps]
+                                     [kStagesOutput ? 16 * kValuePanels * kPanelBytes : 16];
+    PieceChannel<WideCalls<kCalls, kKvType, true>> pieces;
     Handoff query_handoffs[kQueryBuffers];
     Handoff key_handoffs[kStages];
     Handoff value_handoffs[kStages];
@@ -91,33 +94,35 @@ QUIRE_DEVICE void LoadQueries(const AttendParams& params, typename Config::Share
 }
 
 // Tiles are numbered through all the block's pieces, and tile n goes to stage n % 2.
-template <typename Config, bool kLoadsKeys>
+template <typename Config>
 QUIRE_DEVICE void Load(const AttendParams& params, const TensorMaps& maps,
-                       typename Config::Shared& shared, int stage) {
+                       typename Config::Shared& shared, int warp) {
   constexpr int kKeys = Config::kKeys;
-  const int warp = kLoadsKeys ? stage : kStages + stage;
+  const int stage = warp % kStages;
+  const bool loads_keys = warp < kStages;
+  const bool has_extra = loads_keys && Config::kKeyPanels > Config::kValuePanels;
   const TileBuffer buffer = {
-      .tensor = kLoadsKeys ? params.cache.keys : params.cache.values,
-      .map = kLoadsKeys ? maps.keys : maps.values,
-      .tile = SharedAddress(kLoadsKeys ? shared.keys[stage] : shared.values[stage]),
-      .handoff = kLoadsKeys ? shared.key_handoffs[stage] : shared.value_handoffs[stage],
+      .tensor = loads_keys ? params.cache.keys : params.cache.values,
+      .map = loads_keys ? maps.keys : maps.values,
+      .tile = SharedAddress(loads_keys ? shared.keys[stage] : shared.values[stage]),
+      .handoff = loads_keys ? shared.key_handoffs[stage] : shared.value_handoffs[stage],
       .landed = shared.landed[warp],
-      .has_values = !kLoadsKeys,
-      .staging = SharedAddress(shared.staging[warp])};
+      .has_values = !loads_keys,
+      .staging = SharedAddress(shared.staging[warp]),
+      .extra_panel = has_extra ? Config::kValuePanels : kNone};
   LoadCounts counts;
-  TileLoader<Config::kFp8, Config::kIsStaged, kKeys,
-             kLoadsKeys ? Config::kKeyPanels : Config::kValuePanels>
-      loader(params, maps.box_tokens, buffer, counts);
+  TileLoader<Config::kFp8, Config::kIsStaged, kKeys, Config::kValuePanels> loader(
+      params, maps.box_tokens, buffer, counts);
   int tile = stage;  // This warp's next, counted from the current piece's first.
 #pragma unroll 1
   for (int number = 0;; ++number) {
     // Whichever K warp does not have the previous piece's last tile is free first.
-    if (kLoadsKeys && tile == 0) shared.pieces.template Fetch<kKeys>(params, number);
+    if (loads_keys && tile == 0) shared.pieces.template Fetch<kKeys>(params, number);
     const WidePiece* piece = shared.pieces.Acquire(number);
     if (piece == nullptr) break;
     const int tiles = Uniform(KeysOf(*piece).Tiles(kKeys));
     // Q is due with the first tile of K, and before any other.
-    const int tile_after_queries = kLoadsKeys && tile == 0 && tiles > 0 ? kStages : tile;
+    const int tile_after_queries = loads_keys && tile == 0 && tiles > 0 ? kStages : tile;
 #pragma unroll 1
     for (;; tile += kStages) {
       if (tile == tile_after_queries) {
@@ -160,7 +165,8 @@ class Consumer {
         float output[Config::kValueDim / 2] = {};
         Attend(*piece, number, rows, output);
         rows.FinishSums();
-        StoreTile<kType, Config::kConsumerWarps>(params_, *piece, warp_, rows, output);
+        StoreTile<kType, Config::kConsumerWarps, Config::kHasSegments, Config::kStagesOutput>(
+            params_, *piece, warp_, rows, output, 0, SharedAddress(shared_.outputs[warp_]));
       }
       shared_.pieces.Release(number);
     }
@@ -212,7 +218,7 @@ class Consumer {
     if constexpr (Config::kFp8) {
       if (params_.shape.query_type == Element::kBFloat16) ConvertQueries(buffer, rows);
     }
-    if (rows.is_plain()) [[likely]] {
+    if (!Config::kTakesOptions || rows.is_plain()) [[likely]] {
       AddTiles<true>(piece, buffer, end, rows, output);
     } else {
       AddTiles<false>(piece, buffer, end, rows, output);
@@ -229,11 +235,15 @@ class Consumer {
     int first_key = Uniform(LastTileKey<kKeys>(piece));
     Scores scores;
     Weights weights;
-    const auto weigh = [&](Weights& into) {
+    const auto weigh = [&](Weights& into, bool is_first) {
       Pin(scores);
       shared_.key_handoffs[tile_ % kStages].Release();
       if (++tile_ == end) query_handoff.Release();
-      rows.template Weigh<kType, kIsPlain>(scores, first_key, into);
+      if (kIsPlain && is_first) {
+        rows.template WeighFirst<kType>(scores, first_key, into);
+      } else {
+        rows.template Weigh<kType, kIsPlain>(scores, first_key, into);
+      }
       first_key -= kKeys;
     };
 
@@ -242,7 +252,7 @@ class Consumer {
     StartScores(queries, scores);
     PassTurn();
     WaitForWgmmas<0>();
-    weigh(weights);
+    weigh(weights, true);
 #pragma unroll 1
     while (tile_ != end) {
       const uint32_t previous = tile_ - 1;
@@ -253,7 +263,7 @@ class Consumer {
       PassTurn();
       WaitForWgmmas<1>();
       Weights next;
-      weigh(next);
+      weigh(next, false);
       FinishValues(previous, weights, output);
       CopyOperand(next, weights);
     }
@@ -318,8 +328,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
                 const __grid_constant__ TensorMaps maps) {
   extern __shared__ __align__(kTileAlignment) char memory[];
   auto& shared = SharedAs<typename Config::Shared>(memory);
-  if (IsIdle(params)) return;
-  BeginPipeline(params, maps, shared.pieces, [&] {
+  const bool has_work = BeginPipeline(params, maps, shared.pieces, [&] {
     constexpr int kReaders = Config::kConsumerWarps;
     shared.pieces.Initialize(kLoaderWarps + kReaders);
     for (Handoff& handoff : shared.query_handoffs) handoff.Initialize(kWarpgroupSize, kReaders);
@@ -327,33 +336,36 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
     for (Handoff& handoff : shared.value_handoffs) handoff.Initialize(1, kReaders);
     for (Barrier& barrier : shared.landed) barrier.Initialize(1);
   });
-  if (WarpHere() < kLoaderWarps) {
-    LowerRegisterLimit<Config::kLoaderRegisters>();
-    if (const int warp = WarpHere(); warp < kStages) {
-      Load<Config, true>(params, maps, shared, warp);
-    } else {
-      Load<Config, false>(params, maps, shared, warp - kStages);
-    }
-  } else {
+  if (!has_work) return;
+  if (WarpHere() >= kLoaderWarps) {
     RaiseRegisterLimit<Config::kConsumerRegisters>();
     Consumer<Config>(params, shared, WarpHere() - kLoaderWarps).Run();
-    EndWideKernel<Config::kConsumerWarps>(params, shared.pieces.counts(), WarpHere() - kLoaderWarps,
-                                          shared.pieces.taken());
+    shared.pieces.template End<Config::kConsumerWarps>(params, WarpHere() - kLoaderWarps);
+  } else {
+    LowerRegisterLimit<Config::kLoaderRegisters>();
+    Load<Config>(params, maps, shared, WarpHere());
   }
+}
+
+template <int kDim, Element kKvType>
+Kernel InstanceOf(Calls calls) {
+  return InstanceFor<Calls::kAny, Calls::kPlain, Calls::kDirect>(calls, [&]<Calls kCalls>() {
+    // Calls without a planner seldom have an FP8 cache.
+    constexpr bool kIsRare = kCalls == Calls::kDirect && kKvType == Element::kFp8;
+    return AsKernel(Sm90Prefill<Sm90Config<kDim, kKvType, kIsRare ? Calls::kAny : kCalls>>);
+  });
 }
 
 }  // namespace
 
 Kernel Sm90PrefillEntry(const Shape& shape, const Tile& tile) {
   if (shape.kv_type == Element::kFp8) {
-    return InstanceFor<64, 128, 256>(tile.key_dim, [&]<int kDim>() {
-      return AsKernel(Sm90Prefill<Sm90Config<kDim, Element::kFp8>>);
-    });
+    return InstanceFor<64, 128, 256>(
+        tile.key_dim, [&]<int kDim>() { return InstanceOf<kDim, Element::kFp8>(tile.calls); });
   }
   return InstanceFor<64, 96, 128, 192, 256>(tile.key_dim, [&]<int kDim>() {
-    return InstanceFor<Element::kHalf, Element::kBFloat16>(shape.kv_type, [&]<Element kKvType>() {
-      return AsKernel(Sm90Prefill<Sm90Config<kDim, kKvType>>);
-    });
+    return InstanceFor<Element::kHalf, Element::kBFloat16>(
+        shape.kv_type, [&]<Element kKvType>() { return InstanceOf<kDim, kKvType>(tile.calls); });
   });
 }
 

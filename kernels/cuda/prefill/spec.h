@@ -57,21 +57,24 @@ struct Sm90PrefillLayout {
   constexpr int value_panels() const { return CeilDiv(PrefillValueDim(key_dim), 64); }
   // FP8 bytes wait in buffers of their own where there is room.
   constexpr bool is_staged() const { return is_fp8 && key_dim <= 128; }
+  // So does the output, on its way out.
+  constexpr bool stages_output() const { return !is_fp8 && key_dim <= 128; }
   constexpr int query_buffers() const { return key_dim <= (is_fp8 ? 64 : 128) ? 2 : 1; }
 
   constexpr Tile tile() const {
     constexpr int kStages = 2;
     constexpr int kControlBytes = 3072;
     const int stage_bytes = keys() * (key_panels() + value_panels()) * (is_staged() ? 192 : 128);
-    return {.key_dim = key_dim,
-            .value_dim = PrefillValueDim(key_dim),
-            .rows = rows(),
-            .keys = keys(),
-            .threads = (1 + (rows() / 64)) * kWarpgroupSize,
-            .stages = kStages,
-            .shared_bytes = (query_buffers() * rows() * key_panels() * 128) +
-                            (kStages * stage_bytes) + kControlBytes,
-            .runs_direct = true};
+    return {
+        .key_dim = key_dim,
+        .value_dim = PrefillValueDim(key_dim),
+        .rows = rows(),
+        .keys = keys(),
+        .threads = (1 + (rows() / 64)) * kWarpgroupSize,
+        .stages = kStages,
+        .shared_bytes = ((query_buffers() + int{stages_output()}) * rows() * key_panels() * 128) +
+                        (kStages * stage_bytes) + kControlBytes,
+        .runs_direct = true};
   }
 };
 

@@ -36,6 +36,34 @@ QUIRE_DEVICE void StoreShared(uint32_t address, uint4 value) {
                : "memory");
 }
 
+template <typename T>
+QUIRE_DEVICE T& SharedAt(uint32_t address) {
+  return *static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
+// For an address that has been through a shuffle, so that the compiler no longer knows its space.
+template <typename T>
+QUIRE_DEVICE void StoreGlobal(T* address, T value) {
+  __builtin_assume(__isGlobal(address));
+  *address = value;
+}
+
+// These two leave `value` as it is unless `condition` holds.
+QUIRE_DEVICE void LoadPastL1If(bool condition, const float2* address, float2& value) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p ld.global.cg.v2.f32 {%0, %1}, [%2]; }"
+               : "+f"(value.x), "+f"(value.y)
+               : "l"(address), "r"(static_cast<int>(condition))
+               : "memory");
+}
+
+QUIRE_DEVICE void LoadPastL1If(bool condition, const float4* address, float4& value) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.cg.v4.f32 {%0, %1, %2, %3}, [%4]; }"
+      : "+f"(value.x), "+f"(value.y), "+f"(value.z), "+f"(value.w)
+      : "l"(address), "r"(static_cast<int>(condition))
+      : "memory");
+}
+
 // Four words of global memory, or zeros, as one predicated load.
 QUIRE_DEVICE void LoadChunkIf(bool condition, const void* address, uint32_t* words) {
   words[0] = words[1] = words[2] = words[3] = 0;
@@ -78,8 +106,12 @@ QUIRE_DEVICE void WaitForCopies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-QUIRE_DEVICE void PrefetchToL2(const char* address) {
+QUIRE_DEVICE void PrefetchToL2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+QUIRE_DEVICE void PrefetchToL1(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
 }  // namespace quire::cuda

@@ -41,8 +41,9 @@ QUIRE_DEVICE T FromLane(T value, int lane) {
   return __shfl_sync(kAllLanes, value, lane);
 }
 
-QUIRE_DEVICE const char* FromLane(const char* pointer, int lane) {
-  return reinterpret_cast<const char*>(FromLane(reinterpret_cast<uint64_t>(pointer), lane));
+template <typename T>
+QUIRE_DEVICE T* FromLane(T* pointer, int lane) {
+  return reinterpret_cast<T*>(__shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(pointer), lane));
 }
 
 // Applies a shuffle to each word of a struct.
@@ -105,9 +106,23 @@ QUIRE_DEVICE void ForEachInGrid(int64_t count, Visit visit) {
   }
 }
 
+// The compiler would share a return with the kernel's last one, and jump there.
+QUIRE_DEVICE void ExitThread() { asm volatile("exit;" ::: "memory"); }
+
 // Named barriers. Barrier 0 belongs to __syncthreads.
 QUIRE_DEVICE void SyncAt(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// Also returns whether any of the threads came with `vote` set.
+QUIRE_DEVICE bool SyncAndVote(int barrier, int threads, bool vote) {
+  int any;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.b32 %0, 1, 0, p; }"
+      : "=r"(any)
+      : "r"(barrier), "r"(threads), "r"(static_cast<int>(vote))
+      : "memory");
+  return AnyLane(any != 0);  // Tells the compiler that it is uniform.
 }
 
 QUIRE_DEVICE void ArriveAt(int barrier, int threads) {
@@ -142,19 +157,44 @@ QUIRE_DEVICE void PrefetchParams(const Params& params) {
   if (mixed == 1) __nanosleep(0);
 }
 
-// Adds 1 and returns the old value. What the block wrote before a barrier and this call is visible
-// to whoever arrives later.
-QUIRE_DEVICE uint64_t CountArrival(uint64_t* counter) {
-  uint64_t earlier;
-  asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], 1;"
-               : "=l"(earlier)
-               : "l"(counter)
-               : "memory");
-  return earlier;
+// A whole warp calls these, its first lane acts, and that lane alone gets the old value. A loop
+// around them thus has no divergence, which would cost the rest of a kernel its uniform registers.
+#define QUIRE_BY_FIRST_LANE(instruction, ...)                                \
+  uint64_t earlier = 0;                                                      \
+  asm volatile("{ .reg .pred p; setp.eq.b32 p, %1, 0; @p " instruction "; }" \
+               : "+l"(earlier)                                               \
+               : "r"(LaneHere()), "l"(counter)__VA_OPT__(, ) __VA_ARGS__     \
+               : "memory");                                                  \
+  return earlier
+
+// What the block wrote before a barrier and this call is visible to whoever arrives later.
+QUIRE_DEVICE uint64_t CountArrival(uint64_t* counter, uint64_t amount) {
+  QUIRE_BY_FIRST_LANE("atom.acq_rel.gpu.global.add.u64 %0, [%2], %3", "l"(amount));
 }
+
+QUIRE_DEVICE uint64_t CountRelaxed(uint64_t* counter, uint64_t amount) {
+  QUIRE_BY_FIRST_LANE("atom.relaxed.gpu.global.add.u64 %0, [%2], %3", "l"(amount));
+}
+
+QUIRE_DEVICE uint64_t LoadAndAcquire(const uint64_t* counter) {
+  QUIRE_BY_FIRST_LANE("ld.acquire.gpu.global.u64 %0, [%2]");
+}
+
+// Stores `value` if it finds `expected`.
+QUIRE_DEVICE uint64_t SwapAndAcquire(uint64_t* counter, uint64_t expected, uint64_t value) {
+  QUIRE_BY_FIRST_LANE("atom.acquire.gpu.global.cas.b64 %0, [%2], %3, %4", "l"(expected),
+                      "l"(value));
+}
+#undef QUIRE_BY_FIRST_LANE
 
 QUIRE_DEVICE void StoreRelaxed(uint64_t* counter, uint64_t value) {
   asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(counter), "l"(value) : "memory");
+}
+
+QUIRE_DEVICE uint32_t LoadAndAcquire(const uint32_t* word) {
+  uint32_t value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+  return value;
 }
 
 // These two return the old value.

@@ -20,6 +20,12 @@ QUIRE_DEVICE float Exp2(float x) {
   return result;
 }
 
+QUIRE_DEVICE float Log2(float x) {
+  float result;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
 QUIRE_DEVICE float Reciprocal(float x) {
   float result;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
@@ -54,6 +60,17 @@ QUIRE_DEVICE float2 Unpack(uint32_t pair) {
   } else {
     return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)};
   }
+}
+
+// In the low 16 bits, saturated.
+QUIRE_DEVICE uint32_t PackFp8(float low, float high) {
+#if __CUDA_ARCH__ >= 890
+  uint16_t pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+#else
+  return FloatToFp8(low) | (FloatToFp8(high) << 8);
+#endif
 }
 
 // REQUIRES: `type` has 16 bits.

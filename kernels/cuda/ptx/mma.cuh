@@ -34,6 +34,12 @@ QUIRE_DEVICE void StoreMatrices(uint32_t address, const uint32_t* matrices) {
                : "memory");
 }
 
+QUIRE_DEVICE void StoreTwoMatrices(uint32_t address, const uint32_t* matrices) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x2.shared.b16 [%0], {%1, %2};" ::"r"(address),
+               "r"(matrices[0]), "r"(matrices[1])
+               : "memory");
+}
+
 QUIRE_DEVICE uint32_t Transpose(uint32_t matrix) {
   uint32_t transposed;
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(transposed) : "r"(matrix));

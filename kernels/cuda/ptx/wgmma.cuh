@@ -27,6 +27,10 @@ class SharedOperand {
     return Describe(step * 16 * kPanelBytes, kPanelStride);
   }
 
+  // For a loop that stays rolled: to the next 64 columns, or the next 16 rows.
+  QUIRE_DEVICE void SkipPanel() { start_ += kPanelStride >> 4; }
+  QUIRE_DEVICE void SkipRows() { start_ += 16 * kPanelBytes >> 4; }
+
  private:
   static constexpr int kPanelStride = kRows * kPanelBytes;
 
@@ -82,8 +86,11 @@ QUIRE_DEVICE void LowerRegisterLimit() {
 }
 
 // Inline PTX has no arrays, so the preprocessor spells out the operands of each width.
-#define QUIRE_REGISTERS_32                                               \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15" \
+#define QUIRE_REGISTERS_4 "%0, %1, %2, %3"
+#define QUIRE_REGISTERS_8 QUIRE_REGISTERS_4 ", %4, %5, %6, %7"
+#define QUIRE_REGISTERS_16 QUIRE_REGISTERS_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define QUIRE_REGISTERS_32 \
+  QUIRE_REGISTERS_16       \
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define QUIRE_REGISTERS_40 QUIRE_REGISTERS_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
 #define QUIRE_REGISTERS_48 QUIRE_REGISTERS_40 ", %40, %41, %42, %43, %44, %45, %46, %47"
@@ -100,8 +107,8 @@ QUIRE_DEVICE void LowerRegisterLimit() {
 
 #define QUIRE_BIND_4(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3])
 #define QUIRE_BIND_8(i) QUIRE_BIND_4(i), QUIRE_BIND_4((i) + 4)
-#define QUIRE_BIND_32(i) \
-  QUIRE_BIND_8(i), QUIRE_BIND_8((i) + 8), QUIRE_BIND_8((i) + 16), QUIRE_BIND_8((i) + 24)
+#define QUIRE_BIND_16(i) QUIRE_BIND_8(i), QUIRE_BIND_8((i) + 8)
+#define QUIRE_BIND_32(i) QUIRE_BIND_16(i), QUIRE_BIND_16((i) + 16)
 #define QUIRE_BIND_40(i) QUIRE_BIND_32(i), QUIRE_BIND_8((i) + 32)
 #define QUIRE_BIND_48(i) QUIRE_BIND_40(i), QUIRE_BIND_8((i) + 40)
 #define QUIRE_BIND_64(i) QUIRE_BIND_32(i), QUIRE_BIND_32((i) + 32)
@@ -120,28 +127,35 @@ QUIRE_DEVICE void LowerRegisterLimit() {
     QUIRE_WGMMA_OF("bf16", n, count, operands, __VA_ARGS__);    \
   }
 
-// Whether b is SharedOperand::Columns, as keys are, or SharedOperand::Rows, as values are.
+// Whether an operand is SharedOperand::Columns, as keys are, or SharedOperand::Rows, as values are.
 enum class SumOver : int { kColumns = 0, kRows = 1 };
 
 // d = a * b, plus d if kAdds, with a in shared memory.
-template <Element kType, SumOver kB, bool kAdds, int kCount>
+template <Element kType, SumOver kB, bool kAdds, SumOver kA = SumOver::kColumns, int kCount>
 QUIRE_DEVICE void Wgmma(uint64_t a, uint64_t b, float (&d)[kCount]) {
-  static_assert(kCount == 32 || kCount == 40 || kCount == 48 || kCount == 64 || kCount == 128);
-#define QUIRE_INPUTS "l"(a), "l"(b), "n"(int{kAdds}), "n"(static_cast<int>(kB))
-  QUIRE_WGMMA(64, 32, "%32, %33, %34, 1, 1, 0, %35", QUIRE_INPUTS)
-  QUIRE_WGMMA(80, 40, "%40, %41, %42, 1, 1, 0, %43", QUIRE_INPUTS)
-  QUIRE_WGMMA(96, 48, "%48, %49, %50, 1, 1, 0, %51", QUIRE_INPUTS)
-  QUIRE_WGMMA(128, 64, "%64, %65, %66, 1, 1, 0, %67", QUIRE_INPUTS)
-  QUIRE_WGMMA(256, 128, "%128, %129, %130, 1, 1, 0, %131", QUIRE_INPUTS)
+  static_assert(kCount == 40 || kCount == 48 || (kCount & (kCount - 1)) == 0);
+#define QUIRE_INPUTS \
+  "l"(a), "l"(b), "n"(int{kAdds}), "n"(static_cast<int>(kA)), "n"(static_cast<int>(kB))
+  QUIRE_WGMMA(8, 4, "%4, %5, %6, 1, 1, %7, %8", QUIRE_INPUTS)
+  QUIRE_WGMMA(16, 8, "%8, %9, %10, 1, 1, %11, %12", QUIRE_INPUTS)
+  QUIRE_WGMMA(32, 16, "%16, %17, %18, 1, 1, %19, %20", QUIRE_INPUTS)
+  QUIRE_WGMMA(64, 32, "%32, %33, %34, 1, 1, %35, %36", QUIRE_INPUTS)
+  QUIRE_WGMMA(80, 40, "%40, %41, %42, 1, 1, %43, %44", QUIRE_INPUTS)
+  QUIRE_WGMMA(96, 48, "%48, %49, %50, 1, 1, %51, %52", QUIRE_INPUTS)
+  QUIRE_WGMMA(128, 64, "%64, %65, %66, 1, 1, %67, %68", QUIRE_INPUTS)
+  QUIRE_WGMMA(256, 128, "%128, %129, %130, 1, 1, %131, %132", QUIRE_INPUTS)
 #undef QUIRE_INPUTS
 }
 
 // The same with a in four registers.
 template <Element kType, SumOver kB, bool kAdds, int kCount>
 QUIRE_DEVICE void Wgmma(const uint32_t* a, uint64_t b, float (&d)[kCount]) {
-  static_assert(kCount == 32 || kCount == 48 || kCount == 64 || kCount == 128);
+  static_assert(kCount == 48 || (kCount & (kCount - 1)) == 0);
 #define QUIRE_INPUTS \
   "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kAdds}), "n"(static_cast<int>(kB))
+  QUIRE_WGMMA(8, 4, "{%4, %5, %6, %7}, %8, %9, 1, 1, %10", QUIRE_INPUTS)
+  QUIRE_WGMMA(16, 8, "{%8, %9, %10, %11}, %12, %13, 1, 1, %14", QUIRE_INPUTS)
+  QUIRE_WGMMA(32, 16, "{%16, %17, %18, %19}, %20, %21, 1, 1, %22", QUIRE_INPUTS)
   QUIRE_WGMMA(64, 32, "{%32, %33, %34, %35}, %36, %37, 1, 1, %38", QUIRE_INPUTS)
   QUIRE_WGMMA(96, 48, "{%48, %49, %50, %51}, %52, %53, 1, 1, %54", QUIRE_INPUTS)
   QUIRE_WGMMA(128, 64, "{%64, %65, %66, %67}, %68, %69, 1, 1, %70", QUIRE_INPUTS)

@@ -1,7 +1,7 @@
 // Adds up the parts of a sparse call. Every row has as many, so there are no tasks to read.
 
+#include "kernels/cuda/common/records.cuh"
 #include "kernels/cuda/kernels.h"
-#include "kernels/cuda/merge/merge_tasks.cuh"
 #include "kernels/cuda/sparse/pieces.h"
 #include "kernels/cuda/sparse/results.cuh"
 

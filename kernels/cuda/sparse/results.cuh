@@ -8,14 +8,15 @@
 
 namespace quire::cuda {
 
-// As FinishRow. REQUIRES: total.max is the row's largest score.
+// As RowEnd::Finish. REQUIRES: total.max is the row's largest score.
 QUIRE_DEVICE float FinishSparseRow(const AttendParams& params, const SparseParams& sparse,
                                    const QueryRow& row, int kv_head, RowTotal total, bool stores) {
   if (stores && sparse.max_scores.data != nullptr) {
     *reinterpret_cast<float*>(AddressOf(sparse.max_scores, row)) = kLn2 * total.max;
   }
-  if (stores && sparse.lse_omits_sinks) StoreLse(params, row, total);
-  return FinishRow(params, row, kv_head, total, stores && !sparse.lse_omits_sinks);
+  float* lse = LseAddress(params, row);
+  if (stores && sparse.lse_omits_sinks && lse != nullptr) *lse = LseOf(params, total);
+  return RowEnd(params, row, kv_head).Finish(params, total, stores && !sparse.lse_omits_sinks);
 }
 
 QUIRE_DEVICE void StoreSparseOutput(const AttendParams& params, const SparseParams& sparse,

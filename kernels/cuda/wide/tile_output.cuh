@@ -11,29 +11,6 @@
 
 namespace quire::cuda {
 
-template <typename Rows, int kCount>
-QUIRE_DEVICE void StorePartialRow(const AttendParams& params, const Piece& piece, Rows& rows, int r,
-                                  const float (&output)[kCount], int first_column) {
-  const int row = rows.row(r);
-  const int columns = row < piece.rows ? params.shape.value_dim : 0;
-  const int partial_row = piece.partial_row + row;
-  if (first_column + (LaneHere() % 4) == 0 && columns > 0) {
-    params.work.partial_totals[partial_row] = rows.total(r);
-  }
-  StoreFloatRow(PartialOutput(params, partial_row), first_column, columns, r, output);
-}
-
-template <Element kType, typename Rows, int kCount>
-QUIRE_DEVICE void StoreFinalRow(const AttendParams& params, const Piece& piece, Rows& rows, int r,
-                                const float (&output)[kCount], int first_column) {
-  const int row = rows.row(r);
-  const int columns = row < piece.rows ? params.shape.value_dim : 0;
-  const QueryRow query = WideRowOf(params, piece, row);
-  const float factor = FinishRow(params, query, piece.kv_head, rows.total(r),
-                                 first_column + (LaneHere() % 4) == 0 && columns > 0);
-  StoreScaledRow<kType>(AddressOf(params.output, query), first_column, columns, r, output, factor);
-}
-
 // A thread's result for the earlier segments of its block's piece. No other thread reads it.
 template <int kThreads, int kCount>
 class Fold {
@@ -73,28 +50,59 @@ class Fold {
   float4* words_;
 };
 
-// By `warp` of the block's kWarps multiplying warps. kType is that of the products.
+// By `warp` of the block's kWarps multiplying warps. kType is that of the products, and kFolds says
+// whether pieces may have segments. With kIsStaged, the output leaves through `staging`.
 // REQUIRES: rows.FinishSums() has been called.
-template <Element kType, int kWarps, bool kFp8, int kCount>
+template <Element kType, int kWarps, bool kFolds = true, bool kIsStaged = false, bool kFp8,
+          int kCount>
 QUIRE_DEVICE void StoreTile(const AttendParams& params, const WidePiece& piece, int warp,
-                            TileRows<kFp8>& rows, float (&output)[kCount], int first_column = 0) {
-  if (Uniform(piece.resumes) != 0) [[unlikely]] {
+                            TileRows<kFp8>& rows, float (&output)[kCount], int first_column = 0,
+                            uint32_t staging = 0) {
+  if (kFolds && Uniform(piece.resumes) != 0) [[unlikely]] {
     Fold<kWarps * kWarpSize, kCount>(params, warp).AddTo(rows, output);
   }
-  if (Uniform(HasMoreSegments(piece)) != 0) [[unlikely]] {
+  if (kFolds && Uniform(HasMoreSegments(piece)) != 0) [[unlikely]] {
     Fold<kWarps * kWarpSize, kCount>(params, warp).Keep(rows, output);
     return;
   }
+  // Of the four lanes that have two rows, the first works out where one goes, and the second the
+  // other.
+  const int lane = LaneHere();
+  const int row = rows.row(lane % 2);
+  const RowTotal total = lane % 2 == 0 ? rows.total(0) : rows.total(1);
+  const bool leads = first_column == 0 && lane % 4 < 2 && row < piece.rows;
   const bool is_final = Uniform(piece.partial_row) == kNone;
-#pragma unroll
-  for (int r = 0; r < 2; ++r) {
-    if (!is_final) {
-      StorePartialRow(params, piece, rows, r, output, first_column);
-    } else if (kFp8 && params.shape.query_type == Element::kBFloat16) {
-      StoreFinalRow<Element::kBFloat16>(params, piece, rows, r, output, first_column);
-    } else {
-      StoreFinalRow<kType>(params, piece, rows, r, output, first_column);
+  char* address;
+  float factor = 1;
+  if (is_final) {
+    const QueryRow query = WideRowOf(params, piece, row);
+    address = AddressOf(params.output, query);
+    factor = RowEnd(params, query, piece.kv_head).Finish(params, total, leads);
+    if constexpr (kIsStaged) {
+      const float factors[2] = {FromLane(factor, lane & ~3), FromLane(factor, (lane & ~3) + 1)};
+      StoreStagedRows<kType>(row < piece.rows ? address : nullptr, params.shape.value_dim, output,
+                             factors, params.output_type == Element::kFp8, staging);
+      return;
     }
+  } else {
+    address = reinterpret_cast<char*>(PartialOutput(params, piece.partial_row + row));
+    if (leads) params.work.partial_totals[piece.partial_row + row] = total;
+  }
+  // The two rows take turns at one copy of the code.
+#pragma unroll 1
+  for (int r = 0;; ++r) {
+    const int source = (lane & ~3) + r;
+    const int columns = rows.row(r) < piece.rows ? params.shape.value_dim : 0;
+    char* to = FromLane(address, source);
+    if (is_final && !kIsStaged) {
+      StoreScaledRow<kType, kFp8>(to, first_column, columns, 0, output, FromLane(factor, source),
+                                  params.output_type);
+    } else {
+      StoreFloatRow(reinterpret_cast<float*>(to), first_column, columns, 0, output);
+    }
+    if (r == 1) break;
+#pragma unroll
+    for (int i = 0; i < kCount; i += 4) output[i] = output[i + 2], output[i + 1] = output[i + 3];
   }
 }
 

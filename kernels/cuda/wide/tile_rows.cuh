@@ -22,9 +22,10 @@ class TileRows {
  public:
   QUIRE_DEVICE TileRows(const AttendParams& params, const Piece& piece, int first_row)
       : params_(params), piece_(piece), first_row_(first_row) {
-    const KeyRange both = Intersect(Visible(0), Visible(1));
-    seen_by_all_ = {__reduce_max_sync(kAllLanes, both.begin),
-                    __reduce_min_sync(kAllLanes, both.end)};
+    const KeyRange visible = VisibleKeys(params, piece, first_row + (LaneHere() % 16));
+    seen_by_all_ = {__reduce_max_sync(kAllLanes, visible.begin),
+                    __reduce_min_sync(kAllLanes, visible.end)};
+    edge_ = LaneHere() < 16 ? visible.begin : visible.end;
     const float factor = ScoreFactor(params, piece.kv_head);
     plain_ = !AnyLane(params.scoring.has_options || !(factor > 0));
     for (float& each : factors_) each = factor;
@@ -52,34 +53,52 @@ class TileRows {
   //
   // Most tiles raise none, so it does not look for their maxima. It uses the old ones, and starts
   // again only if the weights' sum shows that one of them may be too large.
-  // REQUIRES: kIsPlain == is_plain().
+  // REQUIRES: if kIsPlain, the call has no options.
   template <Element kType, bool kIsPlain, int kCount>
   QUIRE_DEVICE void Weigh(float (&scores)[kCount], int first_key, uint32_t (&weights)[kCount / 2]) {
     bool is_careful = !kIsPlain || !has_maxima_ || first_key < seen_by_all_.begin ||
                       first_key + (2 * kCount) > seen_by_all_.end;
     // Without options, the scale is left to the FMA that feeds the exponential.
-    const float factors[2] = {kIsPlain ? Factor(0) : 1, kIsPlain ? Factor(1) : 1};
+    float factors[2] = {kIsPlain ? Factor(0) : 1, kIsPlain ? Factor(1) : 1};
     float sums[2];
 #pragma unroll 1
     for (;; is_careful = true) {
       float baselines[2] = {totals_[0].max, totals_[1].max};
       if (is_careful) {
         if (!kIsPlain) ApplyOptions(scores, first_key);
-        ApplyMask(scores, first_key);
-        RaiseToScores(scores, factors);
+        MaskAndRaise<kIsPlain, kCount>(scores, first_key, factors, 0);
         for (int r = 0; r < 2; ++r) baselines[r] = Baseline(totals_[r].max);
-        if (kIsPlain && !has_maxima_) SubtractHugeMaxima(scores, baselines);
       }
 #pragma unroll
       for (int i = 0; i < kCount; i += 2) {
-        const int r = RowOf(i);
-        const float low = Exp2(fmaf(scores[i], factors[r], -baselines[r]));
-        const float high = Exp2(fmaf(scores[i + 1], factors[r], -baselines[r]));
-        sums[r] = i < 4 ? low + high : sums[r] + (low + high);
-        weights[i / 2] = Pack<kType>(low, high);
+        weights[i / 2] = Exponentiate<kType>(scores, i, factors, baselines, sums);
       }
       if (is_careful || !AnyLane(fmaxf(sums[0], sums[1]) > Room::kSafeWeight)) break;
     }
+    totals_[0].sum += sums[0];
+    totals_[1].sum += sums[1];
+  }
+
+  // The same for a piece's first tile in a call without options, with the same bits. That is the
+  // one at the causal edge, and often the only one, so the keys that no row sees are skipped.
+  template <Element kType, int kCount>
+  QUIRE_DEVICE void WeighFirst(float (&scores)[kCount], int first_key,
+                               uint32_t (&weights)[kCount / 2]) {
+    constexpr int kRun = kCount % 16 == 0 ? 16 : 8;
+    const int seen = __reduce_max_sync(kAllLanes, LaneHere() < 16 ? INT32_MIN : edge_) - first_key;
+    float factors[2] = {Factor(0), Factor(1)};
+    MaskAndRaise<true, kRun>(scores, first_key, factors, seen);
+    needs_rescale_ = false;  // There is no output yet.
+    const float baselines[2] = {Baseline(totals_[0].max), Baseline(totals_[1].max)};
+    float sums[2];
+#pragma unroll
+    for (uint32_t& pair : weights) pair = 0;
+    ForEachRun<kRun, kCount>(seen, [&](int first) {
+#pragma unroll
+      for (int i = first; i < first + kRun; i += 2) {
+        weights[i / 2] = Exponentiate<kType>(scores, i, factors, baselines, sums);
+      }
+    });
     totals_[0].sum += sums[0];
     totals_[1].sum += sums[1];
   }
@@ -117,38 +136,72 @@ class TileRows {
 
   QUIRE_DEVICE float Factor(int r) const { return factors_[kFp8 ? r : 0]; }
 
-  // The FMA does not round its product as the maximum was rounded, and at a huge score the
-  // difference alone would overflow. So such a row's maximum is taken off here, after rounding.
-  template <int kCount>
-  QUIRE_DEVICE void SubtractHugeMaxima(float (&scores)[kCount], float (&baselines)[2]) const {
-    const bool is_huge[2] = {fabsf(baselines[0]) >= kHuge, fabsf(baselines[1]) >= kHuge};
-    if (!AnyLane(is_huge[0] || is_huge[1])) [[likely]] {
-      return;
+  // Calls visit(first) for the first run of kRun accumulators, and for each other that begins
+  // within the tile's first `keys` keys.
+  template <int kRun, int kCount, int kFirst = 0, typename Visit>
+  static QUIRE_DEVICE void ForEachRun(int keys, Visit visit) {
+    visit(kFirst);
+    if constexpr (kFirst + kRun < kCount) {
+      if (ColumnOf(kFirst + kRun) < keys) ForEachRun<kRun, kCount, kFirst + kRun>(keys, visit);
     }
-    const float inverses[2] = {Reciprocal(Factor(0)), Reciprocal(Factor(1))};
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const int r = RowOf(i);
-      if (is_huge[r]) scores[i] = (__fmul_rn(scores[i], Factor(r)) - baselines[r]) * inverses[r];
-    }
-    for (int r = 0; r < 2; ++r) baselines[r] = is_huge[r] ? 0 : baselines[r];
   }
 
-  QUIRE_DEVICE KeyRange Visible(int r) const { return VisibleKeys(params_, piece_, row(r)); }
+  // Returns the weights for scores i and i + 1, and adds them to their row's sum.
+  template <Element kType, int kCount>
+  static QUIRE_DEVICE uint32_t Exponentiate(const float (&scores)[kCount], int i,
+                                            const float (&factors)[2], const float (&baselines)[2],
+                                            float (&sums)[2]) {
+    const int r = RowOf(i);
+    const float low = Exp2(fmaf(scores[i], factors[r], -baselines[r]));
+    const float high = Exp2(fmaf(scores[i + 1], factors[r], -baselines[r]));
+    sums[r] = i < 4 ? low + high : sums[r] + (low + high);
+    return Pack<kType>(low, high);
+  }
 
-  template <int kCount>
-  QUIRE_DEVICE void RaiseToScores(const float (&scores)[kCount], const float (&factors)[2]) {
-    float largest[8];  // Independent chains.
+  // Two kinds of row cannot leave their factor to the FMA, and are multiplied here. One that is not
+  // positive would turn the mask and the maximum around. And the FMA does not round its product as
+  // the maximum was rounded, so that at a huge score the difference alone would overflow.
+  template <bool kIsPlain, int kRun, int kCount>
+  QUIRE_DEVICE void MaskAndRaise(float (&scores)[kCount], int first_key, float (&factors)[2],
+                                 int keys) {
+    bool multiplies[2] = {!(factors[0] > 0), !(factors[1] > 0)};
+    float maxima[2];
+#pragma unroll 1
+    for (bool any_multiplies = kIsPlain && AnyLane(multiplies[0] || multiplies[1]);;) {
+      if (any_multiplies) [[unlikely]] {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      largest[i % 8] = i < 8 ? scores[i] : fmaxf(largest[i % 8], scores[i]);
+        for (int i = 0; i < kCount; ++i) {
+          scores[i] = __fmul_rn(scores[i], multiplies[RowOf(i)] ? factors[RowOf(i)] : 1);
+        }
+        for (int r = 0; r < 2; ++r) factors[r] = multiplies[r] ? 1 : factors[r];
+      }
+      ApplyMask<kRun>(scores, first_key, keys);
+      FindMaxima<kRun>(scores, keys, factors, maxima);
+      for (int r = 0; r < 2; ++r) {
+        multiplies[r] = factors[r] != 1 && fabsf(Baseline(maxima[r])) >= kHuge;
+      }
+      any_multiplies = kIsPlain && AnyLane(multiplies[0] || multiplies[1]);
+      if (!any_multiplies) break;
     }
-    const auto next_max = [&](int r) {
+    Raise(maxima[0], maxima[1]);
+  }
+
+  template <int kRun, int kCount>
+  QUIRE_DEVICE void FindMaxima(const float (&scores)[kCount], int keys, const float (&factors)[2],
+                               float (&maxima)[2]) const {
+    float largest[8];  // Independent chains.
+    ForEachRun<kRun, kCount>(keys, [&](int first) {
+#pragma unroll
+      for (int i = first; i < first + kRun; ++i) {
+        largest[i % 8] = i < 8 ? scores[i] : fmaxf(largest[i % 8], scores[i]);
+      }
+    });
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
       const float* own = &largest[2 * r];
       const float score = MaxOverLanes<1, 4>(fmaxf(fmaxf(own[0], own[1]), fmaxf(own[4], own[5])));
-      return Room::NextMax(totals_[r].max, __fmul_rn(factors[r], score));
-    };
-    Raise(next_max(0), next_max(1));
+      maxima[r] = Room::NextMax(totals_[r].max, __fmul_rn(factors[r], score));
+    }
   }
 
   // Reads what it needs again for every tile, which leaves the plain loop its registers.
@@ -213,29 +266,32 @@ class TileRows {
   }
 
   // Selects and never adds, because a hidden score may be NaN.
-  template <int kCount>
-  QUIRE_DEVICE void ApplyMask(float (&scores)[kCount], int first_key) const {
-    const int key = LaneKey(first_key);
-    if (first_key + (2 * kCount) > seen_by_all_.end) {
-      const int ends[2] = {Visible(0).end - key, Visible(1).end - key};
+  template <int kRun, int kCount>
+  QUIRE_DEVICE void ApplyMask(float (&scores)[kCount], int first_key, int keys) const {
+    if (first_key >= seen_by_all_.begin && first_key + (2 * kCount) <= seen_by_all_.end) return;
+    // A bit for each of the lane's columns that lies before an edge.
+    const auto before = [&](int lane) {
+      const int edge = FromLane(edge_, lane + (LaneHere() / 4)) - LaneKey(first_key);
+      return LowBits((2 * (edge >> 3)) + Min(edge & 7, 2));
+    };
+    const uint32_t seen[2] = {before(16) & ~before(0), before(24) & ~before(8)};
+    ForEachRun<kRun, kCount>(keys, [&](int first) {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        if (ColumnOf(i) >= ends[RowOf(i)]) scores[i] = -kInfinity;
-      }
-    }
-    if (first_key < seen_by_all_.begin) {
-      const int begins[2] = {Visible(0).begin - key, Visible(1).begin - key};
+      for (int r = 0; r < 2; ++r) {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        if (ColumnOf(i) < begins[RowOf(i)]) scores[i] = -kInfinity;
+        for (int j = first / 2; j < (first + kRun) / 2; ++j) {
+          float& score = scores[(4 * (j / 2)) + (2 * r) + (j % 2)];
+          score = (seen[r] & (1U << j)) != 0 ? score : -kInfinity;
+        }
       }
-    }
+    });
   }
 
   const AttendParams& params_;
   const Piece& piece_;
   int first_row_;
   KeyRange seen_by_all_;
+  int edge_;  // Lane i has the first key that row i sees, and lane 16 + i the end of those.
   bool plain_;
   float factors_[kFp8 ? 2 : 1];
   RowTotal totals_[2];

@@ -133,6 +133,7 @@ HostPlan::HostPlan(const PlannedStep& step) : q_offsets_(step.q_lens.size() + 1)
   const DirectRun run =
       step.may_be_direct ? ChooseDirectRun(config, limits, selection, step.gpu) : DirectRun();
   params_ = {.work = planner_.work,
+             .span_blocks = run ? run.span_blocks : selection.narrow_model.span_blocks,
              .shape = planner_.shape,
              .segments = selection.segments,
              .direct = run.model};
@@ -152,10 +153,17 @@ int32_t HostPlan::PageOf(int32_t sequence, int32_t key) const {
 void HostPlan::Plan(const KernelSelection& selection) {
   HostBlock block;
   const int32_t sequences = planner_.batch.sequences;
-  for (int32_t s = 0; s < sequences; ++s) cuda::Survey<HostBlock>(planner_, block, s).Run();
-  cuda::Totals totals = {};
-  std::vector<char> tables(cuda::Tables::Bytes(sequences, selection.shares_prefixes), -1);
-  cuda::PlanStep(planner_, block, totals, tables.data());
+  for (int32_t s = 0; s < sequences; ++s) {
+    cuda::Survey<HostBlock>(planner_, block, s).Run();
+    const cuda::Sequence sequence = cuda::ReadSequence(planner_, s);
+    EXPECT_EQ(planner_.findings[s].most_entry,
+              cuda::ScanEntries<1>(planner_.batch, sequence, KeysOf(sequence), 0, 1).most);
+  }
+  block.ForEach(planner_.blocks.value(), [&](int32_t number) {
+    cuda::Totals totals = {};
+    std::vector<char> tables(cuda::Tables::Bytes(sequences, selection.shares_prefixes), -1);
+    cuda::PlanStep(planner_, block, number, totals, tables.data());
+  });
 
   const cuda::Work& work = planner_.work;
   for (const cuda::Span& span : Listed(work.spans, planner_.narrow.spans, work.narrow_pieces)) {
@@ -171,7 +179,7 @@ void HostPlan::Deal(const DirectRun& run) {
   for (int32_t s = 0; s < params_.batch.sequences; ++s) {
     lanes.sequences.push_back(cuda::ReadSequence<true>(params_.batch, params_.mask, s));
   }
-  for (int32_t block = 0; block < run.blocks; ++block) {
+  for (int32_t block = 0; block < run.blocks / run.span_blocks; ++block) {
     if (run.role == cuda::Role::kNarrow) {
       const cuda::NarrowPiece piece = cuda::DirectNarrowPiece(params_, lanes, block);
       spans.emplace_back(piece.rows > 0 ? 1 : 0, piece);

@@ -40,11 +40,12 @@ class HostPlan {
   explicit HostPlan(const PlannedStep& step);
 
   const cuda::AttendParams& params() const { return params_; }
+  const cuda::NarrowModel& narrow_model() const { return planner_.narrow; }
   const cuda::WideModel& wide_model() const { return planner_.wide; }
   int64_t partial_rows() const { return planner_.first_free_row + planner_.free_rows; }
   int32_t PageOf(int32_t sequence, int32_t key) const;
 
-  // For each narrow block, its pieces.
+  // For each narrow block, or cluster of them, its pieces.
   std::vector<std::vector<cuda::NarrowPiece>> spans;
   std::vector<cuda::WidePiece> wide_pieces;
   std::vector<cuda::MergeTask> merge_tasks;

@@ -70,7 +70,8 @@ int64_t KeysRead(const HostPlan& plan) {
 }
 
 int64_t BlocksWith(const HostPlan& plan, size_t pieces) {
-  return std::ranges::count(plan.spans, pieces, &std::vector<cuda::NarrowPiece>::size);
+  return std::ranges::count(plan.spans, pieces, &std::vector<cuda::NarrowPiece>::size) *
+         plan.params().span_blocks;
 }
 
 TEST(Planner, EveryRowGetsEachOfItsKeysOnce) {
@@ -88,11 +89,21 @@ TEST(Planner, BalancesOneLongSequenceAmongShortOnes) {
 }
 
 TEST(Planner, GivesEachBlockOnePieceOfASmallBatch) {
-  EXPECT_EQ(BlocksWith(HostPlan(Uniform(1, 1, 4096)), 1), 128);
+  for (const int32_t keys : {8192, 16384}) {
+    const HostPlan plan(Uniform(1, 1, keys));
+    EXPECT_GE(BlocksWith(plan, 1), 96);
+    EXPECT_EQ(BlocksWith(plan, 2), 0);
+  }
 }
 
 TEST(Planner, TakesTheHeadsOfShortSequencesTogether) {
-  EXPECT_EQ(BlocksWith(HostPlan(Uniform(64, 1, 130)), 1), 128);
+  EXPECT_EQ(BlocksWith(HostPlan(Uniform(32, 1, 130)), 1), 128);
+}
+
+TEST(Planner, GivesEachShortPieceAClusterAndNoMerge) {
+  const HostPlan plan(Uniform(1, 1, 1024));
+  EXPECT_EQ(BlocksWith(plan, 1), 8 * 4);
+  for (const auto& span : plan.spans) EXPECT_TRUE(span.empty() || span.front().parts <= 1);
 }
 
 TEST(Planner, ReadsEachKeyOnceForUpTo32Rows) {
@@ -167,7 +178,7 @@ TEST(Invariance, ALongSequenceUsesTheCardAndIsAddedUpAsInAPrompt) {
   EXPECT_EQ(Rehearsal(decode).EdgesOf(0), Rehearsal(chunk).EdgesOf(2047));
 }
 
-TEST(Direct, ALongSequenceAmongShortOnesGetsMostOfTheCard) {
+TEST(Direct, ALongSequenceAmongShortOnesGetsHalfTheCard) {
   for (const AttentionConfig& config : {PlannedStep().config, kLatent}) {
     PlannedStep step = Uniform(8, 1, 100);
     step.config = config;
@@ -175,7 +186,17 @@ TEST(Direct, ALongSequenceAmongShortOnesGetsMostOfTheCard) {
     step.may_be_direct = true;
     const HostPlan plan(step);
     ASSERT_TRUE(plan.params().direct);
-    for (const auto& span : plan.spans) EXPECT_LT(KeysRead(span), 100000 * config.kv_heads / 80);
+    for (const auto& span : plan.spans) {
+      EXPECT_LT(KeysRead(span) / plan.params().span_blocks, 100000 * config.kv_heads / 60);
+    }
+  }
+}
+
+TEST(Direct, LeavesToThePlannerLongSequencesThatFillTheCard) {
+  for (const int32_t keys : {1000, 30000}) {
+    PlannedStep step = Uniform(32, 1, keys);
+    step.may_be_direct = true;
+    EXPECT_EQ(bool{HostPlan(step).params().direct}, keys == 1000);
   }
 }
 

@@ -100,7 +100,7 @@ void Rehearsal::Merge(std::span<const cuda::PartList> lists, int32_t offset,
 
 void Rehearsal::RunNarrow(const std::vector<cuda::NarrowPiece>& shares) {
   const cuda::NarrowPiece& piece = shares.front();
-  ASSERT_LE(piece.rows, 16 << piece.team_shift);
+  ASSERT_LE(piece.rows, plan_.narrow_model().warp_rows << piece.team_shift);
   const bool is_last = piece.parts > 1 && ++arrivals_[piece.first_span] == piece.parts;
   for (int32_t i = 0; i < piece.rows << piece.head_shift; ++i) {
     const int32_t kv_head = piece.kv_head + (i / piece.rows);

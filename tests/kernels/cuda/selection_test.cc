@@ -42,7 +42,7 @@ TEST(Selection, NamesTheShapeAndTheLimitIfNothingFits) {
 TEST(Selection, ASmallDecodeIsOneLaunchAtAnyKvLimit) {
   for (const int32_t kv_limit : {16, 131072}) {
     const KernelSelection selection = SelectKernels(kLlama, {4, 4, 1, kv_limit}, kH200).value();
-    EXPECT_EQ(selection.Describe(), "gqa decode");
+    EXPECT_EQ(selection.Describe(), "sm90 decode");
   }
 }
 
