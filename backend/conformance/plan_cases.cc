@@ -352,7 +352,12 @@ void AddChunks(CaseList& list) {
            {"Window", {.config = windowed, .sequences = {{150, 400}}, .sinks = true}},
            {"Fp8", {fp8, {{70, 300}}}},
            {"LongContext", {Gqa(2, 1, 128, DType::kBFloat16), {{60, 8220}}}},
-           {"Latent", {Latent(16), {{50, 1050}}}}}) {
+           {"Latent", {Latent(16), {{50, 1050}}}},
+           // Some pieces' rows end in different tiles of one segment.
+           {"LatentAcrossTiles", {Latent(4), {{150, 400}}}},
+           {"Fp8LatentAcrossTiles", {WithFp8(Latent(4)), {{150, 400}}}},
+           {"SmallLatentAcrossTiles", {Latent(4, 320, 256), {{150, 400}}}},
+           {"Dim512AcrossTiles", {Gqa(4, 1, 512, DType::kBFloat16), {{150, 400}}}}}) {
     scenario.config.batch_invariant = true;
     list.Add("BatchInvariantChunksOf" + name, scenario, CheckChunks);
   }

@@ -216,15 +216,19 @@ class Consumer {
 
   QUIRE_DEVICE void StartScores() {
     const int use = kIsLatent ? phases_ >> kSelf : kKeysUse;
+    // A consumer's own half lands first. But who scores a tile depends on where the piece's last
+    // row lies, so in the instance that batch invariance takes, both add in one order.
+    constexpr int kFirstHalf = Config::kTakesOptions ? 0 : kSelf;
     shared_.handoffs[kSelf][kOwn].WaitUntilFull(use);
+    if constexpr (kFirstHalf != kSelf) shared_.handoffs[kSelf][kRest].WaitUntilFull(use);
     BeginWgmmas();
-    ScorePanels<kSelf * kHalfPanels, kHalfPanels, false>();
+    ScorePanels<kFirstHalf * kHalfPanels, kHalfPanels, false>();
     CommitWgmmas();
     shared_.handoffs[kSelf][kRest].WaitUntilFull(use);
     phases_ ^= 1 << kSelf;
     BeginWgmmas();
     if constexpr (kIsLatent) ScorePanels<kRotaryPanel, 1, true>();
-    ScorePanels<kOther * kHalfPanels, kHalfPanels, true>();
+    ScorePanels<(1 - kFirstHalf) * kHalfPanels, kHalfPanels, true>();
     CommitWgmmas();
   }
 
