@@ -90,14 +90,14 @@ class StreamBlock {
     if (is_loader()) {
       WaitForPreviousKernel();
       LetNextKernelStart();
-      *static_cast<volatile int32_t*>(&control_.inputs_are_ready) = 1;
+      if (lane == 0) atomicExch(&control_.inputs_are_ready, 1);
     }
     if (has_word) {
       *word(reinterpret_cast<uint4*>(&span_), reinterpret_cast<uint4*>(&control_.counts)) = own;
     }
     __syncwarp();
     if (is_loader()) return;
-    if (Uniform(*static_cast<volatile int32_t*>(&control_.inputs_are_ready)) == 0) {
+    if (Uniform(lane == 0 ? atomicAdd(&control_.inputs_are_ready, 0) : 0) == 0) {
       PrefetchFirstKeys();
     }
     WaitForPreviousKernel();
