@@ -24,16 +24,17 @@ int SlotRows(const cuda::NarrowModel& narrow, int64_t job_rows) {
 
 // The partial rows that shared prefixes may take. A query needs one result for its own keys and one
 // for each prefix. There is room for all of them in a small plan, and in a large one for a single
-// prefix at up to 12 rows a sequence.
+// prefix at up to 12 rows on each of a sequence's KV heads, or fewer if those heads are large.
 int64_t PrefixRows(const AttentionConfig& config, const BatchLimits& limits, int narrow_rows) {
   constexpr int64_t kAmpleBytes = 32 << 20;
   const int64_t sequences = std::min(limits.max_sequences, cuda::kMaxSharingSequences);
   const int64_t sharing_rows = std::min(int64_t{limits.max_tokens} * config.query_heads,
                                         sequences * config.kv_heads * narrow_rows);
+  const int head_rows = config.latent ? 12 : 12 * 128 / std::max(config.value_dim, 128);
   const int64_t ample_rows = kAmpleBytes / (config.value_dim * sizeof(float));
   return std::min(
       (1 + cuda::kPrefixLevels) * sharing_rows,
-      std::max(2 * std::min(sharing_rows, 12 * sequences * config.kv_heads), ample_rows));
+      std::max(2 * std::min(sharing_rows, head_rows * sequences * config.kv_heads), ample_rows));
 }
 
 }  // namespace
