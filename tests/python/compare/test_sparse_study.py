@@ -20,6 +20,11 @@ CASES = {case.name: case for case in all_cases()}
 CPU = Machine(torch.device("cpu"), 1)
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
 def test_the_cases_are_those_that_were_recorded():
     recorded = json.loads((ROOT / "bench/peers/sparse_h100.json").read_text())["cases"]
     for expected in recorded:
@@ -53,7 +58,7 @@ def test_the_check_catches_an_indexer_that_drops_a_head():
     entries = contenders.top_keys(problem).run()
     assert problem.judge(entries).ok
     assert not problem.judge(entries.flip(-1)).ok
-    problem.weights[..., 0] = 0
+    problem.weights.scatter_(-1, problem.weights.abs().argmax(-1, keepdim=True), 0)
     assert not problem.judge(entries).ok
 
 
