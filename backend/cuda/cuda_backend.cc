@@ -124,7 +124,7 @@ absl::StatusOr<cuda::Gpu> GpuOf(const DeviceInfo& info, const BackendOptions& op
   if (options.force_sm80) gpu.features = oldest.features;
   const size_t allowed = options.max_shared_bytes > 0 ? options.max_shared_bytes : SIZE_MAX;
   gpu.shared_bytes = static_cast<int>(std::min(info.shared_bytes_per_block, allowed));
-  for (int blocks = 2; blocks <= cuda::kMaxClusterBlocks && gpu.Has(cuda::kClusters); ++blocks) {
+  for (int blocks = 2; blocks <= cuda::kMaxClusterBlocks && gpu.Has(cuda::kClusters); blocks *= 2) {
     QUIRE_RETURN_IF_ERROR(
         CudaStatus(cuda::CountClusters(blocks, info.shared_bytes_per_block, gpu.clusters[blocks]),
                    "asking how many clusters fit"));

@@ -84,12 +84,17 @@ QUIRE_PORTABLE NarrowPiece DirectNarrowPiece(const AttendParams& params, const L
           owner.slots};
 }
 
-// Wide pieces are numbered by rows from the last, then by sequence and head. Blocks take them
-// forwards and backwards in turn, which evens out a causal mask.
+// Wide pieces are dealt to the blocks forwards and backwards in turn, which evens out their
+// lengths.
+QUIRE_PORTABLE int32_t DealtIndex(int32_t block, int32_t blocks, int32_t turn) {
+  return (turn * blocks) + (turn % 2 == 0 ? block : blocks - 1 - block);
+}
+
+// Without a planner they are numbered by rows from the last, then by sequence and head.
 struct DirectWidePlace {
   QUIRE_PORTABLE DirectWidePlace(const AttendParams& params, int32_t block, int32_t blocks,
                                  int32_t turn) {
-    const int32_t index = (turn * blocks) + (turn % 2 == 0 ? block : blocks - 1 - block);
+    const int32_t index = DealtIndex(block, blocks, turn);
     const int32_t rest = params.direct.layouts[0].head_runs.Divide(index);
     const int32_t from_last = rest / params.batch.sequences;
     kv_head = index - (rest * params.shape.kv_heads);

@@ -130,10 +130,15 @@ QUIRE_DEVICE void LowerRegisterLimit() {
 // Whether an operand is SharedOperand::Columns, as keys are, or SharedOperand::Rows, as values are.
 enum class SumOver : int { kColumns = 0, kRows = 1 };
 
+// For any other count of accumulators, Wgmma would issue nothing.
+template <int kCount>
+inline constexpr bool kHasWgmma = kCount == 4 || kCount == 8 || kCount == 16 || kCount == 32 ||
+                                  kCount == 48 || kCount == 64 || kCount == 128;
+
 // d = a * b, plus d if kAdds, with a in shared memory.
 template <Element kType, SumOver kB, bool kAdds, SumOver kA = SumOver::kColumns, int kCount>
 QUIRE_DEVICE void Wgmma(uint64_t a, uint64_t b, float (&d)[kCount]) {
-  static_assert(kCount == 40 || kCount == 48 || (kCount & (kCount - 1)) == 0);
+  static_assert(kHasWgmma<kCount> || kCount == 40);
 #define QUIRE_INPUTS \
   "l"(a), "l"(b), "n"(int{kAdds}), "n"(static_cast<int>(kA)), "n"(static_cast<int>(kB))
   QUIRE_WGMMA(8, 4, "%4, %5, %6, 1, 1, %7, %8", QUIRE_INPUTS)
@@ -150,7 +155,7 @@ QUIRE_DEVICE void Wgmma(uint64_t a, uint64_t b, float (&d)[kCount]) {
 // The same with a in four registers.
 template <Element kType, SumOver kB, bool kAdds, int kCount>
 QUIRE_DEVICE void Wgmma(const uint32_t* a, uint64_t b, float (&d)[kCount]) {
-  static_assert(kCount == 48 || (kCount & (kCount - 1)) == 0);
+  static_assert(kHasWgmma<kCount>);
 #define QUIRE_INPUTS \
   "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kAdds}), "n"(static_cast<int>(kB))
   QUIRE_WGMMA(8, 4, "{%4, %5, %6, %7}, %8, %9, 1, 1, %10", QUIRE_INPUTS)

@@ -86,13 +86,6 @@ QUIRE_DEVICE void CopyPiece(const WidePiece& from, WidePiece& to) {
   __syncwarp();
 }
 
-// Dealt pieces go to the blocks forwards and backwards in turn, which evens out their lengths.
-QUIRE_DEVICE int DealtIndex(int turn) {
-  const int blocks = static_cast<int>(gridDim.x);
-  const int block = static_cast<int>(blockIdx.x);
-  return (turn * blocks) + (turn % 2 == 0 ? block : blocks - 1 - block);
-}
-
 // A warp copies the block's piece for `turn` into `slot`, or one of no rows if none is left.
 // REQUIRES: for turn 0, `slot` is as PreviewQueue left it.
 QUIRE_DEVICE void TakePiece(const AttendParams& params, int turn, const WorkCounts& counts,
@@ -102,7 +95,8 @@ QUIRE_DEVICE void TakePiece(const AttendParams& params, int turn, const WorkCoun
   const int blocks = static_cast<int>(gridDim.x);
   const int pieces = counts.wide_pieces;
   const int dealt = counts.dealt_turns * blocks;
-  int index = DealtIndex(turn);
+  const int block = static_cast<int>(blockIdx.x);
+  int index = DealtIndex(block, blocks, turn);
   if (index >= dealt) {
     index = pieces;
     if (pieces > dealt && lane == 0) {
@@ -116,7 +110,7 @@ QUIRE_DEVICE void TakePiece(const AttendParams& params, int turn, const WorkCoun
     if (index < pieces && (turn > 0 || dealt == 0)) {
       reinterpret_cast<uint4*>(&slot)[lane] = reinterpret_cast<const uint4*>(queue + index)[lane];
     }
-    if (const int next = DealtIndex(turn + 1); next < dealt) {
+    if (const int next = DealtIndex(block, blocks, turn + 1); next < dealt) {
       PrefetchToL1(reinterpret_cast<const uint4*>(queue + next) + lane);
     }
   }
