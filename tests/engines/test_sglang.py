@@ -34,7 +34,8 @@ JOBS = {
         "enable_mixed_chunk": True,
     },
     "gemma-3": {"model": "gemma-3"},
-    "deepseek": {"model": "deepseek"},
+    # In a prefill graph, MLA is always absorbed.
+    "deepseek": {"model": "deepseek", "cuda_graph_backend_prefill": "disabled"},
     "deepseek-scaled": {"model": "deepseek", "json_model_override_args": SCALING},
     "llama-eagle": {"model": "llama-1", "draft": "llama-1+sglang-eagle"} | EAGLE,
     "llama-tree": {"model": "llama", "draft": "llama"} | TREE,
