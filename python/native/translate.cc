@@ -1,5 +1,7 @@
 #include "python/native/translate.h"
 
+#include <bit>
+#include <cstdint>
 #include <optional>
 #include <tuple>
 #include <utility>
@@ -87,6 +89,18 @@ quire_config InferQueryConfig(const Arguments& arguments) {
   return config;
 }
 
+// For a call that stores rows and attends to none.
+quire_config InferStorageConfig(const Arguments& arguments, const Tensor* rope_part) {
+  quire_config config = InferCacheConfig(arguments, QUIRE_TABLE, rope_part);
+  config.query_heads = config.kv_heads;
+  // Whole latent rows do not show where the latent ends. They are stored alike wherever it does,
+  // but a backend takes only shapes that it can attend to, and its latents are powers of two.
+  if (config.latent != 0 && config.kv_format == QUIRE_PLAIN && rope_part == nullptr) {
+    config.value_dim = static_cast<int32_t>(std::bit_floor(static_cast<uint32_t>(config.key_dim)));
+  }
+  return config;
+}
+
 }  // namespace
 
 quire_config InferAttentionConfig(const Arguments& arguments) {
@@ -110,15 +124,13 @@ quire_config InferTopKeysConfig(const Arguments& arguments) {
 }
 
 quire_config InferWriteConfig(const Arguments& arguments) {
-  quire_config config = InferCacheConfig(arguments, QUIRE_TABLE, arguments.Find("k_rope"));
-  config.query_heads = config.kv_heads;
+  quire_config config = InferStorageConfig(arguments, arguments.Find("k_rope"));
   config.query_type = QueryType(arguments.Get("k"));
   return config;
 }
 
 quire_config InferCopyConfig(const Arguments& arguments) {
-  quire_config config = InferCacheConfig(arguments, QUIRE_TABLE, nullptr);
-  config.query_heads = config.kv_heads;
+  quire_config config = InferStorageConfig(arguments, nullptr);
   config.query_type = config.kv_type == QUIRE_FLOAT8_E4M3 ? QUIRE_BFLOAT16 : config.kv_type;
   return config;
 }

@@ -158,6 +158,17 @@ def test_writes_an_fp8_cache_and_reads_it(device, storage):
     assert_close(out, expected[0])
 
 
+@pytest.mark.parametrize("dim", [576, 512, 320])
+@pytest.mark.parametrize("storage", [torch.bfloat16, torch.float8_e4m3fn], ids=str)
+def test_writes_and_copies_whole_latent_rows(device, storage, dim):
+    k = normal(16, 1, dim, device=device)
+    cache = torch.zeros(3, 16, dim, device=device).to(storage)
+    quire.write_kv(k, None, cache, None, torch.arange(32, 48, device=device))
+    quire.copy_pages(cache, None, integers([2], device), integers([0], device))
+    page = k[:, 0].to(storage).float()
+    assert torch.equal(cache.float(), torch.stack([page, torch.zeros_like(page), page]))
+
+
 def test_a_tree_mask_hides_a_sibling(device):
     q, (k, v) = normal(1, 3, 2, 64, device=device), normal(2, 1, 9, 2, 64, device=device)
     mask = torch.tensor([0b001, 0b011, 0b101], device=device)
