@@ -48,7 +48,7 @@ struct StreamLayout {
             .best_rows_of_few = 2 * kStreamRows,
             .readers = readers(),
             .merging = Merging::kTogether,
-            .uncut_steps = 5,
+            .uncut_steps = is_latent ? 3 : 5,
             .step_costs = {cost, cost, cost}};
   }
 };
