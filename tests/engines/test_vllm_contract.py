@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 import torch
 import vllm
-from plain_attention import assert_close, normal, offsets
+from plain_attention import assert_close, attend_each, normal, offsets
 from vllm.config import AttentionConfig, VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.quantization.utils.quant_utils import (
     kFp8DynamicTokenSym,
@@ -25,6 +25,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.attention.selector import AttentionSelectorConfig
 
 import quire.vllm
+from quire import Plan
 
 load_general_plugins()
 GQA, MLA = AttentionBackendEnum.QUIRE.get_class(), AttentionBackendEnum.QUIRE_MLA.get_class()
@@ -140,6 +141,40 @@ def test_only_static_fp8_is_fused_and_an_mla_prefill_writes_it():
     prefill.run_prefill_new_tokens(q, k, v, False, out, torch.tensor([0.02]))
     expected = prefill.run_prefill_new_tokens(q, k, v, False).float()
     torch.testing.assert_close(out.float() * 0.02, expected, rtol=0.07, atol=1e-3)
+
+
+def test_the_layers_of_an_mla_prefill_share_one_schedule_a_step():
+    prefill = PREFILL(4, 0.1, 512, 128, 64, 128, None)
+    steps = [100, 3], [5, 90], [130]  # The first two are of like size.
+    with mock.patch.object(Plan, "schedule", autospec=True, side_effect=Plan.schedule) as schedule:
+        for lengths in steps:
+            tokens = sum(lengths)
+            prefill.prepare_metadata(
+                SimpleNamespace(query_start_loc=offsets(lengths), max_query_len=max(lengths))
+            )
+            for _ in range(2):
+                q, k, v = (normal(tokens, 4, dim) for dim in (192, 192, 128))
+                out, lse = prefill.run_prefill_new_tokens(q, k, v, True)
+                sequences = (x.split(lengths) for x in (q, k, v))
+                expected = attend_each(*sequences, causal=True, scale=0.1)
+                assert lse.is_contiguous()
+                assert_close(out, expected[0])
+                assert_close(lse.T, expected[1])
+    plans = [call.args[0] for call in schedule.call_args_list]
+    assert len(plans) == len(steps)
+    assert plans[0] is plans[1]
+
+
+@pytest.mark.parametrize("will_be_merged", [False, True])
+def test_an_mla_prefill_writes_the_layers_output_unless_it_will_be_merged(will_be_merged):
+    prefill = PREFILL(4, 0.1, 512, 128, 64, 128, None)
+    prefill.prepare_metadata(SimpleNamespace(query_start_loc=offsets([43]), max_query_len=43))
+    q, k, v = (normal(43, 4, dim) for dim in (192, 192, 128))
+    prefill.destination = output = v.new_zeros(43, 4 * 128)
+    prefill.run_prefill_new_tokens(q, k, v, will_be_merged)
+    prefill.run_prefill_new_tokens(q, k, -v, False)  # Another layer's, which names no output.
+    expected = attend_each([q], [k], [v], causal=True, scale=0.1)[0].flatten(1)
+    assert_close(output, torch.zeros_like(expected) if will_be_merged else expected)
 
 
 def test_mla_prefill_over_a_cached_context_matches_vllms_own():

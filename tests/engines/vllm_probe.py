@@ -33,7 +33,6 @@ class Probe:
         """With `as_captured`, every step gets the metadata that a graph is captured with."""
         from vllm.v1.worker.utils import AttentionGroup
 
-        from quire.vllm import _mla
         from quire.vllm._layers import GqaLayer, LatentLayer, Step
 
         self._quire_layers = {}
@@ -47,8 +46,6 @@ class Probe:
             new_step(step, **batch)
 
         self._quire_patches.enter_context(mock.patch.object(Step, "__init__", measured))
-        counted = _counting_fp8_outputs(_mla.attention)
-        self._quire_patches.enter_context(mock.patch.object(_mla, "attention", counted))
         if as_captured:
             self._quire_patches.enter_context(
                 mock.patch.object(AttentionGroup, "build_metadata", _build_as_captured)

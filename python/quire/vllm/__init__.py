@@ -15,7 +15,7 @@ __all__ = ["register"]
 _GQA = "quire.vllm._gqa.QuireBackend"
 _MLA = "quire.vllm._mla.QuireMlaBackend"
 _MLA_SPARSE = "quire.vllm._sparse.QuireSparseBackend"
-_MLA_PREFILL = "quire.vllm._mla.QuireMlaPrefillBackend"
+_MLA_PREFILL = "quire.vllm._mla_prefill.QuireMlaPrefillBackend"
 _UNEQUAL_DIMS = "quire.vllm._unequal_dims.Backend"
 _TESTED = "0.32", "0.33"
 

@@ -172,6 +172,7 @@ class LatentLayer:
     scale: float
     latent_dim: int
     batch_invariant: bool = False
+    returns_lse: bool = False
     kv_format: KvFormat | None = None
     sinks: Tensor | None = None
     _configs: dict[int, Config] = field(default_factory=dict, init=False)
@@ -198,8 +199,8 @@ class LatentLayer:
         cache: Tensor,
         k_scale: Tensor,
         positions: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor]:
-        """Returns the output and the LSE. `query` may come as its latent and rotary parts.
+    ) -> tuple[Tensor, Tensor | None]:
+        """Returns the output and any LSE. `query` may come as its latent and rotary parts.
 
         In a sparse layer, `positions` lists each token's keys.
         """
@@ -219,7 +220,7 @@ class LatentLayer:
                 causal=True,
                 batch_invariant=self.batch_invariant,
             )
-        return step.plan_for(self, self._configs[step.block_size], first.device).attend(
+        result = step.plan_for(self, self._configs[step.block_size], first.device).attend(
             first,
             cache,
             q_rope=rotary,
@@ -227,8 +228,9 @@ class LatentLayer:
             k_scale=self._scale_of(cache, k_scale),
             sinks=None if self.sinks is None else self.sinks.detach().float(),
             selection=None if positions is None else Selection(positions),
-            return_lse=True,
+            return_lse=self.returns_lse,
         )
+        return result if self.returns_lse else (result, None)
 
     def _scale_of(self, cache: Tensor, k_scale: Tensor) -> Tensor | None:
         return k_scale if holds_fp8(cache) and self.kv_format is None else None

@@ -16,7 +16,8 @@ class HoldsWorkspace:
     _vllm_config: Any
     held: torch.Tensor | None = None
     is_profiled = False
-    indexer_config: Config | None = None  # If Quire also chooses this layer's keys.
+    # Of an indexer or an expanded prefill. The layers that have one share a plan for it.
+    second_config: Config | None = None
 
     def largest_config(self, layer: Any) -> Config:
         raise NotImplementedError
@@ -33,9 +34,9 @@ class HoldsWorkspace:
         groups = -(-kinds[config] // min(kinds.values()))
         size = groups * Plan.workspace_bytes(config, self._largest_batch(), device)
         share = -(-size // kinds[config])
-        if (indexer := self.indexer_config) is not None:  # All indexers have one plan.
-            size = Plan.workspace_bytes(indexer, self._largest_batch(), device)
-            share += -(-size // sum(holder.indexer_config is not None for holder in layers))
+        if self.second_config is not None:
+            size = Plan.workspace_bytes(self.second_config, self._largest_batch(), device)
+            share += -(-size // sum(holder.second_config is not None for holder in layers))
         self.held = torch.empty(share, dtype=torch.uint8, device=device)
 
     def _largest_batch(self) -> Limits:

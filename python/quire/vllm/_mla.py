@@ -1,4 +1,4 @@
-"""vLLM's classes for MLA: absorbed attention over the cache, and prefill on expanded heads."""
+"""vLLM's backend, metadata builder and layer for MLA."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -16,20 +16,12 @@ from vllm.model_executor.layers.attention.mla_attention import (
     QueryLenSupport,
 )
 from vllm.v1.attention.backend import CommonAttentionMetadata
-from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnum
 
-from quire._attention import attention
 from quire._config import Config
-from quire.vllm._common import (
-    DTYPES,
-    Building,
-    Capabilities,
-    OverLatentCache,
-    check_latent_layer,
-    is_static_fp8,
-)
+from quire.vllm._common import Building, Capabilities, OverLatentCache, check_latent_layer
 from quire.vllm._layers import LatentLayer, Step
+from quire.vllm._mla_prefill import QuireMlaPrefillBackend, expanded_config
 
 # An absorbed query takes 3.4 times the arithmetic of an expanded one, but spares expanding the
 # cache. At DeepSeek's sizes the two cost the same at about 170 queries.
@@ -124,14 +116,39 @@ class QuireMlaImpl(OverLatentCache, MLACommonImpl[MLACommonMetadata]):
             scale=self.scale,
             latent_dim=self.kv_lora_rank,
             batch_invariant=envs.VLLM_BATCH_INVARIANT,
+            returns_lse=self.need_to_return_lse_for_decode,
         )
         self._vllm_config = get_current_vllm_config()
         choices = self._vllm_config.attention_config
         if choices.mla_prefill_backend is None:  # The layer reads this next.
             choices.mla_prefill_backend = MLAPrefillBackendEnum["QUIRE"]
+        if choices.mla_prefill_backend.name == "QUIRE":
+            self.second_config = expanded_config(
+                self.num_heads,
+                self.qk_head_dim,
+                self.v_head_dim,
+                self._vllm_config.model_config.dtype,
+            )
 
     def largest_config(self, layer: Any) -> Config:
         return self._config(self.num_heads * self.dcp_world_size)
+
+    def forward_mha(
+        self,
+        q: Tensor,
+        kv_c_normed: Tensor,
+        k_pe: Tensor,
+        kv_c_and_k_pe_cache: Tensor,
+        attn_metadata: MLACommonMetadata,
+        k_scale: Tensor,
+        output: Tensor,
+        output_scale: Tensor | None = None,
+    ) -> None:
+        if isinstance(prefill := attn_metadata.prefill.prefill_backend, QuireMlaPrefillBackend):
+            prefill.destination = output
+        super().forward_mha(
+            q, kv_c_normed, k_pe, kv_c_and_k_pe_cache, attn_metadata, k_scale, output, output_scale
+        )
 
     def forward_mqa(
         self,
@@ -142,82 +159,3 @@ class QuireMlaImpl(OverLatentCache, MLACommonImpl[MLACommonMetadata]):
     ) -> tuple[Tensor, Tensor | None]:
         step = attn_metadata.decode.step
         return self._layer.attend(step, q, kv_c_and_k_pe_cache, layer._k_scale)
-
-
-class QuireMlaPrefillBackend(MLAPrefillBackend):
-    supported_dtypes: ClassVar[list[torch.dtype]] = DTYPES
-
-    @staticmethod
-    def get_name() -> str:
-        return "QUIRE"
-
-    @classmethod
-    def supports_compute_capability(cls, device_capability: Any) -> bool:
-        return device_capability is None or Capabilities.supports_compute_capability(
-            device_capability
-        )
-
-    def supports_out(self) -> bool:
-        return True
-
-    def supports_quant_output(self, quant_key: Any) -> bool:
-        return is_static_fp8(quant_key)
-
-    def run_prefill_new_tokens(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        return_softmax_lse: bool,
-        out: Tensor | None = None,
-        output_scale: Tensor | None = None,
-    ) -> Tensor | tuple[Tensor, Tensor]:
-        prefill = self._prefill_metadata
-        result = self._attend(
-            q,
-            k,
-            v,
-            prefill,
-            prefill.query_start_loc,
-            prefill.max_query_len,
-            True,
-            out,
-            output_scale,
-        )
-        return result if return_softmax_lse else result[0]
-
-    def run_prefill_context_chunk(
-        self, chunk: Any, q: Tensor, k: Tensor, v: Tensor, out: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        return self._attend(q, k, v, chunk, chunk.cu_seq_lens, chunk.max_seq_len, False, out)
-
-    def _attend(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        queries: Any,
-        kv_offsets: Tensor,
-        max_kv_len: int,
-        causal: bool,
-        out: Tensor | None,
-        out_scale: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor]:
-        """`queries` has their offsets and longest length. The LSE is [heads, tokens]."""
-        lse = q.new_empty((q.shape[1], q.shape[0]), dtype=torch.float32)
-        out = attention(
-            q,
-            k,
-            v,
-            q_offsets=queries.query_start_loc,
-            max_query_len=queries.max_query_len,
-            kv_offsets=kv_offsets,
-            max_kv_len=max_kv_len,
-            causal=causal,
-            scale=self.scale,
-            out=out,
-            out_scale=out_scale,
-            lse=lse.T,
-            batch_invariant=envs.VLLM_BATCH_INVARIANT,
-        )
-        return out, lse

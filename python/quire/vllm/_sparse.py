@@ -144,7 +144,7 @@ class QuireSparseImpl(
         self.kv_lora_rank = settings["kv_lora_rank"]
         self.init_topk_indices_buffer(settings["indexer"], settings["topk_indices_buffer"])
         if index_layer := _indexer.take_over(settings["indexer"], QuireIndexerBackend):
-            self.indexer_config = index_layer.config(self._vllm_config.cache_config.block_size)
+            self.second_config = index_layer.config(self._vllm_config.cache_config.block_size)
         self._layer = LatentLayer(
             scale=self.scale,
             latent_dim=self.kv_lora_rank,

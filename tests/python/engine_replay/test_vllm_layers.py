@@ -213,7 +213,7 @@ def test_two_latent_ranks_match_one(interleave, device):
     def run(rank):
         step, slots, blocks = rank_batch(quire.Shard(rank, 2, interleave), device)
         cache = poisoned(blocks, BLOCK, 576, device=device)
-        layer = LatentLayer(scale=scale, latent_dim=512)
+        layer = LatentLayer(scale=scale, latent_dim=512, returns_lse=True)
         layer.write(keys[:, 0, :512], keys[..., 512:], cache, slots, k_scale)
         return layer.attend(step, query, cache, k_scale)
 
