@@ -6,7 +6,12 @@ from . import bench, charts
 from .document import Block, Heading, Paragraph, Table, figure, ratio
 from .results import Json, Run, fault
 
-FIGURES = {"tokens_per_s": "tokens/s", "first_token_ms": "first token ms", "token_ms": "ms a token"}
+FIGURES = {
+    "tokens_per_s": "tokens/s",
+    "spread_percent": "spread %",
+    "first_token_ms": "first token ms",
+    "token_ms": "ms a token",
+}
 
 
 def speed(load: Json) -> tuple[float, str] | None:

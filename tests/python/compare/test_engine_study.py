@@ -1,5 +1,6 @@
 """The vLLM study's loads and verdicts. tests/engines runs it on real engines."""
 
+import itertools
 import json
 
 import pytest
@@ -20,15 +21,17 @@ def run_with(monkeypatch, ours=None, rivals="A,B"):
         def __init__(self, settings, log):
             self.name = settings.backend
             self.does = {"rate": 100, "calls": 0, "offset": 0} | behaviours[self.name]
+            self.rates = itertools.cycle(self.does.get("rates", [self.does["rate"]]))
 
         def call(self, method, argument=None):
             if method == self.does.get("fails"):
                 raise EngineError("out of memory")
+            if method == "measure":
+                return {"tokens_per_s": next(self.rates), "first_token_ms": 1.0}
             return {
                 "log_probabilities": [-5 + self.does["offset"] + (argument is True)] * 4,
                 "describe": {"backends": [self.name], "calls": self.does["calls"], "vllm": "0"},
                 "why_unfit": None,
-                "measure": {"tokens_per_s": self.does["rate"], "first_token_ms": 1.0},
             }[method]
 
         def close(self):
@@ -46,6 +49,13 @@ def test_quire_is_set_against_the_best_rival(monkeypatch, tmp_path):
     (tmp_path / "run.json").write_text(json.dumps(run))
     assert report([str(tmp_path / "run.json"), "--out", str(tmp_path / "run.html")]) == 0
     assert "1.50x B" in (tmp_path / "run.html").read_text()
+
+
+def test_a_figure_is_the_median_round_and_comes_with_their_spread(monkeypatch):
+    run = run_with(monkeypatch, {"rates": [330, 255, 300]})
+    ours, steady, _ = run["results"][0]["rows"]
+    assert (ours["tokens_per_s"], ours["spread_percent"], steady["spread_percent"]) == (300, 25, 0)
+    assert "25.00" in format_engine_run(run)
 
 
 @pytest.mark.parametrize(

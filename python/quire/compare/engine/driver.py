@@ -164,6 +164,8 @@ def _engine_arguments(settings: Settings) -> Json:
     if settings.setup == "fp8":
         arguments["kv_cache_dtype"] = "fp8"
     if settings.setup == "speculation":
-        lookup = {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 3}
+        # Under "ngram" the GPU would wait for the scheduler, as it does not with EAGLE or MTP.
+        method = "ngram" if current_platform.is_cpu() else "ngram_gpu"
+        lookup = {"method": method, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
         arguments["speculative_config"] = lookup | {"num_speculative_tokens": _DRAFTS}
     return arguments | settings.overrides

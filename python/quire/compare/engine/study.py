@@ -146,8 +146,8 @@ class EngineStudy:
                         rounds[name].append(engine.call("measure", load))
                 self._rounds_done += 1
         for name, figures in rounds.items():
-            for key in figures[0] if len(figures) == self._flags.rounds else ():
-                self._rows[load.name][name][key] = statistics.median(x[key] for x in figures)
+            if len(figures) == self._flags.rounds:
+                self._rows[load.name][name] |= _summary(figures)
 
     @contextlib.contextmanager
     def _recording_failure(self, name: str, loads: Sequence[Load]) -> Iterator[None]:
@@ -187,6 +187,14 @@ class EngineStudy:
                 for load in self._loads
             ],
         }
+
+
+def _summary(rounds: Sequence[Json]) -> Json:
+    """A load that waits for the host varies from round to round by more than backends differ."""
+    medians = {key: statistics.median(x[key] for x in rounds) for key in rounds[0]}
+    rates = [x["tokens_per_s"] for x in rounds]
+    spread = 100 * (max(rates) - min(rates)) / medians["tokens_per_s"]
+    return medians | ({"spread_percent": spread} if len(rounds) > 1 else {})
 
 
 def _finished(row: Json) -> Json:
