@@ -63,7 +63,7 @@ def prepare_round(entry: Entry, machine: Machine, method: Method) -> Round:
             entry.wait(output)
 
         count = len(caches) * times
-        return _graph_round(calls, count) if method.graph else _eager_round(calls, count, machine)
+        return graph_round(calls, count) if method.graph else _eager_round(calls, count, machine)
 
     if method.rotate and (method.graph or repeat(1)() < _ROTATE_BELOW_US):
         caches = _copies(entry, _MAX_COPIES)
@@ -84,7 +84,7 @@ def _copies(entry: Entry, most: int) -> list[tuple[Any, ...]]:
 
 def _round_in_a_model(entry: Entry, machine: Machine, method: Method) -> Round:
     """The product empties the hardware's caches, and keeps one call from overlapping the next."""
-    product = _matrix_product(machine, method.weight_bytes)
+    product = matrix_product(machine, method.weight_bytes)
     caches = _copies(entry, _MAX_COPIES_IN_A_MODEL if method.rotate else 1)
     layer = (_graphed_layer if method.graph else _eager_layer)(entry, caches, product)
     if (schedule := entry.schedule) is None:
@@ -94,7 +94,7 @@ def _round_in_a_model(entry: Entry, machine: Machine, method: Method) -> Round:
         for _ in range(4):
             schedule()
 
-    step = _graph_round(schedules, 4) if method.graph else _eager_round(schedules, 4, machine)
+    step = graph_round(schedules, 4) if method.graph else _eager_round(schedules, 4, machine)
     return lambda: layer() + step() / _LAYERS
 
 
@@ -108,7 +108,7 @@ def _graphed_layer(
                 if attends:
                     entry.call(entry.query, *cache)
 
-        return _graph_round(calls, len(caches) * times)
+        return graph_round(calls, len(caches) * times)
 
     us = graph(1, True)() * len(caches)
     times = max(min(int(_GRAPH_ROUND_US / us), -(-_LAYERS // len(caches))), 1)
@@ -132,7 +132,7 @@ def _eager_layer(
 
 
 @functools.cache
-def _matrix_product(machine: Machine, weight_bytes: int) -> Callable[[], object]:
+def matrix_product(machine: Machine, weight_bytes: int) -> Callable[[], object]:
     """Sixteen tokens through a layer 4,096 wide. Two sets of weights take turns."""
     width, outputs = 4096, weight_bytes // 2 // 4096
     weights, x, y = (
@@ -166,7 +166,7 @@ def _eager_round(calls: Callable[[], None], count: int, machine: Machine) -> Rou
     return run
 
 
-def _graph_round(calls: Callable[[], None], count: int) -> Round:
+def graph_round(calls: Callable[[], None], count: int) -> Round:
     graph = torch.cuda.CUDAGraph()
     # torch.cuda.graph would empty the allocator's cache, which takes longer than a whole case.
     torch.cuda.synchronize()
