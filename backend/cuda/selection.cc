@@ -96,6 +96,17 @@ bool IsSmall(const AttentionConfig& config, const BatchLimits& limits) {
          int64_t{limits.max_tokens} * (config.query_heads / config.kv_heads) <= kFewRows;
 }
 
+// A sequence with more rows than this on a KV head is wide.
+int MostNarrowRows(const AttentionConfig& config, const BatchLimits& limits,
+                   const cuda::Tile& narrow, const ChosenKernel& wide) {
+  if (config.batch_invariant) return narrow.rows;
+  const bool has_wgmma = wide && (wide.spec->needs & cuda::kWgmma) != 0;
+  const int rows = has_wgmma ? narrow.best_rows : narrow.rows;
+  const bool has_few =
+      IsSmall(config, limits) && int64_t{limits.max_tokens} * config.query_heads <= kFewRowsInAll;
+  return has_few ? std::max(rows, narrow.best_rows_of_few) : rows;
+}
+
 Roles RolesOf(const AttentionConfig& config, const BatchLimits& limits, int narrow_rows,
               bool can_be_wide) {
   // A token's bits would differ between the two, and an engine chooses where prompts are chunked.
@@ -164,12 +175,7 @@ absl::StatusOr<KernelSelection> SelectKernels(const AttentionConfig& config,
   const ChosenKernel wide = FirstThatFits(cuda::Role::kWide, shape, gpu);
   // Teams add a row's keys in another order.
   if (config.batch_invariant) narrow.tile.rows = narrow.tile.warp_rows;
-  const bool has_wgmma = wide && (wide.spec->needs & cuda::kWgmma) != 0;
-  if (!has_wgmma) narrow.tile.best_rows = narrow.tile.rows;
-  if (IsSmall(config, limits) && int64_t{limits.max_tokens} * config.query_heads <= kFewRowsInAll) {
-    narrow.tile.best_rows = std::max(narrow.tile.best_rows, narrow.tile.best_rows_of_few);
-  }
-  if (config.batch_invariant) narrow.tile.best_rows = narrow.tile.rows;
+  narrow.tile.best_rows = MostNarrowRows(config, limits, narrow.tile, wide);
 
   const Roles roles = RolesOf(config, limits, narrow.tile.best_rows, bool{wide});
   KernelSelection selection = {
